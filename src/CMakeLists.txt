@@ -23,6 +23,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx512 -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi -mavx512vnni -mfma -mf16c)
 endif()
 
+add_subdirectory(conventions)
+add_subdirectory(layouts)
+
 add_library(nibblas SHARED $<TARGET_OBJECTS:nibblas_objects>)
 add_library(nibblas_static STATIC $<TARGET_OBJECTS:nibblas_objects>)
 
