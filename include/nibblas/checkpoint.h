@@ -1,8 +1,11 @@
 // Reads safetensors checkpoints by mapping them into memory. Link with nibblas_checkpoint.
+//
+//   folder --nib_checkpoint_open--> nib_layer --nib_layers_pack--> nib_weight
+//                                       |------nib_layer_read----> nib_quantized
 #ifndef NIBBLAS_CHECKPOINT_H
 #define NIBBLAS_CHECKPOINT_H
 
-#include <nibblas/nibblas.h>
+#include <nibblas/conventions.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -13,11 +16,40 @@ enum {
     NIB_MAX_HEADER_BYTES = 100000000, // of one file's header, or of an index
     NIB_MAX_FIELD_BYTES = 65536,      // of a shape, or of any other field that is not a string
     NIB_MAX_FIELD_DEPTH = 16,         // of the arrays and objects within such a field
+    NIB_MAX_CONFIG_BYTES = 16 << 20,  // of a configuration file
+    NIB_MAX_CONFIG_DEPTH = 64,        // of its arrays and objects
 };
 
 // The tensors of one model, in one file or many. It keeps nothing of its context, and many
 // threads may read it at once. Its files must not change while it is open.
 typedef struct nib_checkpoint nib_checkpoint;
+
+// Opens a .safetensors file, a .json index of shards, a folder that holds either, or a model's
+// folder in a Hugging Face cache. Every header is checked, and so is every layer against the
+// configuration beside them. No weight is read. When this fails, `*checkpoint` is NULL.
+NIB_API nib_status nib_checkpoint_open(nib_context *context, const char *path,
+                                       nib_checkpoint **checkpoint);
+
+// The same, except that a configuration or a layer that is inconsistent or unsupported does not
+// fail the call: each has its `fault` set instead.
+NIB_API nib_status nib_checkpoint_survey(nib_context *context, const char *path,
+                                         nib_checkpoint **checkpoint);
+
+NIB_API void nib_checkpoint_close(nib_checkpoint *checkpoint);
+
+typedef struct nib_config {
+    const char *folder;       // that holds the files; in a cache, the snapshot's
+    const char *text;         // config.json without any byte-order mark, or NULL if there is none
+    const char *model_type;   // or NULL
+    const char *convention;   // as conventions.h names it; "float" if nothing is quantized
+    const char *quantization; // the JSON object that describes it, from whichever file, or NULL
+    const char *fault;        // why the configuration cannot be followed, or NULL
+} nib_config;
+
+// It lasts until the checkpoint is closed.
+NIB_API const nib_config *nib_checkpoint_config(const nib_checkpoint *checkpoint);
+
+// ---- Tensors ---------------------------------------------------------------------------------
 
 // A tensor as it is stored. All of it lasts until its checkpoint is closed.
 typedef struct nib_tensor {
@@ -28,14 +60,9 @@ typedef struct nib_tensor {
     size_t rank;
     const int64_t *shape; // [rank], in elements
     int64_t elements, bytes;
-    const void *data; // read-only, row-major, little-endian, and at any alignment
+    const void *data;              // read-only, row-major, little-endian, and at any alignment
+    const struct nib_layer *layer; // the layer that it belongs to, or NULL
 } nib_tensor;
-
-// Opens a .safetensors file, a .json index of shards, or a folder that holds either. Every header
-// is checked, and no tensor's data is read. When this fails, `*checkpoint` is NULL.
-NIB_API nib_status nib_checkpoint_open(nib_context *context, const char *path,
-                                       nib_checkpoint **checkpoint);
-NIB_API void nib_checkpoint_close(nib_checkpoint *checkpoint);
 
 NIB_API size_t nib_checkpoint_tensor_count(const nib_checkpoint *checkpoint);
 
@@ -49,6 +76,96 @@ NIB_API const nib_tensor *nib_checkpoint_tensor(const nib_checkpoint *checkpoint
 // a bias is [1, N] and a stack of experts is [experts * N, K].
 NIB_API nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor,
                                      nib_matrix *matrix);
+
+// Takes the tensor's pages out of the process's resident memory. Its data stays readable.
+NIB_API void nib_tensor_release(const nib_tensor *tensor);
+
+// ---- Layers ----------------------------------------------------------------------------------
+
+// How a float tensor's last two axes are stored. A quantized layer's are always standard.
+typedef enum nib_axes {
+    NIB_AXES_UNKNOWN = 0,    // nothing says which holds the inputs; read as if standard
+    NIB_AXES_STANDARD = 1,   // [N, K]
+    NIB_AXES_TRANSPOSED = 2, // [K, N], as in GPT-2's Conv1D and in some stacked experts
+} nib_axes;
+
+// The tensors beside a layer's weight. Only the bias enters a product.
+typedef enum nib_extra {
+    NIB_BIAS,
+    NIB_INPUT_SCALE,        // "input_scale"; in ModelOpt's NVFP4, a global multiplier
+    NIB_INPUT_GLOBAL_SCALE, // "input_global_scale": compressed-tensors' global divisor
+    NIB_INPUT_ZERO_POINT,
+    NIB_OUTPUT_SCALE,
+    NIB_OUTPUT_ZERO_POINT,
+    NIB_K_SCALE, // of the KV cache, whether it is named after this projection or its attention
+    NIB_V_SCALE,
+    NIB_EXTRAS,
+} nib_extra;
+
+// A quantized weight, or any float tensor of two or three axes. All of it lasts until its
+// checkpoint is closed.
+//
+// Experts that are stored one each, as in "mlp.experts.3.up_proj", are layers, and so is their
+// stack, "mlp.experts.up_proj", which has `members` and no tensors of its own.
+typedef struct nib_layer {
+    const char *name;       // the module's path, or a tensor's name if that has no ".weight"
+    const char *convention; // "float" if it is not quantized
+    const char *format;     // or "f32", which can only be expanded or quantized
+    int64_t experts;        // 0 for a dense layer
+    int64_t rows, columns;  // N and K, even if the axes are transposed
+    nib_dtype scale_dtype;
+    nib_axes axes;
+    int64_t bytes; // of `tensors`, or of the members'
+
+    const nib_tensor *tensors[NIB_ROLES]; // NULL where it has none
+    const nib_tensor *extras[NIB_EXTRAS];
+    const struct nib_layer *const *members; // [experts], or NULL
+    const struct nib_layer *stack;          // the stack that it is a member of, or NULL
+
+    // After nib_checkpoint_survey: why it cannot be read, or NULL. Its format may then be "".
+    const char *fault;
+} nib_layer;
+
+NIB_API size_t nib_checkpoint_layer_count(const nib_checkpoint *checkpoint);
+
+// The layers in strcmp order of their names; NULL past the last.
+NIB_API const nib_layer *nib_checkpoint_layer_at(const nib_checkpoint *checkpoint, size_t index);
+
+// NULL when no layer has this name.
+NIB_API const nib_layer *nib_checkpoint_layer(const nib_checkpoint *checkpoint, const char *name);
+
+// The calls below need a CPU context, and a layer that a checkpoint gave: a copy will not do.
+
+// As nib_import_size and nib_import. Planes that point into the mapping are read-only, and last
+// until the checkpoint is closed. To learn whether a layer has act-order, read one row.
+NIB_API nib_status nib_layer_read_size(nib_context *context, const nib_layer *layer,
+                                       const nib_part *part, size_t *bytes);
+NIB_API nib_status nib_layer_read(nib_context *context, const nib_layer *layer,
+                                  const nib_part *part, void *memory, size_t memory_bytes,
+                                  nib_quantized *quantized);
+
+// Fills `weights`, which is [experts * N, K] of the part, with the values of any layer.
+NIB_API nib_status nib_layer_expand(nib_context *context, const nib_layer *layer,
+                                    const nib_part *part, const nib_matrix *weights);
+
+typedef struct nib_layers_options {
+    size_t size;
+    const nib_part *parts; // one for each layer; default: all of each
+    const char *format;    // quantize float layers to this; other layers keep their own
+    nib_rounding rounding;
+    nib_axes axes;                // of float layers, from a caller who knows; default: the layer's
+    const nib_pack_options *pack; // where the weight will live
+} nib_layers_options;
+
+// Packs `count` layers as one weight, with their outputs one after another. It works through them a
+// few megabytes at a time, and releases the pages that it has read. A part of a float layer is
+// quantized to the values that the whole layer would get.
+NIB_API nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
+                                   size_t count, const nib_layers_options *options,
+                                   nib_weight **weight);
+
+// nib_tensor_release, for the layer's tensors or its members'.
+NIB_API void nib_layer_release(const nib_layer *layer);
 
 #ifdef __cplusplus
 }
