@@ -1,0 +1,111 @@
+// Quantizes, converts and inspects whole checkpoints. Link with nibblas_checkpoint.
+//
+// Every call streams on the context's threads, in memory (from malloc) that does not grow with the
+// tensors. An input is never modified, and an output folder appears whole or not at all.
+#ifndef NIBBLAS_REWRITE_H
+#define NIBBLAS_REWRITE_H
+
+#include <nibblas/checkpoint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Progress --------------------------------------------------------------------------------
+
+// Called on the calling thread, many times a second, with the work in bytes. Returning false ends
+// the call with NIB_CANCELLED, and leaves no output.
+typedef bool nib_progress(void *state, int64_t done, int64_t total);
+
+// ---- Reports ---------------------------------------------------------------------------------
+
+// A matrix of weights, or a stack of them. Names are as in the files: see nib_tensor.name.
+typedef struct nib_layer_report {
+    const char *name;
+    const char *format; // a format's name, or "f32"
+    int64_t experts;    // 0 unless it is a stack
+    int64_t rows, columns;
+    int64_t bytes;      // as stored, with scales and zero points
+    double error;       // |decoded - original| / |original| in the L2 norm; NaN if not measured
+    const char *reason; // why nib_quantize_checkpoint left it float; otherwise NULL
+} nib_layer_report;
+
+// The layers of one format together.
+typedef struct nib_format_report {
+    const char *format;
+    int64_t layers, weights, bytes;
+} nib_format_report;
+
+typedef struct nib_finding {
+    const char *name; // of the layer or tensor; NULL if it concerns the whole checkpoint
+    const char *message;
+} nib_finding;
+
+// Describes the checkpoint that a call wrote or inspected. It owns all that it points to.
+typedef struct nib_report {
+    const char *convention;         // such as "gptq"; "none" if no layer is quantized
+    const nib_layer_report *layers; // by name; compared with an original, the worst error first
+    size_t layer_count;
+    const nib_format_report *formats; // the most weights first
+    size_t format_count;
+    const nib_finding *problems; // what is wrong with an inspected checkpoint
+    size_t problem_count;
+    const nib_finding *notes; // what was left out, and what other tools will not load
+    size_t note_count;
+    int64_t bytes;          // of all its tensors
+    int64_t original_bytes; // of the input's or the original's tensors; 0 without one
+    double error;           // of the measured quantized layers as one vector; NaN if there are none
+} nib_report;
+
+NIB_API void nib_report_destroy(nib_report *report);
+
+// In the calls below, an input is what nib_checkpoint_open takes. `report` may be NULL; otherwise
+// `*report` is the caller's to destroy, or NULL when the call fails.
+
+// ---- Inspecting ------------------------------------------------------------------------------
+
+typedef struct nib_inspect_options {
+    size_t size;
+    const char *against; // the original checkpoint, to measure each layer's error from
+    nib_progress *progress;
+    void *progress_state;
+} nib_inspect_options;
+
+// Checks every quantized layer. Problems are findings in the report, not a failing status: scales
+// that are not finite, missing or inconsistent tensors, fused projections that disagree.
+NIB_API nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
+                                          const nib_inspect_options *options, nib_report **report);
+
+// ---- Quantizing and converting ---------------------------------------------------------------
+
+typedef struct nib_rewrite_options {
+    size_t size;
+    bool force;          // replace an output folder, if it holds a checkpoint and nothing foreign
+    int64_t shard_bytes; // the most in one file, unless one tensor is larger; default 5 GB
+    nib_progress *progress;
+    void *progress_state;
+
+    // For quantizing only.
+    const char *rounding;      // as for nib_rounding_from_name; default "search"
+    const char *const *ignore; // layers to leave float: names, shell patterns, or "re:" and a regex
+    size_t ignore_count;
+} nib_rewrite_options;
+
+// Writes a float checkpoint's linear layers in `format` to the folder `output`, as a weight-only
+// compressed-tensors checkpoint with the input's config and tokenizer. The report's errors are
+// estimated from a sample of each large layer's rows.
+NIB_API nib_status nib_quantize_checkpoint(nib_context *context, const char *input,
+                                           const char *output, const char *format,
+                                           const nib_rewrite_options *options, nib_report **report);
+
+// Writes the same values in the convention `target`: "gptq", "awq", "compressed-tensors" or
+// "modelopt"; NIB_UNSUPPORTED if it cannot hold them. Or "bf16", which expands and rounds them.
+NIB_API nib_status nib_convert_checkpoint(nib_context *context, const char *input,
+                                          const char *output, const char *target,
+                                          const nib_rewrite_options *options, nib_report **report);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
