@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(nibblas VERSION 0.1.0 LANGUAGES C
+project(nibblas VERSION 0.1.0 LANGUAGES NONE
         DESCRIPTION "Multiplies by quantized LLM weights while they stay packed")
 
 # Inside another project, only the core is built unless more is asked for.
@@ -13,7 +13,7 @@ include(CMakeDependentOption)
 option(NIBBLAS_OPENMP "Use OpenMP when the caller supplies no parallel-for" ON)
 option(NIBBLAS_CHECKPOINT "Build the checkpoint library (needs json-c)" ${standalone})
 cmake_dependent_option(NIBBLAS_CLI "Build the nibblas command" ${standalone} NIBBLAS_CHECKPOINT OFF)
-option(NIBBLAS_PYTHON "Build the Python package (needs Python's headers)" ${SKBUILD})
+option(NIBBLAS_PYTHON "Build the Python package (needs the command and Python's headers)" ${SKBUILD})
 option(NIBBLAS_EXAMPLES "Build the examples" OFF)
 option(NIBBLAS_TESTS "Build the C tests (needs cmocka)" OFF)
 option(NIBBLAS_EMULATOR "Test the CUDA back end on the host (needs C++20 and ASan)" OFF)
@@ -26,6 +26,9 @@ option(NIBBLAS_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+
+include(cmake/prerequisites.cmake)
+
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -38,9 +41,6 @@ if(NIBBLAS_TESTS OR NIBBLAS_EMULATOR OR NIBBLAS_GPU_CHECK)
   enable_testing()
 endif()
 
-if(NIBBLAS_OPENMP)
-  find_package(OpenMP REQUIRED)
-endif()
 add_subdirectory(src)
 nibblas_publish(nibblas nibblas)
 if(NIBBLAS_CUDA)
@@ -48,7 +48,6 @@ if(NIBBLAS_CUDA)
 endif()
 
 if(NIBBLAS_CHECKPOINT)
-  find_package(json-c CONFIG REQUIRED)
   add_subdirectory(src/checkpoint)
   add_subdirectory(src/rewrite)
   nibblas_publish(nibblas_checkpoint checkpoint)

@@ -1,6 +1,4 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-
-# The build folder gets an importable package: the extension, beside links to the Python sources.
+# The build folder gets an importable package: the binaries, beside links to the Python sources.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/nibblas)
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} nibblas/*.py)
 foreach(module IN LISTS modules)
@@ -10,13 +8,52 @@ foreach(module IN LISTS modules)
        SYMBOLIC)
 endforeach()
 
+function(add_to_package target name)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name}
+    LIBRARY_OUTPUT_DIRECTORY ${package} RUNTIME_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+  # What comes from an archive must not meet another copy of it in the process.
+  target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+  install(TARGETS ${target} DESTINATION nibblas COMPONENT python EXCLUDE_FROM_ALL)
+endfunction()
+
+# Links `target` with what `original` links, apart from the libraries that the package holds.
+function(link_like target original)
+  get_target_property(libraries ${original} LINK_LIBRARIES)
+  list(FILTER libraries EXCLUDE REGEX "^nibblas(_checkpoint)?(_static)?$|json-c")
+  target_link_libraries(${target} PRIVATE ${libraries})
+endfunction()
+
+# The one copy of the kernels, for the extension, the command and the CUDA back end. OpenMP stays
+# outside, so that the process loads one runtime for PyTorch and nibblas.
+add_library(nibblas_python_library SHARED
+  $<TARGET_OBJECTS:nibblas_objects> $<TARGET_OBJECTS:nibblas_checkpoint_objects>)
+target_include_directories(nibblas_python_library INTERFACE ../include)
+link_like(nibblas_python_library nibblas)
+link_like(nibblas_python_library nibblas_checkpoint)
+target_link_libraries(nibblas_python_library PRIVATE
+  $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>)
+add_to_package(nibblas_python_library nibblas_python)
+
+add_executable(nibblas_python_command $<TARGET_OBJECTS:nibblas_cli>)
+link_like(nibblas_python_command nibblas_cli)
+target_link_libraries(nibblas_python_command PRIVATE nibblas_python_library)
+add_to_package(nibblas_python_command nibblas)
+
 file(GLOB sources CONFIGURE_DEPENDS extension/*.c)
 Python_add_library(nibblas_python MODULE ${sources})
 target_compile_definitions(nibblas_python PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(nibblas_python PRIVATE nibblas_checkpoint_static)
-# Another copy of nibblas in the process must not meet this one's symbols.
-target_link_options(nibblas_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
-set_target_properties(nibblas_python PROPERTIES
-  OUTPUT_NAME _core SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package})
+target_link_libraries(nibblas_python PRIVATE nibblas_python_library ${CMAKE_DL_LIBS})
+set_target_properties(nibblas_python PROPERTIES SUFFIX .abi3.so)
+add_to_package(nibblas_python _core)
+add_dependencies(nibblas_python nibblas_python_command)
 
-install(TARGETS nibblas_python LIBRARY DESTINATION nibblas COMPONENT python EXCLUDE_FROM_ALL)
+# Loaded when a CUDA device is first used.
+if(NIBBLAS_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_library(nibblas_python_cuda MODULE $<TARGET_OBJECTS:nibblas_cuda_objects>)
+  set_target_properties(nibblas_python_cuda PROPERTIES LINKER_LANGUAGE C CUDA_RUNTIME_LIBRARY None)
+  link_like(nibblas_python_cuda nibblas_cuda)
+  target_link_libraries(nibblas_python_cuda PRIVATE nibblas_python_library)
+  add_to_package(nibblas_python_cuda nibblas_cuda)
+  add_dependencies(nibblas_python nibblas_python_cuda)
+endif()
