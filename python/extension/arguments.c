@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "context.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -8,30 +10,92 @@ struct layout {
     void *data;
     int64_t outer, rows, columns;
     int64_t outer_bytes, row_bytes, item_bytes; // a stride is 0 where it leads nowhere
+    int device;
 };
 
-static bool read_layout(PyObject *array, struct layout *layout) {
-    *layout = (struct layout){.outer = 1, .rows = 1, .columns = 1};
-    if (array == Py_None) return true;
+// Takes in one axis, counted from the last, which is 0.
+static void add_axis(struct layout *layout, Py_ssize_t depth, int64_t length, int64_t bytes) {
+    if (depth == 0) layout->columns = length;
+    if (depth == 1) layout->rows = length;
+    if (depth >= 2) layout->outer *= length;
+    if (depth == 1 && length > 1) layout->row_bytes = bytes;
+    if (depth == 2 && length > 1) layout->outer_bytes = bytes;
+}
+
+static bool read_buffer(PyObject *array, struct layout *layout) {
     // Without PyBUF_FORMAT, NumPy also lends the dtypes that have no format code, such as bfloat16.
     Py_buffer buffer;
     if (PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES) != 0) return false;
-    int axes = buffer.ndim;
     layout->data = buffer.buf;
     layout->item_bytes = buffer.itemsize;
-    if (axes >= 1) layout->columns = buffer.shape[axes - 1];
-    if (axes >= 2) layout->rows = buffer.shape[axes - 2];
-    for (int axis = 0; axis < axes - 2; axis++) layout->outer *= buffer.shape[axis];
-    if (layout->rows > 1) layout->row_bytes = buffer.strides[axes - 2];
-    if (layout->outer > 1) layout->outer_bytes = buffer.strides[axes - 3];
+    for (int axis = 0; axis < buffer.ndim; axis++)
+        add_axis(layout, buffer.ndim - 1 - axis, buffer.shape[axis], buffer.strides[axis]);
     PyBuffer_Release(&buffer);
     return true;
 }
 
-int to_data(PyObject *array_or_none, void *pointer) {
+// From TensorArray.layout().
+static bool read_tensor(PyObject *array, struct layout *layout) {
+    static PyObject *method;
+    if (!method && !(method = PyUnicode_InternFromString("layout"))) return false;
+    PyObject *fields = PyObject_CallMethodObjArgs(array, method, NULL);
+    PyObject *address = NULL, *shape = NULL, *strides = NULL;
+    if (fields &&
+        PyArg_ParseTuple(fields, "OiLO!O!", &address, &layout->device, &layout->item_bytes,
+                         &PyTuple_Type, &shape, &PyTuple_Type, &strides)) {
+        layout->data = PyLong_AsVoidPtr(address);
+        for (Py_ssize_t axes = PyTuple_Size(shape), axis = 0; axis < axes; axis++)
+            add_axis(layout, axes - 1 - axis, PyLong_AsLongLong(PyTuple_GetItem(shape, axis)),
+                     PyLong_AsLongLong(PyTuple_GetItem(strides, axis)) * layout->item_bytes);
+    }
+    Py_XDECREF(fields);
+    return !PyErr_Occurred();
+}
+
+static bool refuse_device(PyObject *array, int found, int wanted) {
+    char names[2][24] = {"cpu", "cpu"};
+    if (found != HOST) (void)snprintf(names[0], sizeof names[0], "cuda:%d", found);
+    if (wanted != HOST) (void)snprintf(names[1], sizeof names[1], "cuda:%d", wanted);
+    PyObject *shape = PyObject_GetAttrString(array, "shape");
+    if (shape)
+        PyErr_Format(PyExc_ValueError, "an array of shape %R is on %s, but the call runs on %s",
+                     shape, names[0], names[1]);
+    Py_XDECREF(shape);
+    return false;
+}
+
+// Every pointer passes through here, so none reaches a device that it does not belong to.
+static bool read_layout_on(int device, PyObject *array, struct layout *layout) {
+    *layout = (struct layout){.outer = 1, .rows = 1, .columns = 1, .device = HOST};
+    if (array == Py_None) return true;
+    if (!(PyObject_CheckBuffer(array) ? read_buffer : read_tensor)(array, layout)) return false;
+    return layout->device == device || refuse_device(array, layout->device, device);
+}
+
+static bool read_layout(PyObject *array, struct layout *layout) {
+    return read_layout_on(called_device(), array, layout);
+}
+
+static bool read_data(int device, PyObject *array_or_none, void *pointer) {
     struct layout layout;
-    if (!read_layout(array_or_none, &layout)) return false;
+    if (!read_layout_on(device, array_or_none, &layout)) return false;
     memcpy(pointer, (const void *)&layout.data, sizeof layout.data);
+    return true;
+}
+
+int to_data(PyObject *array_or_none, void *pointer) {
+    return read_data(called_device(), array_or_none, pointer);
+}
+
+int to_host_data(PyObject *array_or_none, void *pointer) {
+    return read_data(HOST, array_or_none, pointer);
+}
+
+int to_pack_memory(PyObject *bytes_or_none, void *options) {
+    struct layout layout;
+    if (!read_layout(bytes_or_none, &layout)) return false;
+    ((nib_pack_options *)options)->memory = layout.data;
+    ((nib_pack_options *)options)->memory_bytes = (size_t)(layout.columns * layout.item_bytes);
     return true;
 }
 
@@ -79,12 +143,14 @@ static int to_plane(PyObject *array_or_none, void *plane) {
 
 int to_quantized(PyObject *view, void *quantized) {
     nib_quantized *q = quantized;
-    nib_plane g_idx;
+    PyObject *groups_of_inputs = NULL;
+    struct layout g_idx;
     *q = (nib_quantized){0};
-    if (!PyArg_ParseTuple(view, "s(LLL)(LL)iO&LO&O&O&O&", &q->format, &q->experts, &q->rows,
-                          &q->columns, &q->row_origin, &q->column_origin, &q->scale_dtype, to_plane,
-                          &g_idx, &q->groups, to_plane, &q->codes, to_plane, &q->scales, to_plane,
-                          &q->zeros, to_data, &q->global_scale))
+    if (!PyArg_ParseTuple(view, "s(LLL)(LL)iOLO&O&O&O&", &q->format, &q->experts, &q->rows,
+                          &q->columns, &q->row_origin, &q->column_origin, &q->scale_dtype,
+                          &groups_of_inputs, &q->groups, to_plane, &q->codes, to_plane, &q->scales,
+                          to_plane, &q->zeros, to_data, &q->global_scale) ||
+        !read_layout_on(HOST, groups_of_inputs, &g_idx))
         return false;
     q->g_idx = g_idx.data;
     q->g_idx_stride = g_idx.row_bytes / (int64_t)sizeof *q->g_idx;

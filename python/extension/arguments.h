@@ -1,7 +1,8 @@
 // "O&" converters from what the package passes to what nibblas takes.
 //
 // The package has already checked dtypes and layouts. A converted pointer is borrowed from its
-// array, which the call's argument tuple keeps alive.
+// array, which the call's argument tuple keeps alive. An array that is not on the called device is
+// refused.
 #ifndef NIB_PYTHON_ARGUMENTS_H
 #define NIB_PYTHON_ARGUMENTS_H
 
@@ -12,7 +13,9 @@
 #define WEIGHT_CAPSULE "nibblas.weight"
 
 int to_data(PyObject *array_or_none, void *pointer);
+int to_host_data(PyObject *array_or_none, void *pointer);
 int to_heads(PyObject *array, void *heads);
+int to_pack_memory(PyObject *bytes_or_none, void *options);
 int to_routing(PyObject *ids_and_weights, void *routing);
 int to_quantized(PyObject *view, void *quantized);
 int to_weight(PyObject *capsule, void *weight);

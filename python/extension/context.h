@@ -10,7 +10,13 @@
 bool contexts_start(void);
 nib_context *thread_context(void);
 
-// Calls function(the thread's context, ...) without the GIL, and evaluates to whether it succeeded.
+// The device that the current call runs on: a GPU's number, or HOST.
+enum { HOST = -1 };
+int called_device(void);
+
+bool succeeded(const nib_context *context, nib_status status);
+
+// Calls function(the called context, ...) without the GIL, and evaluates to whether it succeeded.
 #define CALL(function, ...) (begin_call() && end_call(function(called_context(), __VA_ARGS__)))
 
 bool begin_call(void);
@@ -19,5 +25,9 @@ bool end_call(nib_status status);
 
 PyObject *set_threads(PyObject *module, PyObject *arguments);
 PyObject *set_isa(PyObject *module, PyObject *arguments);
+PyObject *cuda_context(PyObject *module, PyObject *arguments);
+
+// Calls one of the module's functions with a GPU's context in place of the thread's own.
+PyObject *call_on(PyObject *module, PyObject *arguments);
 
 #endif

@@ -96,15 +96,38 @@ static void destroy_weight(PyObject *capsule) {
     nib_weight_destroy(PyCapsule_GetPointer(capsule, WEIGHT_CAPSULE));
 }
 
-static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *views) {
-    Py_ssize_t count = PyTuple_Size(views);
-    nib_quantized *parts = PyMem_Calloc((size_t)count, sizeof *parts);
-    if (!parts) return PyErr_NoMemory();
-    bool ok = true;
-    for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = to_quantized(PyTuple_GetItem(views, i), &parts[i]);
+// The caller frees the result with PyMem_Free.
+static nib_quantized *read_parts(PyObject *views, size_t *count) {
+    *count = (size_t)PyTuple_Size(views);
+    nib_quantized *parts = PyMem_Calloc(*count, sizeof *parts);
+    if (!parts) PyErr_NoMemory();
+    for (size_t i = 0; parts && i < *count; i++) {
+        if (to_quantized(PyTuple_GetItem(views, (Py_ssize_t)i), &parts[i])) continue;
+        PyMem_Free(parts);
+        parts = NULL;
+    }
+    return parts;
+}
+
+static PyObject *packed_size(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *views = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &views)) return NULL;
+    size_t count = 0, bytes = 0;
+    nib_quantized *parts = read_parts(views, &count);
+    bool ok = parts && CALL(nib_packed_size, parts, count, &bytes);
+    PyMem_Free(parts);
+    return ok ? PyLong_FromSize_t(bytes) : NULL;
+}
+
+static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *views = NULL;
+    nib_pack_options options = {.size = sizeof options};
+    if (!PyArg_ParseTuple(arguments, "O!O&", &PyTuple_Type, &views, to_pack_memory, &options))
+        return NULL;
+    size_t count = 0;
+    nib_quantized *parts = read_parts(views, &count);
     nib_weight *weight = NULL;
-    ok = ok && CALL(nib_pack, parts, (size_t)count, NULL, &weight);
+    bool ok = parts && CALL(nib_pack, parts, count, &options, &weight);
     PyMem_Free(parts);
     if (!ok) return NULL;
 
@@ -163,7 +186,7 @@ static PyObject *moe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int interleaved = 0, weight_on_input = 0;
     if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&O&O&O&ppO&O&O&L", to_weight, &gate_up, to_weight,
                           &down, to_matrix, &x, to_routing, &routing, to_matrix, &y, to_precision,
-                          &options.precision, to_activation, &options.activation, to_data,
+                          &options.precision, to_activation, &options.activation, to_host_data,
                           &options.swiglu, &interleaved, &weight_on_input, to_matrix, &gate_up_bias,
                           to_matrix, &down_bias, to_data, &options.expert_map,
                           &options.global_experts))
@@ -218,6 +241,13 @@ static PyObject *moe_scratch_size(PyObject *Py_UNUSED(module), PyObject *argumen
     return PyLong_FromSize_t(bytes);
 }
 
+static PyObject *reserve_scratch(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_ssize_t bytes = 0;
+    if (!PyArg_ParseTuple(arguments, "n", &bytes) || !CALL(nib_reserve_scratch, (size_t)bytes))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 // ---- The module ------------------------------------------------------------------------------
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
@@ -226,6 +256,9 @@ static PyMethodDef methods[] = {
     METHOD(set_threads),
     METHOD(threads),
     METHOD(set_isa),
+    METHOD(cuda_context),
+    METHOD(call_on),
+    METHOD(reserve_scratch),
     METHOD(isa),
     METHOD(isa_at),
     METHOD(format_at),
@@ -234,6 +267,7 @@ static PyMethodDef methods[] = {
     METHOD(quantized_check),
     METHOD(quantize),
     METHOD(dequantize),
+    METHOD(packed_size),
     METHOD(pack),
     METHOD(weight_describe),
     METHOD(matmul),
@@ -255,7 +289,7 @@ static const struct {
     CONSTANT(F32),          CONSTANT(F16),          CONSTANT(BF16),        CONSTANT(ELEMENT_INT8),
     CONSTANT(ELEMENT_E4M3), CONSTANT(ELEMENT_BF16), CONSTANT(ELEMENT_F16), CONSTANT(SCALE_NONE),
     CONSTANT(SCALE_E8M0),   CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT), CONSTANT(ZERO_POINT),
-    CONSTANT(ZERO_OFFSET),
+    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {

@@ -2,8 +2,13 @@
 
     floats --quantize--> Quantized --pack--> Weight --> matmul, matmul_experts, moe
 
-A weight has N rows (outputs) and K columns (inputs). Bad arguments raise ValueError.
+A weight has N rows (outputs) and K columns (inputs). Bad arguments raise ValueError. Arrays are
+NumPy's or torch's. The submodules hf, nn, ops, distributed and layouts load when first named.
 """
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import _core
 from ._formats import formats
@@ -14,6 +19,15 @@ from ._quantize import quantize
 from ._quantized import Quantized
 from ._settings import available_isas, isa, set_isa, set_threads, threads
 from ._weight import Weight, pack
+
+if TYPE_CHECKING:
+    from . import distributed as distributed
+    from . import hf as hf
+    from . import layouts as layouts
+    from . import nn as nn
+    from . import ops as ops
+
+_SUBMODULES = ("distributed", "hf", "layouts", "nn", "ops")
 
 __version__ = _core.VERSION
 
@@ -37,3 +51,9 @@ __all__ = [
     "set_threads",
     "threads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'nibblas' has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)

@@ -2,39 +2,37 @@
 
 from typing import Literal
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from . import _core
-from ._arrays import Array, wrong_dtype
-from ._memory import empty
-from ._results import deliver, require_out
+from ._arrays import Array, Like, as_given, compact, empty, public, wrong_dtype
+from ._devices import call
+from ._results import deliver, take_out
 from ._scalars import integer
 
 
 def repeat_heads(
-    x: ArrayLike,
+    x: Like,
     heads: int,
     order: Literal["tiled", "interleaved"] = "tiled",
     *,
-    out: Array | None = None,
-) -> Array:
+    out: Like | None = None,
+) -> Like:
     """Expand x [..., source heads, D] to [..., heads, D], bit for bit and for any dtype.
 
     Head h copies `h % source heads` when "tiled", and `h // (heads // source heads)` when
     "interleaved".
     """
-    x = np.asarray(x)
-    if x.ndim < 2:
-        raise ValueError(f"x has shape {x.shape}, but must be [..., source heads, D]")
-    if x.dtype.hasobject:
-        raise wrong_dtype("x", x.dtype, "plain data, without references")
+    source: Array = as_given("x", x)
+    if source.ndim < 2:
+        raise ValueError(f"x has shape {source.shape}, but must be [..., source heads, D]")
+    if source.dtype.hasobject:
+        raise wrong_dtype("x", source.dtype, "plain data, without references")
     if integer("heads", heads) < 1:
         raise ValueError(f"heads is {heads}, but must be at least 1")
-    shape = (*x.shape[:-2], int(heads), x.shape[-1])
-    result = empty(shape, x.dtype) if out is None else require_out(out, shape)
-    if result.dtype != x.dtype:
-        raise wrong_dtype("out", result.dtype, f"{x.dtype}, like x")
-    y = np.ascontiguousarray(result)
-    _core.repeat_heads(np.ascontiguousarray(x), y, order)
+    shape = (*source.shape[:-2], int(heads), source.shape[-1])
+    y = empty(source, shape, source.dtype) if out is None else take_out(out, shape)
+    if y.dtype != source.dtype:
+        raise wrong_dtype("out", y.dtype, f"{source.dtype}, like x")
+    result: Like = public(y) if out is None else out
+    y = compact(y)
+    call(source.device, _core.repeat_heads, compact(source), y, order)
     return deliver(result, y)

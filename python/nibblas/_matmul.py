@@ -1,11 +1,11 @@
 """The dense product."""
 
+import math
 from typing import Literal, TypeAlias
 
-from numpy.typing import ArrayLike, DTypeLike
-
 from . import _core
-from ._arrays import Array, bias_matrix, floats, matrix
+from ._arrays import Array, DTypeName, Like, Values, bias_matrix, floats, matrix
+from ._devices import CPU, call, reserve_scratch
 from ._results import deliver, float_result
 from ._scalars import integer
 from ._weight import Weight, handle_of
@@ -14,18 +14,19 @@ Precision: TypeAlias = Literal["accurate", "fast"]
 
 
 def matmul(
-    x: ArrayLike,
+    x: Like,
     weight: Weight,
-    bias: ArrayLike | None = None,
+    bias: Values | None = None,
     precision: Precision = "accurate",
     *,
-    out: Array | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> Array:
+    out: Like | None = None,
+    out_dtype: DTypeName = None,
+) -> Like:
     """Return x W^T + bias, [..., N]. A row's bits depend on neither other rows nor threads.
 
     Args:
-        x: float32, float16 or bfloat16, [..., K].
+        x: float32, float16 or bfloat16, [..., K]: a NumPy array, or a tensor on the
+            weight's device. A GPU does not take float32.
         weight: A packed weight [N, K].
         bias: [N].
         precision: "accurate" has a relative error of 1e-4 and the same bits on every CPU. "fast"
@@ -34,12 +35,16 @@ def matmul(
         out_dtype: The result's dtype; by default that of `x`.
     """
     handle = handle_of("weight", weight)
-    x = floats("x", x)
-    result, y = float_result((*x.shape[:-1], weight.shape[-2]), x.dtype, out, out_dtype)
-    _core.matmul(handle, matrix(x), y, bias_matrix("bias", bias), precision)
+    device = weight.device
+    rows: Array = floats("x", x)
+    result, y = float_result(rows, (*rows.shape[:-1], weight.shape[-2]), rows.dtype, out, out_dtype)
+    if device != CPU:
+        reserve_scratch(device, _core.matmul_scratch_size, handle, math.prod(rows.shape[:-1]))
+    call(device, _core.matmul, handle, matrix(rows), y, bias_matrix("bias", bias), precision)
     return deliver(result, y[0])
 
 
 def matmul_scratch_size(weight: Weight, rows: int) -> int:
     """Return the most scratch bytes that `matmul` keeps, per calling thread, for this many rows."""
-    return _core.matmul_scratch_size(handle_of("weight", weight), integer("rows", rows))
+    handle = handle_of("weight", weight)
+    return call(weight.device, _core.matmul_scratch_size, handle, integer("rows", rows))

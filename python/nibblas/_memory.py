@@ -7,10 +7,10 @@ so the blocks of results that have died are kept for a while.
 
 import math
 import weakref
+from typing import Any
 
 import numpy as np
-
-from ._arrays import Array, DType, Shape
+from numpy.typing import NDArray
 
 _LEAST_BYTES = 1 << 17  # malloc keeps smaller blocks itself
 _SPARE_BYTES = 1 << 27
@@ -18,10 +18,10 @@ _SPARE_BLOCKS = 16
 _CACHE_LINE = 64
 
 # By id, oldest first. A lock could deadlock with a finalizer, so a block is whoever's who pops it.
-_spare: dict[int, Array] = {}
+_spare: dict[int, NDArray[Any]] = {}
 
 
-def _take(nbytes: int) -> Array:
+def _take(nbytes: int) -> NDArray[Any]:
     for key, block in reversed(_spare.copy().items()):
         if block.size == nbytes and _spare.pop(key, None) is not None:
             return block
@@ -29,7 +29,7 @@ def _take(nbytes: int) -> Array:
     return block[-block.ctypes.data % _CACHE_LINE :][:nbytes]
 
 
-def _keep(block: Array) -> None:
+def _keep(block: NDArray[Any]) -> None:
     _spare[id(block)] = block
     total = 0
     for age, (key, kept) in enumerate(reversed(_spare.copy().items())):
@@ -38,11 +38,14 @@ def _keep(block: Array) -> None:
             _spare.pop(key, None)
 
 
-def empty(shape: Shape, dtype: DType) -> Array:
-    nbytes = math.prod(shape) * dtype.itemsize
-    if not _LEAST_BYTES <= nbytes <= _SPARE_BYTES:
+def is_pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return _LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _SPARE_BYTES
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if not is_pooled(shape, dtype):
         return np.empty(shape, dtype)
-    block = _take(nbytes)
+    block = _take(math.prod(shape) * dtype.itemsize)
     # Through a memoryview, so that every view of the result refers to `owner` and not to `block`.
     owner = np.frombuffer(block.data, np.uint8)
     weakref.finalize(owner, _keep, block)

@@ -1,40 +1,56 @@
 """Mixture of experts: routing, the expert product and the fused layer."""
 
-from typing import Literal
+import math
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import NDArray
 
 from . import _core
 from ._arrays import (
     Array,
-    as_array,
+    DTypeName,
+    Like,
+    Values,
     bias_matrix,
     coefficients,
     compact,
+    empty,
+    expert_ids,
     floats,
     indices,
     matrix,
+    public,
     require_shape,
 )
+from ._devices import CPU, call, reserve_scratch
 from ._matmul import Precision
 from ._results import deliver, float_result
 from ._scalars import integer, real
 from ._weight import Weight, handle_of
 
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"]
+
 # nib_swiglu's fields in order, with the values for those that a caller who sets some leaves out.
 _GPT_OSS_SWIGLU = {"alpha": 1.702, "limit": 7.0, "beta": 1.0}
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
-def _expert_ids(ids: ArrayLike) -> Array:
-    return compact(indices("ids", as_array("ids", ids, axes=1), np.int32, misfit=-1), np.int32)
-
-
-def _float32(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Array:
+def _float32(name: str, values: Values, shape: tuple[int, ...]) -> Array:
     return compact(require_shape(name, coefficients(name, values), shape), np.float32)
 
 
-def _swiglu(activation: str, **constants: float | None) -> Array | None:
+def _extent(slots: Array) -> tuple[int, int]:
+    """The number of tokens, and top_k."""
+    return math.prod(slots.shape[:-1]), slots.shape[-1]
+
+
+def _expert_map(values: Values) -> Array:
+    array = compact(indices("expert_map", values, np.int32))
+    return require_shape("expert_map", array, (math.prod(array.shape),))
+
+
+def _swiglu(activation: str, **constants: float | None) -> NDArray[Any] | None:
     given = {name: real(name, value) for name, value in constants.items() if value is not None}
     if not given:
         return None
@@ -44,16 +60,16 @@ def _swiglu(activation: str, **constants: float | None) -> Array | None:
 
 
 def route(
-    logits: ArrayLike,
+    logits: Like,
     top_k: int,
     renormalize: bool = True,
     *,
     scoring: Literal["softmax", "sigmoid"] = "softmax",
-    correction_bias: ArrayLike | None = None,
+    correction_bias: Values | None = None,
     groups: int | None = None,
     top_groups: int | None = None,
     scaling_factor: float = 1.0,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like]:
     """Choose each token's experts: int32 ids and float32 weights, both [..., top_k].
 
     The best expert comes first, and ties go to the lower index. The default, a softmax that is
@@ -69,38 +85,40 @@ def route(
         top_groups: How many of the best groups a token chooses within.
         scaling_factor: Multiplies the final weights.
     """
-    logits = coefficients("logits", logits, axes=1)
-    *tokens, experts = logits.shape
+    scores = coefficients("logits", logits, axes=1)
+    *tokens, experts = scores.shape
     if not 1 <= integer("top_k", top_k) <= experts:
         raise ValueError(f"top_k is {top_k}, but must be from 1 to the {experts} experts")
     if np.float32(real("scaling_factor", scaling_factor)) == 0:  # C would read "the default"
         raise ValueError(f"scaling_factor is {scaling_factor}, which would zero every weight")
-    if correction_bias is not None:
-        correction_bias = _float32("correction_bias", correction_bias, (experts,))
-    routing = np.empty((*tokens, top_k), np.int32), np.empty((*tokens, top_k), np.float32)
-    _core.route(
-        matrix(logits),
-        routing,
+    ids, weights = (empty(scores, (*tokens, int(top_k)), dtype) for dtype in (_INT32, _FLOAT32))
+    call(
+        scores.device,
+        _core.route,
+        matrix(scores),
+        (ids, weights),
         scoring,
         renormalize,
-        correction_bias,
+        None
+        if correction_bias is None
+        else _float32("correction_bias", correction_bias, (experts,)),
         0 if groups is None else integer("groups", groups),
         0 if top_groups is None else integer("top_groups", top_groups),
         scaling_factor,
     )
-    return routing
+    return public(ids), public(weights)
 
 
 def matmul_experts(
-    x: ArrayLike,
+    x: Like,
     weight: Weight,
-    ids: ArrayLike,
-    bias: ArrayLike | None = None,
+    ids: Values,
+    bias: Values | None = None,
     precision: Precision = "accurate",
     *,
-    out: Array | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> Array:
+    out: Like | None = None,
+    out_dtype: DTypeName = None,
+) -> Like:
     """Multiply each slot by its expert, giving [..., top_k, N].
 
     Args:
@@ -111,34 +129,41 @@ def matmul_experts(
         precision, out, out_dtype: As for `matmul`.
     """
     handle = handle_of("weight", weight)
-    x, ids = floats("x", x), _expert_ids(ids)
-    if x.shape[:-1] not in (ids.shape[:-1], ids.shape):
-        raise ValueError(f"x has shape {x.shape}: not a row per token or slot of ids {ids.shape}")
-    result, y = float_result((*ids.shape, weight.shape[-2]), x.dtype, out, out_dtype)
-    _core.matmul(handle, matrix(x), y, bias_matrix("bias", bias), precision, (ids, None))
+    device = weight.device
+    rows: Array = floats("x", x)
+    slots: Array = expert_ids(ids)
+    if rows.shape[:-1] not in (slots.shape[:-1], slots.shape):
+        raise ValueError(
+            f"x has shape {rows.shape}: not a row per token or slot of ids {slots.shape}"
+        )
+    result, y = float_result(rows, (*slots.shape, weight.shape[-2]), rows.dtype, out, out_dtype)
+    if device != CPU:
+        reserve_scratch(device, _core.matmul_experts_scratch_size, handle, *_extent(slots))
+    biases, routing = bias_matrix("bias", bias), (slots, None)
+    call(device, _core.matmul, handle, matrix(rows), y, biases, precision, routing)
     return deliver(result, y[0])
 
 
 def moe(
-    x: ArrayLike,
+    x: Like,
     gate_up: Weight,
     down: Weight,
-    ids: ArrayLike,
-    weights: ArrayLike,
-    activation: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"] = "silu",
+    ids: Values,
+    weights: Values,
+    activation: Activation = "silu",
     *,
     precision: Precision = "accurate",
     alpha: float | None = None,
     limit: float | None = None,
     beta: float | None = None,
     interleaved: bool = False,
-    gate_up_bias: ArrayLike | None = None,
-    down_bias: ArrayLike | None = None,
-    expert_map: ArrayLike | None = None,
+    gate_up_bias: Values | None = None,
+    down_bias: Values | None = None,
+    expert_map: Values | None = None,
     weight_on_input: bool = False,
-    out: Array | None = None,
-    out_dtype: DTypeLike | None = None,
-) -> Array:
+    out: Like | None = None,
+    out_dtype: DTypeName = None,
+) -> Like:
     """Return the sum over each token's slots of weight * down(activation(gate_up(x))), [..., H].
 
     Args:
@@ -159,16 +184,22 @@ def moe(
         precision, out, out_dtype: As for `matmul`.
     """
     handles = handle_of("gate_up", gate_up), handle_of("down", down)
-    x, ids = floats("x", x), _expert_ids(ids)
-    require_shape("ids", ids, (*x.shape[:-1], ids.shape[-1]))
-    if expert_map is not None:
-        expert_map = compact(indices("expert_map", expert_map, np.int32), np.int32)
-        require_shape("expert_map", expert_map, (expert_map.size,))
-    result, y = float_result((*x.shape[:-1], down.shape[-2]), x.dtype, out, out_dtype)
-    _core.moe(
+    device = gate_up.device
+    rows: Array = floats("x", x)
+    slots: Array = expert_ids(ids)
+    if down.device != device:
+        raise ValueError(f"gate_up is on {device}, but down is on {down.device}")
+    require_shape("ids", slots, (*rows.shape[:-1], slots.shape[-1]))
+    local_ids = None if expert_map is None else _expert_map(expert_map)
+    result, y = float_result(rows, (*rows.shape[:-1], down.shape[-2]), rows.dtype, out, out_dtype)
+    if device != CPU:
+        reserve_scratch(device, _core.moe_scratch_size, *handles, *_extent(slots))
+    call(
+        device,
+        _core.moe,
         *handles,
-        matrix(x),
-        (ids, _float32("weights", weights, ids.shape)),
+        matrix(rows),
+        (slots, _float32("weights", weights, slots.shape)),
         y,
         precision,
         activation,
@@ -177,20 +208,21 @@ def moe(
         weight_on_input,
         bias_matrix("gate_up_bias", gate_up_bias),
         bias_matrix("down_bias", down_bias),
-        expert_map,
-        0 if expert_map is None else expert_map.size,
+        local_ids,
+        0 if local_ids is None else local_ids.shape[0],
     )
     return deliver(result, y[0])
 
 
 def matmul_experts_scratch_size(weight: Weight, tokens: int, top_k: int) -> int:
     """Return the most scratch bytes that `matmul_experts` keeps, per calling thread."""
-    return _core.matmul_experts_scratch_size(
-        handle_of("weight", weight), integer("tokens", tokens), integer("top_k", top_k)
-    )
+    handle = handle_of("weight", weight)
+    extent = integer("tokens", tokens), integer("top_k", top_k)
+    return call(weight.device, _core.matmul_experts_scratch_size, handle, *extent)
 
 
 def moe_scratch_size(gate_up: Weight, down: Weight, tokens: int, top_k: int) -> int:
     """Return the most scratch bytes that `moe` keeps, per calling thread."""
     handles = handle_of("gate_up", gate_up), handle_of("down", down)
-    return _core.moe_scratch_size(*handles, integer("tokens", tokens), integer("top_k", top_k))
+    extent = integer("tokens", tokens), integer("top_k", top_k)
+    return call(gate_up.device, _core.moe_scratch_size, *handles, *extent)

@@ -1,19 +1,23 @@
 """The plain arrays of a quantized weight: taking them from the caller, and cutting them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from . import _core
 from ._arrays import (
     Array,
     Shape,
+    Values,
     as_array,
+    beside,
     coefficients,
     compact,
     indices,
+    moved,
+    on_host,
     with_plain_strides,
     wrong_dtype,
 )
@@ -27,12 +31,27 @@ class View(NamedTuple):
     shape: Shape  # (experts, N, K)
     origin: Shape = (0, 0)
     scale_dtype: int = _core.F32
-    g_idx: Array | None = None  # [K], or [experts, K]
+    g_idx: NDArray[Any] | None = None  # [K], or [experts, K]; always on the host
     groups: int = 0
     codes: Array | None = None  # this and the next two are [experts, rows, columns]
     scales: Array | None = None
     zeros: Array | None = None  # zero points or offsets
     global_scale: Array | None = None  # [experts]
+
+    @property
+    def sample(self) -> Array:
+        """An array of the kind and device that results take after."""
+        assert self.codes is not None
+        return self.codes
+
+    def without_planes(self) -> "View":
+        """What sizes depend on, which any device can be asked about."""
+        return self._replace(codes=None, scales=None, zeros=None, global_scale=None)
+
+    def to(self, device: str) -> "View":
+        planes = self.codes, self.scales, self.zeros, self.global_scale
+        codes, scales, zeros, factor = (None if p is None else moved(p, device) for p in planes)
+        return self._replace(codes=codes, scales=scales, zeros=zeros, global_scale=factor)
 
 
 _CODE_DTYPES: dict[int, DTypeLike] = {
@@ -60,39 +79,41 @@ def _as_bytes(name: str, array: Array, dtype: DTypeLike) -> Array:
     return with_plain_strides(array).view(np.uint8)
 
 
-def take_codes(format: Format, codes: ArrayLike) -> Array:
+def take_codes(format: Format, codes: Values) -> Array:
     array = as_array("codes", codes, axes=1)
+    if array.dtype.names == ("float4_e2m1fn_x2",) and format.element == _core.ELEMENT_E2M1:
+        array = array.view(np.uint8)
     if array.dtype == np.int8 and format.element == _core.ELEMENT_INT8 and not format.zero:
-        return array.view(np.uint8) ^ np.uint8(0x80)  # two's complement to offset binary
+        return array.view(np.uint8) ^ 0x80  # two's complement to offset binary
     return _as_bytes("codes", array, _CODE_DTYPES.get(format.element, np.uint8))
 
 
-def take_scales(format: Format, scales: ArrayLike) -> Array:
+def take_scales(format: Format, scales: Values) -> Array:
     array = as_array("scales", scales)
     if format.scale != _core.SCALE_FLOAT:
         return _as_bytes("scales", array, _SCALE_DTYPES[format.scale])
     if array.dtype in _SCALE_DTYPES.values():
         return array.astype(np.float32)
-    return coefficients("scales", array)
+    return coefficients("scales", scales)
 
 
-def take_g_idx(g_idx: ArrayLike, shape: Shape) -> Array:
-    array = compact(indices("g_idx", g_idx, np.int32), np.int32)
+def take_g_idx(g_idx: Values, shape: Shape) -> NDArray[Any]:
+    array = on_host(compact(indices("g_idx", g_idx, np.int32)))
     if array.shape not in (shape[-1:], shape[:-2] + shape[-1:]):
         raise ValueError(f"g_idx has shape {array.shape}, but the weight has shape {shape}")
     return array
 
 
-def take_global_scale(global_scale: ArrayLike, experts: int) -> Array:
-    array = coefficients("global_scale", global_scale)
+def take_global_scale(global_scale: Values, experts: int, like: Array) -> Array:
+    array = beside(like, global_scale, coefficients("global_scale", global_scale))
     return compact(fit("global_scale", array, (experts,)), np.float32)
 
 
 def fit(name: str, array: Array, shape: Shape) -> Array:
     """Give a plane its full shape. Axes of length 1 may be left out, and a scalar fills it."""
     if array.ndim == 0:
-        return np.full(shape, array)
-    if np.squeeze(array).shape != tuple(length for length in shape if length != 1):
+        return np.full(shape, array) if isinstance(array, np.ndarray) else array.full(shape)
+    if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
         expected = shape[1:] if shape[0] == 1 and len(shape) > 1 else shape
         raise ValueError(f"{name} has shape {array.shape}, but must have {expected}")
     return with_plain_strides(array.reshape(shape))

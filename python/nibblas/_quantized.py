@@ -2,13 +2,25 @@
 
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from . import _core, _planes
-from ._arrays import FLOATS, Array, Shape, coefficients, indices
+from ._arrays import (
+    FLOATS,
+    Array,
+    DTypeName,
+    Shape,
+    Values,
+    as_array,
+    beside,
+    coefficients,
+    compact,
+    indices,
+    public,
+)
+from ._devices import call, device_name
 from ._formats import describe
 from ._planes import View, fit
 from ._results import deliver, float_result
@@ -27,9 +39,9 @@ def stack_shape(shape: Shape) -> Shape:
 class Quantized:
     """A weight [N, K], or a stack of experts [E, N, K], as plain arrays in a named format.
 
-    The arrays are borrowed wherever their strides allow. `q[a:b]` and `q[:, a:b]` are shards that
-    share them, and a cut may fall anywhere. A stack has the expert axis first, and `q[e]` is one
-    expert as a dense weight.
+    The arrays are NumPy arrays or tensors on one device, and are borrowed wherever their strides
+    allow. `q[a:b]` and `q[:, a:b]` are shards that share them, and a cut may fall anywhere. A stack
+    has the expert axis first, and `q[e]` is one expert as a dense weight.
 
     Args:
         format: A name such as "mxfp4" or "uint4-g128"; see `formats`.
@@ -39,7 +51,7 @@ class Quantized:
         scales: One per block, [..., block rows, block columns]. Axes of length 1 may be left out.
         zeros: Integer zero points, shaped like the scales.
         offsets: Float offsets, in place of `zeros`. They select the "-offset" format.
-        g_idx: Act-order: each input's column of `scales`, [K] or [E, K].
+        g_idx: Act-order: each input's column of `scales`, [K] or [E, K]. It is kept on the host.
         global_scale: NVFP4's multiplier, a scalar or [E]. The default is 1.
         origin: For a shard's arrays, the row and column where it began in the whole weight.
     """
@@ -51,12 +63,12 @@ class Quantized:
         format: str,
         shape: Sequence[int],
         *,
-        codes: ArrayLike,
-        scales: ArrayLike | None = None,
-        zeros: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        g_idx: ArrayLike | None = None,
-        global_scale: ArrayLike | None = None,
+        codes: Values,
+        scales: Values | None = None,
+        zeros: Values | None = None,
+        offsets: Values | None = None,
+        g_idx: Values | None = None,
+        global_scale: Values | None = None,
         origin: Sequence[int] = (0, 0),
     ) -> None:
         if describe(format).zero == _core.ZERO_POINT and zeros is None and offsets is not None:
@@ -76,24 +88,17 @@ class Quantized:
         shape = integers("shape", shape, lengths=(2, 3))
         view = View(format, stack_shape(shape), integers("origin", origin, lengths=(2,)))
         if g_idx is not None:
-            groups = np.shape(scales)[-1] if scales is not None and np.ndim(scales) > 1 else 0
+            blocks = () if scales is None else as_array("scales", scales).shape
+            groups = blocks[-1] if len(blocks) > 1 else 0
             view = view._replace(g_idx=_planes.take_g_idx(g_idx, shape), groups=groups)
         code_shape, block_shape = _planes.plane_shapes(view)
         view = view._replace(codes=fit("codes", _planes.take_codes(kind, codes), code_shape))
         if scales is not None:
-            scales = fit("scales", _planes.take_scales(kind, scales), block_shape)
-            if zeros is not None:
-                zeros = fit("zeros", indices("zeros", zeros, np.uint8), block_shape)
-            if offsets is not None:
-                zeros = fit("offsets", coefficients("offsets", offsets), block_shape)
-                if zeros.dtype != scales.dtype:  # C has one dtype for both, and float32 holds all
-                    scales, zeros = np.asarray(scales, np.float32), np.asarray(zeros, np.float32)
-            scale_dtype = FLOATS.get(scales.dtype, _core.F32)
-            view = view._replace(scales=scales, zeros=zeros, scale_dtype=scale_dtype)
+            view = _with_blocks(view, block_shape, scales, zeros, offsets)
         if global_scale is not None:
-            global_scale = _planes.take_global_scale(global_scale, view.shape[0])
-            view = view._replace(global_scale=global_scale)
-        _core.quantized_check(view)
+            multipliers = _planes.take_global_scale(global_scale, view.shape[0], view.sample)
+            view = view._replace(global_scale=multipliers)
+        call(view.sample.device, _core.quantized_check, view)
         self._view = view
         self._stacked = len(shape) == 3
 
@@ -104,10 +109,10 @@ class Quantized:
         self._stacked = stacked
         return self
 
-    def _public(self, plane: Array | None) -> Array | None:
+    def _public(self, plane: Array | None) -> Any:
         if plane is None:
             return None
-        return plane.view() if self._stacked else plane[0, ...]
+        return public(plane[...] if self._stacked else plane[0, ...])
 
     @property
     def format(self) -> str:
@@ -125,52 +130,60 @@ class Quantized:
         return self._view.origin
 
     @property
-    def codes(self) -> Array:
-        """uint8 [..., N, row bytes]."""
-        codes = self._public(self._view.codes)
-        assert codes is not None
-        return codes
+    def device(self) -> str:
+        """Where the arrays lie: "cpu", or a GPU such as "cuda:0"."""
+        return self._view.sample.device
 
     @property
-    def scales(self) -> Array | None:
+    def codes(self) -> Any:
+        """uint8 [..., N, row bytes]."""
+        return self._public(self._view.codes)
+
+    @property
+    def scales(self) -> Any:
         """One per block: uint8 for 8-bit scales, else float. None for "bf16" and "f16"."""
         return self._public(self._view.scales)
 
     @property
-    def zeros(self) -> Array | None:
+    def zeros(self) -> Any:
         """uint8 zero points, shaped like the scales, or None."""
         has_zeros = describe(self.format).zero == _core.ZERO_POINT
         return self._public(self._view.zeros) if has_zeros else None
 
     @property
-    def offsets(self) -> Array | None:
+    def offsets(self) -> Any:
         """Float offsets, shaped like the scales, or None."""
         has_offsets = describe(self.format).zero == _core.ZERO_OFFSET
         return self._public(self._view.zeros) if has_offsets else None
 
     @property
-    def g_idx(self) -> Array | None:
-        """int32 [K] or [E, K] for act-order, or None."""
+    def g_idx(self) -> Any:
+        """A NumPy array of int32, [K] or [E, K], for act-order; or None."""
         g_idx = self._view.g_idx
         if g_idx is not None and g_idx.ndim == 1:
             return g_idx.view()
         return self._public(g_idx)
 
     @property
-    def global_scale(self) -> Array | None:
+    def global_scale(self) -> Any:
         """NVFP4's float32 multiplier, with shape () or [E], or None."""
         return self._public(self._view.global_scale)
 
     @property
     def nbytes(self) -> int:
         """The size of the arrays, were they compact."""
-        return _core.quantized_sizes(self._view)[-1]
+        return _core.quantized_sizes(self._view.without_planes())[-1]
 
-    def dequantize(self, *, out: Array | None = None, out_dtype: DTypeLike | None = None) -> Array:
+    def dequantize(self, *, out: Any = None, out_dtype: DTypeName = None) -> Any:
         """Return the weight's values, in float32 unless `out` or `out_dtype` says otherwise."""
-        result, weights = float_result(self.shape, np.dtype(np.float32), out, out_dtype)
-        _core.dequantize(self._view, weights)
+        view = self._view
+        result, weights = float_result(view.sample, self.shape, np.dtype("f4"), out, out_dtype)
+        call(self.device, _core.dequantize, view, weights)
         return deliver(result, weights[0])
+
+    def to(self, device: object) -> Self:
+        """Return the weight on a device such as "cuda". Arrays that move become tensors."""
+        return self._from_view(self._view.to(device_name(device)), self._stacked)
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Self:
         cuts = _one_per_axis(index, len(self.shape))
@@ -185,6 +198,27 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"<nibblas.Quantized {self.format} {self.shape}>"
+
+
+def _with_blocks(
+    view: View, shape: Shape, scales: Values, zeros: Values | None, offsets: Values | None
+) -> View:
+    """Add the arrays that have an entry for each block."""
+
+    def plane(name: str, values: Values, array: Array) -> Array:
+        return fit(name, beside(view.sample, values, array), shape)
+
+    first, second = (
+        plane("scales", scales, _planes.take_scales(describe(view.format), scales)),
+        None,
+    )
+    if zeros is not None:
+        second = plane("zeros", zeros, indices("zeros", zeros, np.uint8))
+    if offsets is not None:
+        second = plane("offsets", offsets, coefficients("offsets", offsets))
+        if second.dtype != first.dtype:  # C has one dtype for both, and float32 holds all
+            first, second = compact(first, np.float32), compact(second, np.float32)
+    return view._replace(scales=first, zeros=second, scale_dtype=FLOATS.get(first.dtype, _core.F32))
 
 
 def _one_per_axis(index: Index | tuple[Index, ...], axes: int) -> list[Index]:

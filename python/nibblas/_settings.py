@@ -15,7 +15,8 @@ def listed(name_at: Callable[[int], str | None]) -> list[str]:
 def set_threads(threads: int | None) -> None:
     """Set how many threads a call may use. None or 0 restores the default.
 
-    The default is the number of CPUs that affinity and the cgroup quota allow.
+    The default is torch.get_num_threads() once torch has been imported, and before that
+    $OMP_NUM_THREADS, but never more than the CPUs that affinity and the cgroup quota allow.
     """
     _core.set_threads(0 if threads is None else integer("threads", threads, bits=32))
 

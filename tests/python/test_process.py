@@ -26,8 +26,8 @@ def work():
 """
 
 
-def run_python(script, **environment):
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+def run_python(script, before="", **environment):
+    command = [sys.executable, "-c", before + PRELUDE + textwrap.dedent(script)]
     done = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=120
     )
@@ -143,3 +143,54 @@ def test_running_out_of_memory():
         print(work() == expected)
     """
     assert run_python(script) == "refused refused True"
+
+
+def test_importing_loads_neither_torch_nor_cuda():
+    script = """
+        import sys
+        work()
+        print("torch" in sys.modules, "cuda" in open("/proc/self/maps").read())
+    """
+    assert run_python(script) == "False False"
+    with pytest.raises(AttributeError, match="linear"):
+        _ = nibblas.linear
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("1", 1), ("1,4", 1), ("999", 0), ("", 0)])
+def test_the_default_follows_omp_num_threads_within_affinity(variable, threads):
+    script = """
+        default = nibblas.threads()
+        del os.environ["OMP_NUM_THREADS"]
+        nibblas.set_threads(None)
+        print(default, nibblas.threads())
+    """
+    default, allowed = map(int, run_python(script, OMP_NUM_THREADS=variable).split())
+    assert default == (threads or allowed)
+
+
+@pytest.mark.parametrize("first", ["torch", "nibblas"])
+def test_one_thread_pool_with_torch(first):
+    script = """
+        allowed = min(nibblas.threads(), 2)
+        work()
+        import torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        def tasks_after(job):
+            job()
+            return set(os.listdir("/proc/self/task"))
+
+        torch.set_num_threads(allowed)
+        pool = tasks_after(lambda: torch.ones(1 << 22).exp())
+        assert tasks_after(work) == pool == tasks_after(lambda: torch.ones(1 << 22).exp())
+        assert nibblas.threads() == allowed
+
+        torch.set_num_threads(1)
+        assert nibblas.threads() == ThreadPoolExecutor().submit(nibblas.threads).result() == 1
+        nibblas.set_threads(3)
+        assert nibblas.threads() == 3
+
+        files = {line.split()[-1] for line in open("/proc/self/maps")}
+        print(sum(any(f"/lib{name}" in file for name in ["gomp", "omp", "iomp"]) for file in files))
+    """
+    assert run_python(script, before=f"import {first}") == "1"
