@@ -1,0 +1,67 @@
+"""What a module shows in place of its weight."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from .._weight import Weight
+
+_COPIES = (
+    torch.ops.aten.alias.default,
+    torch.ops.aten.clone.default,
+    torch.ops.aten.detach.default,
+)
+
+
+class PackedTensor(Tensor):
+    """A packed weight with a tensor's shape, dtype and device, but no values.
+
+    Computing with it, changing it or saving it raises TypeError. Its dtype is nominal: that of the
+    activations which the surrounding model passes.
+
+    Attributes:
+        packed: The weight itself.
+    """
+
+    packed: Weight
+
+    def __new__(cls, packed: Weight, dtype: torch.dtype) -> Self:
+        self = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
+        self.packed = packed
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Self:
+        if func in _COPIES:
+            return cls(args[0].packed, args[0].dtype)
+        raise TypeError(
+            f"{func} needs the values of a weight that nibblas has packed, which has none to "
+            "read or write. Call its module, or dequantize the Quantized that it came from."
+        )
+
+    def _refuse_saving(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot be saved or sent to another process: the packed form belongs to "
+            "this machine. Keep the checkpoint or the Quantized that it came from; "
+            "`nibblas quantize` writes a quantized checkpoint."
+        )
+
+    # Every way in which pickle, torch.save and safetensors reach for the bytes.
+    __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":  # PyTorch would swap the metadata, and the packed weight would stay
+            raise TypeError(f"{self!r} cannot take new values: make a new module")
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(self.packed, self.dtype)  # nothing can change a packed weight
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"<nibblas.nn.PackedTensor {self.packed.format} {self.packed.shape}>"

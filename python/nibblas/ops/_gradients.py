@@ -1,0 +1,98 @@
+"""The operators' derivatives, and the refusal of those that nibblas lacks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import CustomOpDef, custom_op
+
+import nibblas
+
+from ._handles import weight_of
+from ._operators import matmul, matmul_experts, moe, repeat_heads, route
+
+_STRIP_INPUTS = 256
+
+
+@custom_op("nibblas::matmul_backward", mutates_args=())
+def _matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
+    """Return grad W in float32, expanding W a strip at a time.
+
+    The kernels only sum along K. Rows of the identity read the strip out of the packed weight.
+    """
+    packed, inputs = weight_of(weight), weight.shape[-1]
+    grad = grad.float()
+    result = grad.new_empty((*grad.shape[:-1], inputs))
+    for first in range(0, inputs, _STRIP_INPUTS):
+        count = min(_STRIP_INPUTS, inputs - first)
+        identity = grad.new_zeros((count, inputs), dtype=torch.float16)
+        identity.diagonal(first).fill_(1)
+        strip = nibblas.matmul(identity, packed, out_dtype=torch.float32)
+        result[..., first : first + count] = grad @ strip.T
+    return result
+
+
+@_matmul_backward.register_fake
+def _(grad: Tensor, weight: Tensor) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], weight.shape[-1]), dtype=torch.float32)
+
+
+def _keep_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weight, bias, *_ = inputs
+    ctx.save_for_backward(weight)
+    ctx.bias_shape = None if bias is None else bias.shape
+
+
+def _matmul_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    # Autograd casts each gradient to the dtype of its input.
+    x_grad = _matmul_backward(grad, *ctx.saved_tensors) if ctx.needs_input_grad[0] else None
+    wants_bias = ctx.bias_shape is not None and ctx.needs_input_grad[2]
+    bias_grad = grad.float().sum_to_size(ctx.bias_shape) if wants_bias else None
+    return x_grad, None, bias_grad, None, None
+
+
+def _keep_for_repeat_heads(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, ctx.order = inputs
+    ctx.source_heads = x.shape[-2]
+
+
+def _repeat_heads_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.order == "tiled":
+        return grad.unflatten(-2, (-1, ctx.source_heads)).sum(-3), None, None
+    return grad.unflatten(-2, (ctx.source_heads, -1)).sum(-2), None, None
+
+
+matmul.register_autograd(_matmul_gradients, setup_context=_keep_for_matmul)
+repeat_heads.register_autograd(_repeat_heads_gradients, setup_context=_keep_for_repeat_heads)
+
+
+# The compiler traces the backward pass before the forward one runs. As an operator, the refusal
+# waits until a gradient is really asked for.
+@custom_op("nibblas::refuse_gradient", mutates_args=())
+def _refuse_gradient(grad: Tensor, shape: list[int], name: str) -> Tensor:
+    raise NotImplementedError(f"nibblas.{name} has no gradient: detach its inputs to go without")
+
+
+@_refuse_gradient.register_fake
+def _(grad: Tensor, shape: list[int], name: str) -> Tensor:
+    return grad.new_empty(shape)
+
+
+def _register_refusal(operator: CustomOpDef, name: str) -> None:
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.shapes = [
+            x.shape if isinstance(x, Tensor) and x.requires_grad else None for x in inputs
+        ]
+
+    def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(
+            None if shape is None else _refuse_gradient(grads[-1], shape, name)
+            for shape in ctx.shapes
+        )
+
+    operator.register_autograd(gradients, setup_context=keep)
+
+
+_register_refusal(matmul_experts, "matmul_experts")
+_register_refusal(moe, "moe")
+_register_refusal(route, "route")

@@ -1,0 +1,48 @@
+"""Packed weights as tensors, which is the only way that an operator can take them.
+
+A handle has its weight's shape and strides of zero, so it stores one number: a random token. The
+storage owns the weight, so whatever holds the tensor, be it a graph or a pending backward pass,
+keeps the weight alive. Since the token is data, a compiled graph serves every weight of a shape.
+"""
+
+import ctypes
+import secrets
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .._weight import Weight
+
+
+class _Token(ctypes.c_int64):
+    weight: Weight
+
+
+_tokens: WeakValueDictionary[int, _Token] = WeakValueDictionary()
+
+
+def handle(weight: Weight) -> Tensor:
+    """Return the tensor that stands for a packed weight in an operator, and keeps it alive.
+
+    It means nothing in another process. Make it once, outside any compiled function.
+    """
+    if not isinstance(weight, Weight):
+        raise ValueError(f"weight is a {type(weight).__name__}, but must come from nibblas.pack")
+    token = _Token(secrets.randbits(63))
+    token.weight = weight
+    _tokens[token.value] = token
+    with torch.inference_mode(False):  # or a backward pass could not keep it
+        return torch.frombuffer(token, dtype=torch.int64).expand(weight.shape)
+
+
+def weight_of(handle: Tensor) -> Weight:
+    token = None
+    if handle.dtype == torch.int64 and handle.is_cpu and handle.numel():
+        token = _tokens.get(ctypes.c_int64.from_address(handle.data_ptr()).value)
+    if token is None or token.weight.shape != handle.shape:
+        raise ValueError(
+            f"a {handle.dtype} tensor of shape {tuple(handle.shape)} stands for no packed weight "
+            "in this process: pass what nibblas.ops.handle returned, as it is"
+        )
+    return token.weight
