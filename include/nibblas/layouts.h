@@ -18,12 +18,12 @@ extern "C" {
 // ---- One array -------------------------------------------------------------------------------
 
 // A borrowed compact array [experts, rows, columns]. Each expert is arranged on its own.
-typedef struct nib_array {
+typedef struct nib_grid {
     void *data;
     int64_t rows, columns;
     int64_t entry_bytes;
     int64_t experts; // 0 means 1
-} nib_array;
+} nib_grid;
 
 // Layouts go by name. With P = 32 / bits, and up(a, m) rounding a up to a multiple of m:
 //
@@ -49,21 +49,21 @@ NIB_API const char *nib_layout_at(size_t index);
 
 // Each sets all but `data` in its last argument. A restored shape still includes any padding.
 NIB_API nib_status nib_arranged_shape(nib_context *context, const char *layout,
-                                      const nib_array *plain, nib_array *arranged);
+                                      const nib_grid *plain, nib_grid *arranged);
 NIB_API nib_status nib_restored_shape(nib_context *context, const char *layout,
-                                      const nib_array *arranged, nib_array *plain);
+                                      const nib_grid *arranged, nib_grid *plain);
 
 typedef struct nib_layout_options {
     size_t size;
     const int32_t *perm; // marlin-4bit and -8bit: [experts, K]; arranged input k is plain perm[k]
 } nib_layout_options;
 
-NIB_API nib_status nib_arrange(nib_context *context, const char *layout, const nib_array *plain,
-                               const nib_array *arranged, const nib_layout_options *options);
+NIB_API nib_status nib_arrange(nib_context *context, const char *layout, const nib_grid *plain,
+                               const nib_grid *arranged, const nib_layout_options *options);
 
 // Undoes nib_arrange. The shape of `plain` says how much of `arranged` was padding.
-NIB_API nib_status nib_restore(nib_context *context, const char *layout, const nib_array *arranged,
-                               const nib_array *plain, const nib_layout_options *options);
+NIB_API nib_status nib_restore(nib_context *context, const char *layout, const nib_grid *arranged,
+                               const nib_grid *plain, const nib_layout_options *options);
 
 // As nib_quantize and then nib_arrange, in one pass, for mxfp4, mxfp8 and nvfp4. The layouts are
 // AITER's or NVIDIA's, or NULL to leave a plane plain; only 4-bit codes can have one. A plane with
@@ -89,12 +89,12 @@ typedef struct nib_marlin_linear {
     bool interleaved;      // in gate_up, gate and up rows alternate
     int64_t row_origin;    // as in nib_quantized; it places the blocks of fp8-block
 
-    nib_array codes;        // i32 [Kp / 16, 16 Np / P]
-    nib_array scales;       // [groups, Np]
-    nib_array zeros;        // i32 [groups, Np / P]
-    nib_array bias;         // [1, Np]
-    nib_array global_scale; // f32 [1, 1]
-    nib_array g_idx, perm;  // i32 [1, K]: under act-order, the sorted groups and their inputs
+    nib_grid codes;        // i32 [Kp / 16, 16 Np / P]
+    nib_grid scales;       // [groups, Np]
+    nib_grid zeros;        // i32 [groups, Np / P]
+    nib_grid bias;         // [1, Np]
+    nib_grid global_scale; // f32 [1, 1]
+    nib_grid g_idx, perm;  // i32 [1, K]: under act-order, the sorted groups and their inputs
 } nib_marlin_linear;
 
 // Where a call's results go.
@@ -138,7 +138,7 @@ NIB_API nib_status nib_marlin_padded_shape(nib_context *context, nib_shape shape
                                            nib_shape *padded);
 
 // The padded shape of a weight, from that of its repacked codes.
-NIB_API nib_status nib_marlin_repacked_shape(nib_context *context, const nib_array *codes, int bits,
+NIB_API nib_status nib_marlin_repacked_shape(nib_context *context, const nib_grid *codes, int bits,
                                              nib_shape *padded);
 
 NIB_API nib_status nib_marlin_padded_intermediate(nib_context *context, int64_t intermediate,
@@ -152,21 +152,21 @@ NIB_API bool nib_marlin_supports_moe(int64_t hidden, int64_t intermediate, int64
 
 // Copies what fits of `from`, and fills the rest of `to` with zeros. Each row is `parts` equal
 // runs that are padded or cut separately: 2 for gate and up, and otherwise 1.
-NIB_API nib_status nib_pad(nib_context *context, const nib_array *from, const nib_array *to,
+NIB_API nib_status nib_pad(nib_context *context, const nib_grid *from, const nib_grid *to,
                            int64_t parts);
 
 // These work in place, before or after a permutation, and `dtype` is that of the activations.
 // FP8's scales, of that dtype, take on its exponent bias.
-NIB_API nib_status nib_marlin_encode_fp8_scales(nib_context *context, const nib_array *scales,
+NIB_API nib_status nib_marlin_encode_fp8_scales(nib_context *context, const nib_grid *scales,
                                                 nib_dtype dtype);
-NIB_API nib_status nib_marlin_decode_fp8_scales(nib_context *context, const nib_array *scales,
+NIB_API nib_status nib_marlin_decode_fp8_scales(nib_context *context, const nib_grid *scales,
                                                 nib_dtype dtype);
 
 // NVFP4's scales change encoding, and `global_scale` [experts] makes up the difference. Those that
 // stay under 2^-6 become 0.
-NIB_API nib_status nib_marlin_encode_nvfp4_scales(nib_context *context, const nib_array *scales,
+NIB_API nib_status nib_marlin_encode_nvfp4_scales(nib_context *context, const nib_grid *scales,
                                                   float *global_scale, nib_dtype dtype);
-NIB_API nib_status nib_marlin_decode_nvfp4_scales(nib_context *context, const nib_array *scales,
+NIB_API nib_status nib_marlin_decode_nvfp4_scales(nib_context *context, const nib_grid *scales,
                                                   float *global_scale, nib_dtype dtype);
 
 #ifdef __cplusplus

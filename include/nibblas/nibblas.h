@@ -30,8 +30,9 @@ typedef enum nib_status {
     NIB_INVALID_ARGUMENT = 1,
     NIB_UNSUPPORTED = 2, // well formed, but past a limit or not something that nibblas does
     NIB_OUT_OF_MEMORY = 3,
-    NIB_IO_ERROR = 4, // a file could not be opened, read or written
-    NIB_BAD_FILE = 5, // a file is truncated or inconsistent
+    NIB_IO_ERROR = 4,  // a file could not be opened, read or written
+    NIB_BAD_FILE = 5,  // a file is truncated or inconsistent
+    NIB_CANCELLED = 6, // a progress callback said to stop
 } nib_status;
 
 NIB_API const char *nib_status_name(nib_status status);
@@ -76,6 +77,10 @@ NIB_API const char *nib_last_error(const nib_context *context);
 // Zero restores the default.
 NIB_API nib_status nib_set_threads(nib_context *context, int threads);
 NIB_API int nib_threads(const nib_context *context);
+
+// Runs up to nib_threads tasks on the context's threads, as a nib_parallel_for does. The tasks must
+// not use this context.
+NIB_API nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument);
 
 // The tier that the context quantizes and packs with, such as "avx2".
 NIB_API const char *nib_isa(const nib_context *context);
@@ -223,6 +228,9 @@ typedef struct nib_quantize_options {
     size_t size;
     nib_rounding rounding;
     const float *global_scale; // nvfp4: the multiplier to use for each expert; default: computed
+
+    // nvfp4 and fp8-tensor: each expert's largest magnitude, if `weights` is only a part of it
+    const float *largest;
 } nib_quantize_options;
 
 // Fills the planes of `quantized` from `weights`, which is [experts * N, K].

@@ -139,7 +139,12 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
         maxima.bands = context->scratch;
         struct sweep first_pass = {find_band_maxima, tier, target, &maxima, bands, 0,
                                    sweep.scratch};
-        run(context, &first_pass);
+        if (options->largest) {
+            maxima.band_count = 1;
+            memcpy(maxima.bands, options->largest, (size_t)arrays->experts * sizeof(float));
+        } else {
+            run(context, &first_pass);
+        }
         nib_run_workers(context, 1, merge_maxima, &first_pass);
         if (spans_rows) job.block_maxima = maxima.bands;
     }

@@ -209,15 +209,16 @@ static void launch_blocks(queue &work, const rows_job &job) {
 }
 
 // As many bands at a time as the context has maxima for.
-static void launch_bands(queue &work, rows_job job) {
+static void launch_bands(queue &work, rows_job job, const float *given_largest) {
     const view &target = job.target;
     bool global = target.format.has_global_scale;
     int64_t rows = target.arrays.rows;
-    job.maxima = work.gpu->counters->maxima;
     job.band_rows = global || !target.format.block_rows ? rows : target.format.block_rows;
     job.bands_per_expert = divide_up(rows, job.band_rows);
     job.band_columns = global ? 1 : target.sizes.scale_columns;
     job.entries = is_integer(target.format.element) ? 2 : 1;
+    job.maxima = given_largest ? (int32_t *)given_largest : work.gpu->counters->maxima;
+    if (given_largest) return launch_blocks(work, job);
     int64_t block_columns = global ? 0 : target.format.block_columns;
     int64_t widest = job.entries == 2 ? job.weights.columns : SWEEP;
     job.sweep_width = (int)(block_columns ? block_columns : widest);
@@ -249,7 +250,7 @@ nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, co
                     0,       weights->rows, (int)width};
     queue work = open_queue(context);
     if (in_parts || (format.has_global_scale && !options->global_scale))
-        launch_bands(work, job);
+        launch_bands(work, job, options->largest);
     else
         launch_blocks(work, job);
     return close_queue(work);

@@ -1,5 +1,6 @@
 #include "cpu/cpu.h"
 #include "ops/checks.h"
+#include "runtime/parallel.h"
 #include "runtime/system.h"
 
 #include <stdlib.h>
@@ -10,7 +11,8 @@ const char *nib_version(void) { return NIB_VERSION; }
 
 const char *nib_status_name(nib_status status) {
     static const char *const NAMES[] = {
-        "ok", "invalid argument", "unsupported", "out of memory", "I/O error", "bad file"};
+        "ok",        "invalid argument", "unsupported", "out of memory",
+        "I/O error", "bad file",         "cancelled"};
     return (unsigned)status < COUNT(NAMES) ? NAMES[status] : "unknown status";
 }
 
@@ -84,6 +86,14 @@ nib_status nib_set_threads(nib_context *context, int threads) {
 }
 
 int nib_threads(const nib_context *context) { return context ? context->threads : 0; }
+
+nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument) {
+    REQUIRE_CONTEXT(context);
+    REQUIRE_POINTER(context, task);
+    TRY(nib_check_count(context, "count", count, 0, context->threads));
+    nib_run_workers(context, count, task, argument);
+    return NIB_OK;
+}
 
 const char *nib_isa(const nib_context *context) {
     if (!context) return NULL;

@@ -52,6 +52,22 @@ static nib_status check_global_scale(nib_context *context, const struct view *vi
     return NIB_OK;
 }
 
+static nib_status check_largest(nib_context *context, const struct view *view,
+                                const nib_quantize_options *options) {
+    if (!options->largest) return NIB_OK;
+    const nib_format *format = &view->format;
+    REQUIRE(context,
+            format->has_global_scale || (format->scale == NIB_SCALE_FLOAT && !format->block_rows),
+            "largest is for nvfp4 and fp8-tensor, not %s", view->arrays.format);
+    REQUIRE(context, !options->global_scale, "largest and global_scale are both given");
+    for (int64_t expert = 0; expert < readable(context, options->largest, view->arrays.experts);
+         expert++)
+        REQUIRE(context, options->largest[expert] >= 0 && options->largest[expert] <= FLT_MAX,
+                "largest is %g; it must be finite and at least 0",
+                (double)options->largest[expert]);
+    return NIB_OK;
+}
+
 static nib_status check_floats(nib_context *context, const struct view *view,
                                const nib_matrix *given, nib_matrix *weights) {
     TRY(nib_check_matrix(context, "weights", given, view->arrays.experts * view->arrays.rows,
@@ -78,6 +94,7 @@ nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
                     quantized->row_origin, quantized->column_origin);
     TRY(resolve_rounding(context, &view, &chosen.rounding));
     TRY(check_global_scale(context, &view, chosen.global_scale));
+    TRY(check_largest(context, &view, &chosen));
     TRY(check_floats(context, &view, weights, &source));
     struct region planes[VIEW_REGIONS];
     nib_view_regions(&view, planes);
@@ -86,6 +103,8 @@ nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
         array_region("options.global_scale", chosen.global_scale, view.arrays.experts * 4);
     if (chosen.global_scale != view.arrays.global_scale)
         TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
+    given = array_region("options.largest", chosen.largest, view.arrays.experts * 4);
+    TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
     return context->backend->quantize(context, &source, &view, &chosen);
 }
 
