@@ -5,7 +5,7 @@ function(nibblas_missing what debian fedora)
                       "   Fedora:         dnf install ${fedora}")
 endfunction()
 
-if(NOT CMAKE_C_COMPILER AND NOT DEFINED ENV{CC})
+if(NOT CMAKE_C_COMPILER AND "$ENV{CC}" STREQUAL "")
   find_program(any_compiler NAMES cc gcc clang NO_CMAKE_SYSTEM_PATH NO_CACHE)
   if(NOT any_compiler)
     nibblas_missing("a C compiler" build-essential gcc)

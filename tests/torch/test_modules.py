@@ -129,8 +129,11 @@ def test_a_deep_copy_shares_the_packed_weight_and_outlives_the_original():
     assert torch.equal(twin(x), before)
 
 
-def test_the_weight_can_be_looked_at():
-    weight = linear()[0].weight
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_weight_can_be_looked_at(inference):
+    layer = linear()[0]
+    with torch.inference_mode(inference):
+        weight = layer.weight.detach()
     assert (weight.shape, weight.dtype, weight.device.type) == ((70, 96), torch.float32, "cpu")
     assert repr(weight) == "<nibblas.nn.PackedTensor int4-g32 (70, 96)>"
 

@@ -28,7 +28,8 @@ class PackedTensor(Tensor):
     packed: Weight
 
     def __new__(cls, packed: Weight, dtype: torch.dtype) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
+        with torch.inference_mode(False):  # detach() needs the copy to be of its source's kind
+            self = cls._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
         self.packed = packed
         return self
 
