@@ -91,13 +91,13 @@ class Experts(PackedModule):
         self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         """Take x [..., H] and the router's ids and weights [..., top_k] to [..., H]."""
-        options = self._options() | {"out_dtype": out_dtype}
+        options = self._options()
+        options["out_dtype"] = out_dtype
         biases = options["gate_up_bias"], options["down_bias"]
         if is_unobserved(x) and not wants_gradient(x, weights, *biases):
             return moe(x, self.gate_up.packed, self.down.packed, ids, weights, **options)
         handles = self._handle("gate_up"), self._handle("down")
-        y: Tensor = ops.moe(autocast(x), *handles, ids, weights, **options)
-        return y
+        return ops.moe(autocast(x), *handles, ids, weights, **options)
 
     def extra_repr(self) -> str:
         formats = dict.fromkeys([self.gate_up.packed.format, self.down.packed.format])

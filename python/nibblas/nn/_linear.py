@@ -68,10 +68,8 @@ class Linear(PackedModule, torch.nn.Linear):
         bias = self.bias
         if is_unobserved(input) and not wants_gradient(input, bias):
             return matmul(input, self.weight.packed, bias, self.precision, out_dtype=out_dtype)
-        y: Tensor = ops.matmul(
-            autocast(input), self._handle("weight"), bias, self.precision, out_dtype
-        )
-        return y
+        return ops.matmul(autocast(input), self._handle("weight"), bias, self.precision, out_dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.weight.packed.format}, precision={self.precision}"
+        format = self.weight.packed.format
+        return f"{super().extra_repr()}, format={format}, precision={self.precision}"

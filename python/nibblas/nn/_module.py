@@ -33,8 +33,7 @@ def is_unobserved(x: Tensor) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
         or forward_ad._current_level >= 0
     )
 
@@ -107,10 +106,10 @@ class PackedModule(torch.nn.Module):
         self._handles = self._handles | {name: ops.handle(weight)}
 
     def _handle(self, name: str) -> Tensor:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_exporting():
             raise TypeError(
-                f"{type(self).__name__} cannot be exported or traced: the saved program would lack "
-                "its packed weights. torch.compile works."
+                f"{type(self).__name__} cannot be exported: the saved program would lack its "
+                "packed weights. torch.compile works."
             )
         return self._handles[name]
 
@@ -154,7 +153,7 @@ class PackedModule(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         destination.update({prefix + name: getattr(self, name) for name in self._handles})
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -171,6 +170,6 @@ class PackedModule(torch.nn.Module):
                 missing_keys.append(prefix + name)
             elif problem := self._replace(name, state_dict.pop(prefix + name)):
                 error_msgs.append(prefix + problem)
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import CustomOpDef, custom_op
+from torch.library import register_autograd
 
 import nibblas
 
 from ._handles import weight_of
-from ._operators import matmul, matmul_experts, moe, repeat_heads, route
+from ._operators import fake, operator
 
 _STRIP_INPUTS = 256
 
 
-@custom_op("nibblas::matmul_backward", mutates_args=())
-def _matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
+@operator
+def matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
     """Return grad W in float32, expanding W a strip at a time.
 
     The kernels only sum along K. Rows of the identity read the strip out of the packed weight.
@@ -32,7 +32,7 @@ def _matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-@_matmul_backward.register_fake
+@fake("matmul_backward")
 def _(grad: Tensor, weight: Tensor) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], weight.shape[-1]), dtype=torch.float32)
 
@@ -45,7 +45,7 @@ def _keep_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _matmul_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # Autograd casts each gradient to the dtype of its input.
-    x_grad = _matmul_backward(grad, *ctx.saved_tensors) if ctx.needs_input_grad[0] else None
+    x_grad = matmul_backward(grad, *ctx.saved_tensors) if ctx.needs_input_grad[0] else None
     wants_bias = ctx.bias_shape is not None and ctx.needs_input_grad[2]
     bias_grad = grad.float().sum_to_size(ctx.bias_shape) if wants_bias else None
     return x_grad, None, bias_grad, None, None
@@ -58,27 +58,29 @@ def _keep_for_repeat_heads(ctx: Any, inputs: tuple[Any, ...], output: Tensor) ->
 
 def _repeat_heads_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.order == "tiled":
-        return grad.unflatten(-2, (-1, ctx.source_heads)).sum(-3), None, None
-    return grad.unflatten(-2, (ctx.source_heads, -1)).sum(-2), None, None
+        return torch.unflatten(grad, -2, (-1, ctx.source_heads)).sum(-3), None, None
+    return torch.unflatten(grad, -2, (ctx.source_heads, -1)).sum(-2), None, None
 
 
-matmul.register_autograd(_matmul_gradients, setup_context=_keep_for_matmul)
-repeat_heads.register_autograd(_repeat_heads_gradients, setup_context=_keep_for_repeat_heads)
+register_autograd("nibblas::matmul", _matmul_gradients, setup_context=_keep_for_matmul)
+register_autograd(
+    "nibblas::repeat_heads", _repeat_heads_gradients, setup_context=_keep_for_repeat_heads
+)
 
 
 # The compiler traces the backward pass before the forward one runs. As an operator, the refusal
 # waits until a gradient is really asked for.
-@custom_op("nibblas::refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, shape: list[int], name: str) -> Tensor:
+@operator
+def refuse_gradient(grad: Tensor, shape: list[int], name: str) -> Tensor:
     raise NotImplementedError(f"nibblas.{name} has no gradient: detach its inputs to go without")
 
 
-@_refuse_gradient.register_fake
+@fake("refuse_gradient")
 def _(grad: Tensor, shape: list[int], name: str) -> Tensor:
     return grad.new_empty(shape)
 
 
-def _register_refusal(operator: CustomOpDef, name: str) -> None:
+def _register_refusal(name: str) -> None:
     def keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         ctx.shapes = [
             x.shape if isinstance(x, Tensor) and x.requires_grad else None for x in inputs
@@ -86,13 +88,13 @@ def _register_refusal(operator: CustomOpDef, name: str) -> None:
 
     def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(
-            None if shape is None else _refuse_gradient(grads[-1], shape, name)
+            None if shape is None else refuse_gradient(grads[-1], shape, name)
             for shape in ctx.shapes
         )
 
-    operator.register_autograd(gradients, setup_context=keep)
+    register_autograd(f"nibblas::{name}", gradients, setup_context=keep)
 
 
-_register_refusal(matmul_experts, "matmul_experts")
-_register_refusal(moe, "moe")
-_register_refusal(route, "route")
+_register_refusal("matmul_experts")
+_register_refusal("moe")
+_register_refusal("route")

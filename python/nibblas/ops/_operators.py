@@ -1,29 +1,51 @@
 """Each operator, and the fake that tells the compiler the shape of its result."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.library import custom_op
 
 import nibblas
 
 from ._handles import weight_of
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-def _refuse_tangents() -> None:
-    """PyTorch takes a custom operator's forward derivative to be zero, and says nothing."""
-    if forward_ad._current_level >= 0:
-        raise NotImplementedError("nibblas has no forward-mode derivatives; use backward()")
+
+def _without_tangents(function: Callable[P, R]) -> Callable[P, R]:
+    """PyTorch would take a custom operator's forward derivative to be zero, and say nothing."""
+
+    @wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> R:
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError("nibblas has no forward-mode derivatives; use backward()")
+        return function(*arguments, **options)
+
+    return checked
+
+
+def operator(function: Callable[P, R]) -> Callable[P, R]:
+    """Register a function as nibblas::<its name>, keeping its type and docstring."""
+    name = f"nibblas::{function.__name__}"
+    registered = torch.library.custom_op(name, _without_tangents(function), mutates_args=())
+    registered.__doc__ = function.__doc__
+    return registered
+
+
+def fake(name: str) -> Callable[[Callable[..., Any]], object]:
+    return lambda shapes: torch.library.register_fake(f"nibblas::{name}", _without_tangents(shapes))
 
 
 def _choice(name: str) -> Any:
     """A schema has no Literal. The function that takes the name checks it."""
-    return cast(Any, name)
+    return name
 
 
-@custom_op("nibblas::matmul", mutates_args=())
+@operator
 def matmul(
     x: Tensor,
     weight: Tensor,
@@ -32,11 +54,10 @@ def matmul(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`nibblas.matmul`, with gradients for `x` and `bias`."""
-    _refuse_tangents()
     return nibblas.matmul(x, weight_of(weight), bias, _choice(precision), out_dtype=out_dtype)
 
 
-@matmul.register_fake
+@fake("matmul")
 def _(
     x: Tensor,
     weight: Tensor,
@@ -44,11 +65,10 @@ def _(
     precision: str = "accurate",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    _refuse_tangents()
     return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=out_dtype)
 
 
-@custom_op("nibblas::matmul_experts", mutates_args=())
+@operator
 def matmul_experts(
     x: Tensor,
     weight: Tensor,
@@ -58,13 +78,12 @@ def matmul_experts(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`nibblas.matmul_experts`."""
-    _refuse_tangents()
     return nibblas.matmul_experts(
         x, weight_of(weight), ids, bias, _choice(precision), out_dtype=out_dtype
     )
 
 
-@matmul_experts.register_fake
+@fake("matmul_experts")
 def _(
     x: Tensor,
     weight: Tensor,
@@ -73,11 +92,10 @@ def _(
     precision: str = "accurate",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    _refuse_tangents()
     return x.new_empty((*ids.shape, weight.shape[-2]), dtype=out_dtype)
 
 
-@custom_op("nibblas::moe", mutates_args=())
+@operator
 def moe(
     x: Tensor,
     gate_up: Tensor,
@@ -97,7 +115,6 @@ def moe(
     weight_on_input: bool = False,
 ) -> Tensor:
     """`nibblas.moe`."""
-    _refuse_tangents()
     return nibblas.moe(
         x,
         weight_of(gate_up),
@@ -118,7 +135,7 @@ def moe(
     )
 
 
-@moe.register_fake
+@fake("moe")
 def _(
     x: Tensor,
     gate_up: Tensor,
@@ -129,11 +146,10 @@ def _(
     out_dtype: torch.dtype | None = None,
     *options: object,
 ) -> Tensor:
-    _refuse_tangents()
     return x.new_empty((*x.shape[:-1], down.shape[-2]), dtype=out_dtype)
 
 
-@custom_op("nibblas::route", mutates_args=())
+@operator
 def route(
     logits: Tensor,
     top_k: int,
@@ -145,7 +161,6 @@ def route(
     scaling_factor: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """`nibblas.route`."""
-    _refuse_tangents()
     return nibblas.route(
         logits,
         top_k,
@@ -158,21 +173,18 @@ def route(
     )
 
 
-@route.register_fake
+@fake("route")
 def _(logits: Tensor, top_k: int, *options: object) -> tuple[Tensor, Tensor]:
-    _refuse_tangents()
     shape = (*logits.shape[:-1], top_k)
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
 
-@custom_op("nibblas::repeat_heads", mutates_args=())
+@operator
 def repeat_heads(x: Tensor, heads: int, order: str = "tiled") -> Tensor:
     """`nibblas.repeat_heads`, with a gradient."""
-    _refuse_tangents()
     return nibblas.repeat_heads(x, heads, _choice(order))
 
 
-@repeat_heads.register_fake
+@fake("repeat_heads")
 def _(x: Tensor, heads: int, order: str = "tiled") -> Tensor:
-    _refuse_tangents()
     return x.new_empty((*x.shape[:-2], heads, x.shape[-1]))
