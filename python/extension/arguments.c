@@ -99,6 +99,16 @@ int to_pack_memory(PyObject *bytes_or_none, void *options) {
     return true;
 }
 
+int to_grid(PyObject *array_or_none, void *grid) {
+    struct layout layout;
+    if (!read_layout(array_or_none, &layout)) return false;
+    *(nib_grid *)grid =
+        array_or_none == Py_None
+            ? (nib_grid){0}
+            : (nib_grid){layout.data, layout.rows, layout.columns, layout.item_bytes, layout.outer};
+    return true;
+}
+
 int to_heads(PyObject *array, void *heads) {
     struct layout layout;
     if (!read_layout(array, &layout)) return false;
@@ -161,6 +171,22 @@ int to_weight(PyObject *capsule, void *weight) {
     const nib_weight *pointer = PyCapsule_GetPointer(capsule, WEIGHT_CAPSULE);
     *(const nib_weight **)weight = pointer;
     return pointer != NULL;
+}
+
+int to_part(PyObject *three_ranges, void *part) {
+    nib_part *p = part;
+    return PyArg_ParseTuple(three_ranges, "(LL)(LL)(LL)", &p->experts.begin, &p->experts.end,
+                            &p->rows.begin, &p->rows.end, &p->columns.begin, &p->columns.end);
+}
+
+int to_rounding(PyObject *rule, void *rounding) {
+    if (rule == Py_None) return true;
+    if (PyLong_Check(rule)) {
+        int mode = 0;
+        return PyArg_Parse(rule, "i", &mode) && CALL(nib_rounding_from_aiter, mode, rounding);
+    }
+    const char *name = NULL;
+    return PyArg_Parse(rule, "s", &name) && CALL(nib_rounding_from_name, name, rounding);
 }
 
 // Sets an enum to the place of `name` among `names`, which end with NULL.

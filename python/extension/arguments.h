@@ -8,12 +8,17 @@
 
 #include <Python.h>
 
-#include <nibblas/nibblas.h>
+#include <nibblas/conventions.h>
+#include <nibblas/layouts.h>
 
 #define WEIGHT_CAPSULE "nibblas.weight"
 
+// How a name that is not valid UTF-8 becomes a str, and comes back.
+#define NAME_ERRORS "surrogateescape"
+
 int to_data(PyObject *array_or_none, void *pointer);
 int to_host_data(PyObject *array_or_none, void *pointer);
+int to_grid(PyObject *array_or_none, void *grid);
 int to_heads(PyObject *array, void *heads);
 int to_pack_memory(PyObject *bytes_or_none, void *options);
 int to_routing(PyObject *ids_and_weights, void *routing);
@@ -22,6 +27,11 @@ int to_weight(PyObject *capsule, void *weight);
 
 // From (array, dtype). None leaves the matrix as it was.
 int to_matrix(PyObject *pair_or_none, void *matrix);
+
+int to_part(PyObject *three_ranges, void *part);
+
+// From a name, AITER's number, or None for the default.
+int to_rounding(PyObject *rule, void *rounding);
 
 int to_precision(PyObject *name, void *precision);
 int to_scoring(PyObject *name, void *scoring);

@@ -3,8 +3,10 @@
 #include <nibblas/cuda.h>
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define GPU_CAPSULE "nibblas.gpu"
 
@@ -31,10 +33,28 @@ bool contexts_start(void) {
     return false;
 }
 
+// A message about a file ends with the system's own words, which choose OSError's subclass.
+static void raise_os_error(const char *message) {
+    static const int KNOWN[] = {ENOENT, EACCES, EPERM, EEXIST, ENOTDIR, EISDIR, ENOSPC, EROFS};
+    for (size_t i = 0; i < sizeof KNOWN / sizeof *KNOWN; i++) {
+        const char *words = strerror(KNOWN[i]);
+        size_t length = strlen(message), tail = strlen(words);
+        if (length < tail || strcmp(message + length - tail, words) != 0) continue;
+        PyObject *fields = Py_BuildValue("iN", KNOWN[i], PyUnicode_FromFormat("%s", message));
+        if (fields) PyErr_SetObject(PyExc_OSError, fields);
+        Py_XDECREF(fields);
+        return;
+    }
+    PyErr_Format(PyExc_OSError, "%s", message);
+}
+
 bool succeeded(const nib_context *context, nib_status status) {
     if (status == NIB_OK) return true;
     PyObject *type = status == NIB_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError;
-    PyErr_Format(type, "%s", nib_last_error(context));
+    if (status == NIB_IO_ERROR)
+        raise_os_error(nib_last_error(context));
+    else
+        PyErr_Format(type, "%s", nib_last_error(context));
     return false;
 }
 

@@ -1,7 +1,11 @@
-// nibblas._core: one function for each call of the public header that the package makes.
+// nibblas._core: one function for each call of nibblas.h that the package makes.
 // _core.pyi gives the signatures.
 #include "arguments.h"
 #include "context.h"
+#include "methods.h"
+#include "results.h"
+
+#include <nibblas/checkpoint.h>
 
 static const nib_matrix *if_given(const nib_matrix *matrix) { return matrix->data ? matrix : NULL; }
 
@@ -59,17 +63,6 @@ static PyObject *quantized_check(PyObject *Py_UNUSED(module), PyObject *argument
     Py_RETURN_NONE;
 }
 
-// From a name, AITER's number, or None for the default.
-static int to_rounding(PyObject *rule, void *rounding) {
-    if (rule == Py_None) return true;
-    if (PyLong_Check(rule)) {
-        int mode = 0;
-        return PyArg_Parse(rule, "i", &mode) && CALL(nib_rounding_from_aiter, mode, rounding);
-    }
-    const char *name = NULL;
-    return PyArg_Parse(rule, "s", &name) && CALL(nib_rounding_from_name, name, rounding);
-}
-
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     nib_matrix weights = {0};
     nib_quantized quantized;
@@ -91,10 +84,6 @@ static PyObject *dequantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 // ---- Packed weights --------------------------------------------------------------------------
-
-static void destroy_weight(PyObject *capsule) {
-    nib_weight_destroy(PyCapsule_GetPointer(capsule, WEIGHT_CAPSULE));
-}
 
 // The caller frees the result with PyMem_Free.
 static nib_quantized *read_parts(PyObject *views, size_t *count) {
@@ -129,11 +118,7 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
     nib_weight *weight = NULL;
     bool ok = parts && CALL(nib_pack, parts, count, &options, &weight);
     PyMem_Free(parts);
-    if (!ok) return NULL;
-
-    PyObject *capsule = PyCapsule_New(weight, WEIGHT_CAPSULE, destroy_weight);
-    if (!capsule) nib_weight_destroy(weight);
-    return capsule;
+    return ok ? from_weight(weight) : NULL;
 }
 
 static PyObject *weight_describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -250,8 +235,6 @@ static PyObject *reserve_scratch(PyObject *Py_UNUSED(module), PyObject *argument
 
 // ---- The module ------------------------------------------------------------------------------
 
-#define METHOD(name) {#name, name, METH_VARARGS, NULL}
-
 static PyMethodDef methods[] = {
     METHOD(set_threads),
     METHOD(threads),
@@ -289,13 +272,13 @@ static const struct {
     CONSTANT(F32),          CONSTANT(F16),          CONSTANT(BF16),        CONSTANT(ELEMENT_INT8),
     CONSTANT(ELEMENT_E4M3), CONSTANT(ELEMENT_BF16), CONSTANT(ELEMENT_F16), CONSTANT(SCALE_NONE),
     CONSTANT(SCALE_E8M0),   CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT), CONSTANT(ZERO_POINT),
-    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1),
+    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1), CONSTANT(BIAS),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "nibblas._core", .m_size = -1,
                                      .m_methods = methods};
-    PyObject *module = contexts_start() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = contexts_start() && results_start() ? PyModule_Create(&definition) : NULL;
     bool ok = module && PyModule_AddStringConstant(module, "VERSION", nib_version()) == 0;
     for (size_t i = 0; ok && i < sizeof constants / sizeof *constants; i++)
         ok = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;

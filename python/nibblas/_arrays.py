@@ -34,6 +34,7 @@ FLOATS: dict[DType, int] = {
     np.dtype(np.float16): _core.F16,
     np.dtype(ml_dtypes.bfloat16): _core.BF16,
 }
+FLOAT_DTYPES = {number: dtype for dtype, number in FLOATS.items()}
 FLOAT_NAMES = "float32, float16 or bfloat16"
 
 
@@ -89,12 +90,14 @@ def moved(array: Array, device: str) -> Array:
     return array if array.device == device else tensors().moved(array, device)
 
 
+def alike(like: Array, array: Array) -> Array:
+    """Make an array a tensor on the device of `like`, if that is a tensor."""
+    return array if isinstance(like, np.ndarray) else tensors().moved(array, like.device)
+
+
 def beside(like: Array, values: Values, array: Array) -> Array:
     """Put an array that was made from Python numbers where `like` is."""
-    if isinstance(like, np.ndarray) or isinstance(values, np.ndarray) or is_torch(values):
-        return array
-    moved: Array = tensors().moved(array, like.device)
-    return moved
+    return array if isinstance(values, np.ndarray) or is_torch(values) else alike(like, array)
 
 
 def empty(like: Array, shape: Shape, dtype: DType) -> Array:

@@ -1,5 +1,6 @@
 """The plain arrays of a quantized weight: taking them from the caller, and cutting them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -8,20 +9,23 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _core
 from ._arrays import (
+    FLOAT_DTYPES,
     Array,
+    DType,
     Shape,
     Values,
     as_array,
     beside,
     coefficients,
     compact,
+    empty,
     indices,
     moved,
     on_host,
     with_plain_strides,
     wrong_dtype,
 )
-from ._formats import Format
+from ._formats import Format, describe
 
 
 class View(NamedTuple):
@@ -44,14 +48,18 @@ class View(NamedTuple):
         assert self.codes is not None
         return self.codes
 
-    def without_planes(self) -> "View":
-        """What sizes depend on, which any device can be asked about."""
-        return self._replace(codes=None, scales=None, zeros=None, global_scale=None)
+    def holding(self, *planes: Array | None) -> "View":
+        """With these codes, scales, zeros and global scale. Those that are left out become None."""
+        return View(
+            self.format, self.shape, self.origin, self.scale_dtype, self.g_idx, self.groups, *planes
+        )
+
+    def with_planes(self, change: Callable[[Array], Array]) -> "View":
+        planes = self.codes, self.scales, self.zeros, self.global_scale
+        return self.holding(*(None if plane is None else change(plane) for plane in planes))
 
     def to(self, device: str) -> "View":
-        planes = self.codes, self.scales, self.zeros, self.global_scale
-        codes, scales, zeros, factor = (None if p is None else moved(p, device) for p in planes)
-        return self._replace(codes=codes, scales=scales, zeros=zeros, global_scale=factor)
+        return self.with_planes(lambda plane: moved(plane, device))
 
 
 _CODE_DTYPES: dict[int, DTypeLike] = {
@@ -70,6 +78,26 @@ def plane_shapes(view: View) -> tuple[Shape, Shape]:
     code_row_bytes, scale_rows, scale_columns, _ = _core.quantized_sizes(view)
     experts, rows, _ = view.shape
     return (experts, rows, code_row_bytes), (experts, scale_rows, scale_columns)
+
+
+def plane_specs(view: View) -> list[tuple[Shape, DType] | None]:
+    """Return the shapes and dtypes of the codes, scales, zeros and global scale, or None for each."""
+    kind, (code_shape, block_shape) = describe(view.format), plane_shapes(view)
+    byte, real = np.dtype(np.uint8), FLOAT_DTYPES[view.scale_dtype]
+    scales = block_shape, real if kind.scale == _core.SCALE_FLOAT else byte
+    zeros = block_shape, real if kind.zero == _core.ZERO_OFFSET else byte
+    return [
+        (code_shape, byte),
+        None if kind.scale == _core.SCALE_NONE else scales,
+        zeros if kind.zero else None,
+        (view.shape[:1], np.dtype(np.float32)) if kind.has_global_scale else None,
+    ]
+
+
+def with_new_planes(view: View, like: Array) -> View:
+    return view.holding(
+        *(None if spec is None else empty(like, *spec) for spec in plane_specs(view))
+    )
 
 
 def _as_bytes(name: str, array: Array, dtype: DTypeLike) -> Array:

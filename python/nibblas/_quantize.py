@@ -3,14 +3,12 @@
 import numpy as np
 
 from . import _core
-from ._arrays import FLOATS, DTypeName, Values, detached, empty, float_dtype, floats, matrix
+from ._arrays import FLOATS, Array, DTypeName, Values, detached, float_dtype, floats, matrix
 from ._devices import call
 from ._formats import describe
-from ._planes import View, plane_shapes, take_global_scale
+from ._planes import View, take_global_scale, with_new_planes
 from ._quantized import Quantized, stack_shape
 from ._scalars import integer
-
-_BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 def quantize(
@@ -36,31 +34,29 @@ def quantize(
     """
     source = floats("weights", detached(weights))
     kind = describe(format)
-    if rounding is not None and not isinstance(rounding, str):
-        rounding = integer("rounding", rounding, bits=32)
-
     if kind.scale != _core.SCALE_FLOAT:
         if scale_dtype is not None:
             raise ValueError(f"scale_dtype is {scale_dtype!r}, but {format!r} has no float scales")
-        scale_dtype = _BYTE
+        scale_dtype = np.float32
     elif scale_dtype is None:
-        scale_dtype = _FLOAT32 if kind.element == _core.ELEMENT_E4M3 else source.dtype
-    else:
-        scale_dtype = float_dtype("scale_dtype", scale_dtype)
+        scale_dtype = np.float32 if kind.element == _core.ELEMENT_E4M3 else source.dtype
 
-    view = View(format, stack_shape(source.shape), scale_dtype=FLOATS.get(scale_dtype, _core.F32))
-    experts = view.shape[0]
-    if global_scale is not None and not kind.has_global_scale:
-        raise ValueError(f"format {format!r} takes no global_scale")
-    given = None if global_scale is None else take_global_scale(global_scale, experts, source)
-
-    code_shape, block_shape = plane_shapes(view)
-    zero_dtype = {_core.ZERO_POINT: _BYTE, _core.ZERO_OFFSET: scale_dtype}.get(kind.zero)
-    view = view._replace(
-        codes=empty(source, code_shape, _BYTE),
-        scales=None if kind.scale == _core.SCALE_NONE else empty(source, block_shape, scale_dtype),
-        zeros=None if zero_dtype is None else empty(source, block_shape, zero_dtype),
-        global_scale=empty(source, (experts,), _FLOAT32) if kind.has_global_scale else None,
-    )
-    call(source.device, _core.quantize, matrix(source), view, rounding, given)
+    scales = FLOATS[float_dtype("scale_dtype", scale_dtype)]
+    view = View(format, stack_shape(source.shape), scale_dtype=scales)
+    given = take_given_scale(global_scale, view, source)
+    view = with_new_planes(view, like=source)
+    call(source.device, _core.quantize, matrix(source), view, take_rounding(rounding), given)
     return Quantized._from_view(view, stacked=source.ndim == 3)
+
+
+def take_rounding(rounding: str | int | None) -> str | int | None:
+    is_name = rounding is None or isinstance(rounding, str)
+    return rounding if is_name else integer("rounding", rounding, bits=32)
+
+
+def take_given_scale(global_scale: Values | None, view: View, weights: Array) -> Array | None:
+    if global_scale is None:
+        return None
+    if not describe(view.format).has_global_scale:
+        raise ValueError(f"format {view.format!r} takes no global_scale")
+    return take_global_scale(global_scale, view.shape[0], weights)

@@ -172,7 +172,7 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The size of the arrays, were they compact."""
-        return _core.quantized_sizes(self._view.without_planes())[-1]
+        return _core.quantized_sizes(self._view.holding())[-1]
 
     def dequantize(self, *, out: Any = None, out_dtype: DTypeName = None) -> Any:
         """Return the weight's values, in float32 unless `out` or `out_dtype` says otherwise."""
@@ -193,11 +193,17 @@ class Quantized:
         if not stacked:
             expert = range(self._view.shape[0])[integer("an expert's index", cuts[0])]
             cuts[0] = slice(expert, expert + 1)
-        ranges = map(_as_range, cuts, self._view.shape)
+        ranges = map(as_range, cuts, self._view.shape)
         return self._from_view(_planes.shard(self._view, describe(self.format), *ranges), stacked)
 
     def __repr__(self) -> str:
         return f"<nibblas.Quantized {self.format} {self.shape}>"
+
+
+def require_quantized(function: str, weight: object) -> Quantized:
+    if not isinstance(weight, Quantized):
+        raise ValueError(f"{function} takes Quantized weights, not {type(weight).__name__}")
+    return weight
 
 
 def _with_blocks(
@@ -230,7 +236,7 @@ def _one_per_axis(index: Index | tuple[Index, ...], axes: int) -> list[Index]:
     return before + [slice(None)] * (axes - len(before + after)) + after
 
 
-def _as_range(cut: Index, length: int) -> range:
+def as_range(cut: Index, length: int) -> range:
     if not isinstance(cut, slice) or cut.step not in (None, 1):
         raise ValueError(f"a shard is cut by {cut!r}, but needs a slice without a step")
     start, stop = (None if end is None else integer("a cut", end) for end in (cut.start, cut.stop))

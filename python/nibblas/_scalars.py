@@ -1,6 +1,11 @@
 """Checks for arguments that are not arrays, so that a wrong type is a ValueError too."""
 
+import os
+from typing import TypeAlias
+
 import numpy as np
+
+PathName: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 def integer(name: str, value: object, *, bits: int = 64) -> int:
@@ -28,3 +33,9 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} is {value!r}, but must be a string")
     return value
+
+
+def file_path(name: str, value: object) -> bytes:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ValueError(f"{name} is {value!r}, but must be a path")
+    return os.fsencode(value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from . import _core
 from ._arrays import Array, Shape, tensors
 from ._devices import CPU, call, device_name
-from ._quantized import Quantized
+from ._quantized import Quantized, require_quantized
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,10 +33,8 @@ def pack(quantized: Quantized | Sequence[Quantized], device: object = None) -> W
     scales and global scale. `device` is "cpu" or a GPU such as "cuda"; by default, where the first
     part lies.
     """
-    parts = quantized if isinstance(quantized, Sequence) else [quantized]
-    for part in parts:
-        if not isinstance(part, Quantized):
-            raise ValueError(f"pack takes Quantized weights, not {type(part).__name__}")
+    given = quantized if isinstance(quantized, Sequence) else [quantized]
+    parts = [require_quantized("pack", part) for part in given]
     if not parts:
         raise ValueError("pack was given 0 weights")
     place = parts[0].device if device is None else device_name(device)
