@@ -1,4 +1,5 @@
 #include "cpu/cpu.h"
+#include "layouts/permute.h"
 
 const struct backend nib_cpu_backend = {
     .name = "cpu",
@@ -17,5 +18,6 @@ const struct backend nib_cpu_backend = {
     .moe_scratch = nib_cpu_moe_scratch,
     .route = nib_cpu_route,
     .repeat_heads = nib_cpu_repeat_heads,
+    .permute = nib_cpu_permute,
     .reserve_for_pack = nib_cpu_reserve_for_pack,
 };

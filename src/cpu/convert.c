@@ -1,5 +1,6 @@
 // Spreads quantizing, dequantizing and packing over the threads.
 #include "cpu/cpu.h"
+#include "layouts/permute.h"
 #include "runtime/parallel.h"
 
 #include <string.h>
@@ -115,8 +116,53 @@ static void quantize_band(const struct sweep *sweep, int64_t expert, int64_t ban
                              job->weights->dtype, arrays->columns);
 }
 
+// Codes with a layout are made a line of tiles at a time, and moved while they are in cache.
+struct arranging_job {
+    const struct quantize_job *job;
+    struct permutation line;
+    struct route route;
+    int64_t gate_rows;
+};
+
+static void quantize_line(const struct sweep *sweep, int64_t expert, int64_t line, void *scratch) {
+    const struct arranging_job *arranging = sweep->job;
+    struct permutation move = arranging->line;
+    int64_t first = line * GATE_RUN;
+    struct view band = *sweep->view;
+    nib_quantized *arrays = &band.arrays;
+    nib_matrix weights = rows_of(*arranging->job->weights, expert * arrays->rows + first, GATE_RUN);
+    arrays->rows = GATE_RUN;
+    arrays->codes.data = move.from.data = scratch;
+    arrays->scales.data = plane_row(&arrays->scales, expert, first);
+    if (arrays->global_scale) arrays->global_scale += expert;
+    struct quantize_job job = {&weights, &band, arranging->job->rounding, NULL};
+    for (int64_t row = 0; row < GATE_RUN; row += sweep->tier->lanes)
+        sweep->tier->quantize_rows(&job, 0, row,
+                                   move.from.data + GATE_RUN * arrays->codes.row_bytes);
+    struct place corner = {interleaved_row(arranging->gate_rows, first), 0};
+    move.to.data += expert * move.to.expert_bytes + offset_of(&move.to, corner) / 8;
+    nib_follow_route(&arranging->route, &move);
+}
+
+static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
+                          struct arranging_job *arranging) {
+    arranging->job = sweep->job;
+    arranging->gate_rows = codes->from.gate_rows;
+    arranging->line = *codes;
+    arranging->line.from.gate_rows = 0;
+    arranging->line.from.size.row = arranging->line.to.size.row = GATE_RUN;
+    arranging->line.experts = 1;
+    nib_plan_route(sweep->tier, &arranging->line, &arranging->route);
+    sweep->step = quantize_line;
+    sweep->job = arranging;
+    sweep->items = codes->to.size.row / GATE_RUN;
+    sweep->scratch_bytes += GATE_RUN * codes->from.line_bytes;
+}
+
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
-                            const struct view *target, const nib_quantize_options *options) {
+                            const struct view *given, const nib_quantize_options *options,
+                            const struct arrangement *arrangement) {
+    struct view view = *given, *target = &view;
     const struct tier *tier = context->tier;
     const nib_quantized *arrays = &target->arrays;
     bool spans_rows = target->format.scale == NIB_SCALE_FLOAT && target->format.block_rows != 1;
@@ -130,7 +176,14 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
         quantizer_window(target) + 2 * target->sizes.scale_columns + 6 * (int64_t)UNIT;
     struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,
                           NULL};
-    TRY(reserve(context, &sweep, arrays->experts * bands * maxima.columns * 4));
+    struct arranging_job arranging;
+    if (arrangement->codes.to.data) arrange_lines(&arrangement->codes, &sweep, &arranging);
+    // Scales with a layout are few, and all wait in scratch.
+    struct permutation scales = arrangement->scales;
+    int64_t maxima_bytes = round_up(arrays->experts * bands * maxima.columns * 4, CACHE_LINE);
+    TRY(reserve(context, &sweep, maxima_bytes + scales.experts * scales.from.expert_bytes));
+    if (scales.to.data)
+        view.arrays.scales.data = scales.from.data = (uint8_t *)context->scratch + maxima_bytes;
 
     if (options->global_scale) {
         memmove(arrays->global_scale, options->global_scale,
@@ -149,7 +202,7 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
         if (spans_rows) job.block_maxima = maxima.bands;
     }
     run(context, &sweep);
-    return NIB_OK;
+    return scales.to.data ? nib_cpu_permute(context, &scales) : NIB_OK;
 }
 
 // ---- Dequantizing and packing ----------------------------------------------------------------

@@ -6,7 +6,8 @@
 #include "cpu/product.h"
 
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
-                            const struct view *target, const nib_quantize_options *options);
+                            const struct view *target, const nib_quantize_options *options,
+                            const struct arrangement *arrangement);
 nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
                               const nib_matrix *weights);
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job);

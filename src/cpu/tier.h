@@ -156,6 +156,7 @@ struct tier {
     int32_t (*largest_magnitude)(const void *values, nib_dtype dtype, int64_t count,
                                  bool finite_only);
     float (*global_scale_for)(float largest_magnitude);
+    const struct network *networks; // for layouts, from the shortest
 
     void (*convert)(void *to, nib_dtype to_dtype, const void *from, nib_dtype from_dtype,
                     int64_t count);

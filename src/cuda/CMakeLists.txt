@@ -1,7 +1,7 @@
 # These use only device.h, so a host compiler can build them too, against an emulator.
 set(sources
   tiles_bf16.cu tiles_f16.cu context.cu dequantize.cu expand.cu experts.cu matmul.cu moe.cu pack.cu
-  product.cu quantize.cu repeat_heads.cu route.cu slots.cu weight.cu)
+  permute.cu product.cu quantize.cu repeat_heads.cu route.cu slots.cu weight.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY NIBBLAS_CUDA_SOURCES ${sources})
 if(NOT NIBBLAS_CUDA)

@@ -32,6 +32,7 @@ static const backend CUDA_BACKEND = {
     .moe_scratch = nib_cuda_moe_scratch,
     .route = nib_cuda_route,
     .repeat_heads = nib_cuda_repeat_heads,
+    .permute = nib_cuda_permute,
     .reserve_for_pack = nullptr,
     .release_handle = nib_cuda_release_handle,
     .close = close_gpu,

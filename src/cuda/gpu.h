@@ -84,7 +84,7 @@ constexpr int PARAMETER_INTEGERS = 768;
 
 extern "C" {
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
-                             const nib_quantize_options *options);
+                             const nib_quantize_options *options, const arrangement *layouts);
 nib_status nib_cuda_dequantize(nib_context *context, const view *source, const nib_matrix *weights);
 
 nib_status nib_cuda_plan_weight(nib_context *context, const view *source, nib_weight *plan);
@@ -110,6 +110,7 @@ nib_status nib_cuda_route(nib_context *context, const nib_matrix *logits,
                           const nib_routing *routing, const nib_route_options *options);
 nib_status nib_cuda_repeat_heads(nib_context *context, const nib_heads *x, const nib_heads *y,
                                  nib_head_order order);
+nib_status nib_cuda_permute(nib_context *context, const permutation *job);
 }
 
 #endif

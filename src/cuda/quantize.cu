@@ -1,5 +1,6 @@
 // Quantizes with one thread to a block of weights, running the CPU's scale rules on scalars.
 #include "cuda/planes.h"
+#include "layouts/tiling.h"
 
 // How the rules see a block. It may be a whole row, so neither side is held in registers.
 struct block_values {
@@ -55,6 +56,8 @@ struct rows_job {
     int entries;     // 1 for the largest magnitude, 2 for the ends of an integer group
     int sweep_width; // of a warp's share
     int64_t first_band, band_rows, bands_per_expert, band_columns;
+
+    arrangement layouts;
 };
 
 // Where the item lies, when rows are cut into shares of `width`.
@@ -157,14 +160,24 @@ INLINE float settle_global_scale(const rows_job &job, share place) {
     return global;
 }
 
+// Where a byte of a plane goes. No layout splits a block's codes.
+INLINE uint8_t *destination(const nib_plane &plane, const permutation &layout, int64_t expert,
+                            int64_t row, int64_t byte) {
+    if (!layout.to.data) return plane_row(&plane, expert, row) + byte;
+    return layout.to.data + expert * layout.to.expert_bytes +
+           offset_of(&layout.to, {interleaved_row(layout.from.gate_rows, row), byte}) / 8;
+}
+
 // The thread at a block's first element does it.
-INLINE void store_header(const view &target, share place, const block &done) {
+INLINE void store_header(const rows_job &job, share place, const block &done) {
+    const view &target = job.target;
     int64_t block_rows = target.format.block_rows, block_columns = target.format.block_columns;
     if ((block_rows ? place.row % block_rows : place.row) != 0) return;
     if ((block_columns ? place.column % block_columns : place.column) != 0) return;
     int64_t row = scale_row(&target, place.row), group = scale_column(&target, place.column);
     int scale_bytes = (int)target.sizes.scale_bytes, zero_bytes = (int)target.sizes.zero_bytes;
-    store_entry(plane_row(&target.arrays.scales, place.expert, row) + group * scale_bytes,
+    store_entry(destination(target.arrays.scales, job.layouts.scales, place.expert, row,
+                            group * scale_bytes),
                 scale_bytes, done.scale);
     if (zero_bytes)
         store_entry(plane_row(&target.arrays.zeros, place.expert, row) + group * zero_bytes,
@@ -182,9 +195,9 @@ template <bool STAGED> static KERNEL(THREADS, 1) quantize_blocks(PARAMETER rows_
     if (STAGED) values = {staged, NIB_F32};
     if (!place.count) return;
 
-    uint8_t *codes = plane_row(&target.arrays.codes, place.expert, place.row);
-    block own = {
-        values, place.count, {codes + place.column * format.bits / 8, format.bits, place.count}};
+    uint8_t *codes = destination(target.arrays.codes, job.layouts.codes, place.expert, place.row,
+                                 place.column * format.bits / 8);
+    block own = {values, place.count, {codes, format.bits, place.count}};
     if (format.scale == NIB_SCALE_NONE) {
         for (int k = 0; k < place.count; k++)
             own.codes[k] = encode_float(element_dtype(format.element), values[k]);
@@ -196,7 +209,7 @@ template <bool STAGED> static KERNEL(THREADS, 1) quantize_blocks(PARAMETER rows_
     float global = format.has_global_scale ? settle_global_scale(job, place) : 1;
     apply_scale_rule(&target, job.weights.dtype, job.rounding, global,
                      job.maxima ? maximum_for(job, place) : nullptr, &own);
-    store_header(target, place, own);
+    store_header(job, place, own);
 }
 
 static void launch_blocks(queue &work, const rows_job &job) {
@@ -237,7 +250,7 @@ static void launch_bands(queue &work, rows_job job, const float *given_largest) 
 }
 
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
-                             const nib_quantize_options *options) {
+                             const nib_quantize_options *options, const arrangement *layouts) {
     const nib_format &format = target->format;
     int64_t width = format.block_columns ? format.block_columns : round_up(weights->columns, RUN);
     // A plain rule needs only a block's extremes, so after a first pass threads can share a block.
@@ -248,7 +261,11 @@ nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, co
         width = format.block_columns % PART ? UNIT : PART;
     rows_job job = {*target, *weights,      options->rounding, options->global_scale,
                     0,       weights->rows, (int)width};
+    job.layouts = *layouts;
     queue work = open_queue(context);
+    const permutation &scales = layouts->scales;
+    if (scales.to.expert_bytes > scales.from.expert_bytes)
+        fill(work, scales.to.data, scales.fill, scales.experts * scales.to.expert_bytes);
     if (in_parts || (format.has_global_scale && !options->global_scale))
         launch_bands(work, job, options->largest);
     else

@@ -89,6 +89,14 @@ enum view_depth {
 nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum view_depth depth,
                           struct view *view);
 
+// As VIEW_PLANES, for a view whose g_idx is still to be written.
+nib_status nib_check_unwritten_view(nib_context *context, const nib_quantized *given,
+                                    struct view *view);
+
+// Points a view's planes into an arena. The codes come first, so their pointer is the arena's.
+struct arena;
+void nib_take_planes(struct arena *arena, const struct view *view, nib_quantized *quantized);
+
 enum { VIEW_REGIONS = 5 };
 
 void nib_view_regions(const struct view *view, struct region regions[VIEW_REGIONS]);

@@ -1,3 +1,4 @@
+#include "layouts/grid.h"
 #include "ops/checks.h"
 
 #include <float.h>
@@ -69,16 +70,35 @@ static nib_status check_largest(nib_context *context, const struct view *view,
 }
 
 static nib_status check_floats(nib_context *context, const struct view *view,
-                               const nib_matrix *given, nib_matrix *weights) {
+                               const struct region planes[VIEW_REGIONS], const nib_matrix *given,
+                               nib_matrix *weights) {
     TRY(nib_check_matrix(context, "weights", given, view->arrays.experts * view->arrays.rows,
                          view->arrays.columns, weights));
-    struct region planes[VIEW_REGIONS];
-    nib_view_regions(view, planes);
     return nib_check_apart(context, matrix_region("weights", weights), planes, VIEW_REGIONS);
 }
 
-nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
-                        const nib_quantized *quantized, const nib_quantize_options *options) {
+// Gives the plane's way into its layout, if it has one, and the memory that it then covers.
+static nib_status check_layout(nib_context *context, const struct view *view, bool is_codes,
+                               const char *layout, const nib_plane *plane,
+                               struct permutation *permutation, struct region *region) {
+    if (!layout) return NIB_OK;
+    const nib_quantized *arrays = &view->arrays;
+    REQUIRE(context, view->sizes.scale_bytes == 1 && (!is_codes || view->format.bits == 4),
+            "the %s of %s cannot be quantized into %.64s", region->name, arrays->format, layout);
+    REQUIRE(context, !plane->row_bytes && !plane->expert_bytes,
+            "%s has strides of %" PRId64 " and %" PRId64 " bytes, but a layout is compact",
+            region->name, plane->row_bytes, plane->expert_bytes);
+    int64_t columns = is_codes ? view->sizes.code_row_bytes : view->sizes.scale_columns;
+    nib_grid plain = {plane->data, arrays->rows, columns, 1, arrays->experts};
+    TRY(nib_check_plane_layout(context, layout, is_codes, &plain, permutation));
+    *region =
+        array_region(region->name, plane->data, arrays->experts * permutation->to.expert_bytes);
+    return NIB_OK;
+}
+
+nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights,
+                                 const nib_quantized *quantized, const char *code_layout,
+                                 const char *scale_layout, const nib_quantize_options *options) {
     REQUIRE_CONTEXT(context);
     nib_quantize_options chosen;
     struct view view;
@@ -95,9 +115,14 @@ nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
     TRY(resolve_rounding(context, &view, &chosen.rounding));
     TRY(check_global_scale(context, &view, chosen.global_scale));
     TRY(check_largest(context, &view, &chosen));
-    TRY(check_floats(context, &view, weights, &source));
     struct region planes[VIEW_REGIONS];
+    struct arrangement arrangement = {0};
     nib_view_regions(&view, planes);
+    TRY(check_layout(context, &view, true, code_layout, &quantized->codes, &arrangement.codes,
+                     &planes[0]));
+    TRY(check_layout(context, &view, false, scale_layout, &quantized->scales, &arrangement.scales,
+                     &planes[1]));
+    TRY(check_floats(context, &view, planes, weights, &source));
     for (size_t i = 1; i < VIEW_REGIONS; i++) TRY(nib_check_apart(context, planes[i], planes, i));
     struct region given =
         array_region("options.global_scale", chosen.global_scale, view.arrays.experts * 4);
@@ -105,7 +130,12 @@ nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
         TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
     given = array_region("options.largest", chosen.largest, view.arrays.experts * 4);
     TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
-    return context->backend->quantize(context, &source, &view, &chosen);
+    return context->backend->quantize(context, &source, &view, &chosen, &arrangement);
+}
+
+nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
+                        const nib_quantized *quantized, const nib_quantize_options *options) {
+    return nib_quantize_arranged(context, weights, quantized, NULL, NULL, options);
 }
 
 nib_status nib_dequantize(nib_context *context, const nib_quantized *quantized,
@@ -114,6 +144,8 @@ nib_status nib_dequantize(nib_context *context, const nib_quantized *quantized,
     struct view view;
     nib_matrix target;
     TRY(nib_check_view(context, quantized, VIEW_CONTENTS, &view));
-    TRY(check_floats(context, &view, weights, &target));
+    struct region planes[VIEW_REGIONS];
+    nib_view_regions(&view, planes);
+    TRY(check_floats(context, &view, planes, weights, &target));
     return context->backend->dequantize(context, &view, &target);
 }

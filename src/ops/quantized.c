@@ -22,8 +22,7 @@ static nib_plane take_plane(struct arena *arena, int64_t rows, int64_t row_bytes
     return (nib_plane){.data = row_bytes ? take(arena, rows, (size_t)row_bytes) : NULL};
 }
 
-// The codes come first, so their pointer is the allocation's.
-static void take_planes(struct arena *arena, const struct view *view, nib_quantized *quantized) {
+void nib_take_planes(struct arena *arena, const struct view *view, nib_quantized *quantized) {
     const nib_plane_sizes *sizes = &view->sizes;
     int64_t experts = view->arrays.experts, scale_rows = experts * sizes->scale_rows;
     quantized->codes = take_plane(arena, experts * view->arrays.rows, sizes->code_row_bytes);
@@ -38,10 +37,10 @@ nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized
     struct view view;
     TRY(nib_check_view(context, quantized, VIEW_SHAPE, &view));
     struct arena measured = {0};
-    take_planes(&measured, &view, &(nib_quantized){0});
+    nib_take_planes(&measured, &view, &(nib_quantized){0});
     void *memory = NULL;
     TRY(nib_allocate(context, measured.used, &memory));
-    take_planes(&(struct arena){.memory = memory}, &view, quantized);
+    nib_take_planes(&(struct arena){.memory = memory}, &view, quantized);
     return NIB_OK;
 }
 

@@ -153,6 +153,12 @@ nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum
     return NIB_OK;
 }
 
+nib_status nib_check_unwritten_view(nib_context *context, const nib_quantized *given,
+                                    struct view *view) {
+    TRY(nib_check_view(context, given, VIEW_SHAPE, view));
+    return check_planes(context, view);
+}
+
 // Experts that are not evenly spaced rows count as solid from the first row to the last.
 static struct region plane_region(const char *name, const nib_plane *plane, int64_t experts,
                                   int64_t rows, int64_t row_bytes) {

@@ -71,12 +71,16 @@ static inline nib_matrix rows_of(nib_matrix matrix, int64_t first, int64_t count
     return matrix;
 }
 
+struct arrangement; // these two are in layouts/tiling.h
+struct permutation;
+
 struct backend {
     const char *name;
     bool on_host; // if not, g_idx is the only array that the host may read
 
     nib_status (*quantize)(nib_context *context, const nib_matrix *weights,
-                           const struct view *target, const nib_quantize_options *options);
+                           const struct view *target, const nib_quantize_options *options,
+                           const struct arrangement *arrangement);
     nib_status (*dequantize)(nib_context *context, const struct view *source,
                              const nib_matrix *weights);
 
@@ -103,6 +107,7 @@ struct backend {
                         const nib_route_options *options);
     nib_status (*repeat_heads)(nib_context *context, const nib_heads *x, const nib_heads *y,
                                nib_head_order order);
+    nib_status (*permute)(nib_context *context, const struct permutation *permutation);
 
     // These may be NULL.
     nib_status (*reserve_for_pack)(nib_context *context, const struct pack_job *job);

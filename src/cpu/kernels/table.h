@@ -3,6 +3,7 @@
 #include "cpu/kernels/dequantize.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/networks.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/widen.h"
@@ -70,6 +71,7 @@ const struct tier TIER = {
     .dequantize_row = dequantize_row,
     .largest_magnitude = largest_magnitude,
     .global_scale_for = nvfp4_global_scale,
+    .networks = NETWORKS,
     .convert = convert,
     .activate = activate,
     .add_scaled = add_scaled,

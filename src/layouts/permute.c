@@ -1,0 +1,129 @@
+#include "layouts/permute.h"
+
+#include "runtime/parallel.h"
+
+#include <string.h>
+
+enum { LEAST_BYTES = 256 << 10 }; // worth a thread
+
+// Copies a line of `bits` bits on the side to or from its stage, which may have wider entries.
+static void copy_line(uint8_t *restrict to, int to_bits, const uint8_t *restrict from,
+                      int from_bits, int64_t bits) {
+    int64_t bytes = bits / 8;
+    if (from_bits < to_bits) {
+        for (int64_t i = 0; i < bytes; i++) to[2 * i] = from[i] & 15, to[2 * i + 1] = from[i] >> 4;
+    } else if (from_bits > to_bits) {
+        for (int64_t i = 0; i < bytes; i++)
+            to[i] = (uint8_t)((from[2 * i] & 15) | from[2 * i + 1] << 4);
+    } else {
+        memcpy(to, from, (size_t)bytes);
+        if (bits % 8) to[bytes] = from[bytes] & 15;
+    }
+}
+
+// One side of the block in hand.
+struct cursor {
+    const struct side *side;
+    const struct footprint *footprint;
+    struct place left; // from the block's corner to the side's far one
+    int64_t offset, ahead;
+};
+
+static struct cursor begin_strip(const struct route *route, const struct side *side,
+                                 const struct footprint *footprint, int64_t strip) {
+    int across = !route->axis;
+    int64_t offset = strip * footprint->strip_step;
+    return (struct cursor){side, footprint,
+                           moved(side->size, across, -strip * on_axis(route->block, across)),
+                           offset, offset + footprint->ahead};
+}
+
+static void advance(const struct route *route, struct cursor *cursor) {
+    cursor->left = moved(cursor->left, route->axis, -on_axis(route->block, route->axis));
+    cursor->offset += cursor->footprint->block_step;
+    cursor->ahead += cursor->footprint->ahead_step;
+}
+
+// The block where it lies, if it is whole and its entries need no widening; otherwise its stage.
+static struct stream stream_at(const struct cursor *cursor, uint8_t *stage) {
+    const struct footprint *footprint = cursor->footprint;
+    const struct side *side = cursor->side;
+    bool direct = cursor->left.row >= footprint->stage.size.row &&
+                  cursor->left.column >= footprint->stage.size.column &&
+                  side->bits == footprint->stage.bits;
+    return (struct stream){direct ? side->data + cursor->offset : stage,
+                           direct ? &footprint->direct : &footprint->staged,
+                           side->data + cursor->ahead, footprint->lines,
+                           footprint->lines_per_round};
+}
+
+static void copy_stage(const struct cursor *cursor, uint8_t *stage, bool is_to_stage) {
+    const struct side *side = cursor->side, *staged = &cursor->footprint->stage;
+    struct place part = {smaller(cursor->left.row, staged->size.row),
+                         smaller(cursor->left.column, staged->size.column)};
+    if (part.row <= 0 || part.column <= 0) return;
+    int64_t bits = line_bits_in(side, part), lines = lines_in(side, part);
+    for (int64_t i = 0; i < lines; i++, stage += staged->line_bytes) {
+        uint8_t *line =
+            side->data + cursor->offset + separated_row(side->gate_rows, i) * side->line_bytes;
+        if (is_to_stage)
+            copy_line(stage, staged->bits, line, side->bits, bits);
+        else
+            copy_line(line, side->bits, stage, staged->bits, bits);
+    }
+}
+
+static int64_t strips_in(const struct route *route, const struct permutation *permutation) {
+    int across = !route->axis;
+    return divide_up(on_axis(permutation->to.size, across), on_axis(route->block, across));
+}
+
+static void move_strip(const struct route *route, const struct permutation *permutation,
+                       int64_t strip) {
+    _Alignas(CACHE_LINE) uint8_t input[MOST_BLOCK_BYTES], output[MOST_BLOCK_BYTES];
+    struct cursor from = begin_strip(route, &permutation->from, &route->from, strip);
+    struct cursor to = begin_strip(route, &permutation->to, &route->to, strip);
+    for (; on_axis(to.left, route->axis) > 0; advance(route, &from), advance(route, &to)) {
+        struct stream source = stream_at(&from, input), target = stream_at(&to, output);
+        if (source.data == input) {
+            memset(input, permutation->fill, (size_t)route->from.stage.expert_bytes);
+            copy_stage(&from, input, true);
+        }
+        route->network->run(&source, &target, route->rounds);
+        if (target.data == output) copy_stage(&to, output, false);
+    }
+}
+
+void nib_follow_route(const struct route *route, const struct permutation *permutation) {
+    for (int64_t strip = 0; strip < strips_in(route, permutation); strip++)
+        move_strip(route, permutation, strip);
+}
+
+struct job {
+    const struct permutation *permutation;
+    struct route route;
+    int64_t strips; // per expert
+};
+
+static void move_strips(const void *argument, int worker, nib_range strips) {
+    (void)worker;
+    const struct job *job = argument;
+    struct permutation one;
+    for (int64_t i = strips.begin; i < strips.end; i++) {
+        if (i == strips.begin || i % job->strips == 0)
+            one = expert_of(*job->permutation, i / job->strips);
+        move_strip(&job->route, &one, i % job->strips);
+    }
+}
+
+nib_status nib_cpu_permute(nib_context *context, const struct permutation *permutation) {
+    const struct side *to = &permutation->to;
+    struct job job;
+    job.permutation = permutation;
+    nib_plan_route(context->tier, permutation, &job.route);
+    job.strips = strips_in(&job.route, permutation);
+    int64_t bytes = permutation->experts * to->size.row * to->size.column * to->bits / 8;
+    nib_run_ranges(context, nib_workers_for(context, bytes, LEAST_BYTES),
+                   permutation->experts * job.strips, move_strips, &job);
+    return NIB_OK;
+}
