@@ -20,7 +20,13 @@ endfunction()
 add_tier(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx2 -mavx2 -mfma -mf16c)
+  add_tier(avxvnni -mavx2 -mfma -mf16c)
   add_tier(avx512 -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # gcc would move a whole tile's loads to the front, and spill.
+  set(in_order $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_tier(dotprod -march=armv8.2-a+dotprod ${in_order})
+  add_tier(i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
 endif()
 
 add_subdirectory(conventions)

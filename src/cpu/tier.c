@@ -1,5 +1,7 @@
 #include "cpu/tier.h"
 
+#include "runtime/system.h"
+
 #include <string.h>
 
 extern const struct tier nib_tier_portable;
@@ -7,7 +9,9 @@ extern const struct tier nib_tier_portable;
 static bool always(void) { return true; }
 
 #if defined(__x86_64__)
-extern const struct tier nib_tier_avx2, nib_tier_avx512;
+#include <cpuid.h>
+
+extern const struct tier nib_tier_avx2, nib_tier_avxvnni, nib_tier_avx512;
 
 // The compiler's test also checks that the operating system saves the wide registers. Every CPU
 // with AVX2 and FMA has F16C.
@@ -16,11 +20,23 @@ static bool runs_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+// Only recent compilers know this feature by name.
+static bool runs_avxvnni(void) {
+    unsigned eax = 0, unused = 0;
+    return runs_avx2() && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) &&
+           (eax & bit_AVXVNNI);
+}
+
 static bool runs_avx512(void) {
     return runs_avx2() && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
 }
+#elif defined(__aarch64__)
+extern const struct tier nib_tier_dotprod, nib_tier_i8mm;
+
+static bool runs_dotprod(void) { return nib_system_has(ARM_DOTPROD); }
+static bool runs_i8mm(void) { return runs_dotprod() && nib_system_has(ARM_I8MM); }
 #endif
 
 static const struct {
@@ -30,7 +46,11 @@ static const struct {
     {&nib_tier_portable, always},
 #if defined(__x86_64__)
     {&nib_tier_avx2, runs_avx2},
+    {&nib_tier_avxvnni, runs_avxvnni},
     {&nib_tier_avx512, runs_avx512},
+#elif defined(__aarch64__)
+    {&nib_tier_dotprod, runs_dotprod},
+    {&nib_tier_i8mm, runs_i8mm},
 #endif
 };
 

@@ -8,7 +8,7 @@
 
 enum {
     PANEL_VECTORS = 2,
-    MOST_TILE_ROWS = 10,
+    MOST_TILE_ROWS = 12,
     MOST_STREAMS = 2,
     STRIP_PANELS = 4, // panels that pass over a chunk of activations while it is in cache
     OUTLIER_WINDOW = 32,
@@ -56,7 +56,7 @@ static inline int notes_of(enum form form) {
 }
 
 // The prepared activations of a tile's rows are one stream. Each segment has [row][note], and then
-// [unit][row][unit_bytes].
+// [unit][row][unit_bytes], which input_offset() rearranges for a matrix instruction.
 struct tile_input {
     uint8_t *data;
     int rows;

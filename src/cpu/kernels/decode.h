@@ -3,15 +3,25 @@
 #define NIB_CPU_KERNELS_DECODE_H
 
 #include "cpu/kernels/lanes.h"
+#include "cpu/kernels/matrices.h"
 
 INLINE int element_bits(int element) {
     if (element == NIB_ELEMENT_E2M1 || element == NIB_ELEMENT_INT4) return 4;
     return element == NIB_ELEMENT_INT8 || element == NIB_ELEMENT_E4M3 ? 8 : 16;
 }
 
-// Dot instructions want unsigned weights, so decode() gives integers that are too large by this.
+// Integer codes decode as unsigned, and so too large by this.
 INLINE int32_t code_offset(int element) {
     return element == NIB_ELEMENT_E2M1 ? 12 : 1 << (element_bits(element) - 1);
+}
+
+// A tier whose dot products are signed takes the offset off where it must, and where that is free.
+INLINE bool is_centred(int source, enum form form) {
+    return SIGNED_DOTS && !is_float_form(form) && (source == NIB_ELEMENT_INT8 || source == WIDENED);
+}
+
+INLINE vint centre_bytes(int element, vint bytes) {
+    return (vint)((vubyte)bytes - (uint8_t)code_offset(element));
 }
 
 // What one of decode()'s units is worth. The activations carry this factor.
@@ -35,9 +45,8 @@ INLINE vint decode_bytes(int element, vint word, int half) {
     static const uint8_t TWICE_E2M1_PLUS_12[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                                    12, 11, 10, 9,  8,  6,  4,  0};
     if (element == NIB_ELEMENT_INT8) return word;
-    vint nibbles = half ? shift_right(word, 4) : word;
-    if (element == NIB_ELEMENT_INT4) return nibbles & 0x0F0F0F0F;
-    return look_up_nibbles(TWICE_E2M1_PLUS_12, nibbles);
+    if (element == NIB_ELEMENT_INT4) return nibbles_of(word, half);
+    return look_up_nibbles(TWICE_E2M1_PLUS_12, word, half);
 }
 
 // Two inputs per lane: of each four, the first and third, and then the second and fourth.
@@ -74,7 +83,8 @@ INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, 
     if (form == FORM_FLOATS) return as_int(decode_floats(source, words, step));
     if (form == FORM_PAIRS) return decode_pairs(source, words, step);
     if (form == FORM_SHORTS) return decode_shorts(source, load(words), step);
-    return decode_bytes(source, load(words), step);
+    vint bytes = decode_bytes(source, load(words), step);
+    return is_centred(source, form) ? centre_bytes(source, bytes) : bytes;
 }
 
 // ---- Headers ---------------------------------------------------------------------------------

@@ -8,39 +8,65 @@
 #define dot_pairs(sum, weights, inputs) (sum)
 #endif
 
-// Compilers regroup sums that are plain additions, and gcc carries a sum round a loop once for each
-// type that it is cast to. Either way they spill, unless the sums are opaque.
-INLINE vint opaque(enum form form, vint sum) {
-    if (is_float_form(form) || !FUSED_DOTS) KEEP_IN_REGISTER(sum);
-    return sum;
+enum { MOST_STEPS_AT_ONCE = 4 };
+
+// x86 broadcasts each word of activations as it loads it. Arm multiplies by one lane of a vector.
+INLINE vint load_inputs(const uint8_t *inputs) {
+    return INPUT_WORDS == 1 ? broadcast(inputs) : load(inputs);
 }
 
-INLINE vint multiply_add(enum form form, vint sum, vint weights, vint inputs) {
+// `word` chooses among the INPUT_WORDS words that a tier loads at once.
+INLINE vint multiply_add(enum form form, vint sum, vint weights, vint inputs, int word) {
     switch (form) {
-    case FORM_FLOATS: return as_int(fused(as_float(weights), as_float(inputs), as_float(sum)));
+    case FORM_FLOATS: return dot_floats(sum, weights, inputs, word);
     case FORM_PAIRS: return dot_pairs(sum, weights, inputs);
     case FORM_SHORTS: return dot_shorts(sum, weights, inputs);
-    default: return dot_bytes(sum, weights, inputs);
+    default: return dot_bytes(sum, weights, inputs, word);
+    }
+}
+
+typedef vint step_weights[MOST_STEPS_AT_ONCE][MOST_VECTORS];
+
+INLINE void multiply_rows(struct shape shape, step_weights weights, const uint8_t *inputs, int step,
+                          tile_sums sums) {
+    UNROLLED_FOR (r, shape.rows * digits_of(shape.form)) {
+        vint words = load_inputs(inputs + input_offset(shape.form, shape.rows, r, 4 * step));
+        UNROLLED_FOR (word, INPUT_WORDS)
+            UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+                sums[r][v] = multiply_add(shape.form, sums[r][v], weights[word][v], words, word);
+    }
+}
+
+// An odd last row is paired with whatever follows it, and those sums are dropped.
+INLINE void multiply_row_pairs(struct shape shape, step_weights weights, const uint8_t *inputs,
+                               int step, tile_sums sums) {
+    UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+        if (shape.source != WIDENED) to_matrices(&weights[0][v], &weights[1][v]);
+    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows)) {
+        vint rows = load(inputs + input_offset(shape.form, shape.rows, 2 * pair, 4 * step));
+        UNROLLED_FOR (half, 2)
+            UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+                sums[2 * pair + half][v] =
+                    dot_matrices(sums[2 * pair + half][v], weights[half][v], rows);
     }
 }
 
 INLINE void multiply_unit(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
                           const uint8_t *inputs, tile_sums sums) {
-    int vectors = shape.streams * PANEL_VECTORS, steps = steps_per_unit(shape.form);
+    bool matrices = takes_matrices(shape.form, shape.rows);
+    int vectors = shape.streams * PANEL_VECTORS, at_once = matrices ? 2 : INPUT_WORDS;
 
-    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
-        UNROLLED_FOR (v, vectors) sums[r][v] = opaque(shape.form, sums[r][v]);
-    UNROLLED_FOR (step, steps) {
-        vint weights[MOST_VECTORS];
-        UNROLLED_FOR (v, vectors)
-            weights[v] = decode(shape.source, shape.form, codes + v / PANEL_VECTORS * stream_bytes,
-                                v % PANEL_VECTORS, step);
-        UNROLLED_FOR (r, shape.rows * digits_of(shape.form)) {
-            vint word = broadcast(inputs + (r * steps + step) * 4);
+    UNROLLED_FOR (turn, steps_per_unit(shape.form) / at_once) {
+        step_weights weights;
+        UNROLLED_FOR (i, at_once)
             UNROLLED_FOR (v, vectors)
-                sums[r][v] =
-                    opaque(shape.form, multiply_add(shape.form, sums[r][v], weights[v], word));
-        }
+                weights[i][v] =
+                    decode(shape.source, shape.form, codes + v / PANEL_VECTORS * stream_bytes,
+                           v % PANEL_VECTORS, turn * at_once + i);
+        if (matrices)
+            multiply_row_pairs(shape, weights, inputs, turn * at_once, sums);
+        else
+            multiply_rows(shape, weights, inputs, turn * at_once, sums);
     }
 }
 
@@ -113,6 +139,7 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
             codes += source_unit_bytes(shape.source, shape.form);
             inputs += input_bytes;
         } while (--units);
+        end_segment(shape, sums);
 
         if (shape.folded) {
             add_folded_segment(shape, sums, starts, notes, totals);

@@ -88,18 +88,20 @@ static void take_out_outliers(const struct row_job *job, float *values) {
 
 // Stores one vector of integer activations, and adds each of its digits to `sums`. Lanes 2 and 3
 // of every four add to the high half, since a tier may sum them apart from lanes 0 and 1.
-INLINE void store_integers(enum form form, uint8_t *unit, int part, vint whole, vint sums[2]) {
+INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
+                           vint sums[2]) {
     vint upper = (lane_numbers() & 2) != 0;
     if (form == FORM_SHORTS) {
         vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
-        store_halves(unit + part * LANES * 2, paired);
+        store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
         sums[0] += whole;
         return;
     }
     vint high = round_to_int(to_float(whole) * (1.0f / DIGIT_BASE));
     UNROLLED_FOR (d, digits_of(form)) {
         vint digit = form == FORM_BYTES ? whole : d ? high : whole - high * DIGIT_BASE;
-        store_bytes(unit + d * UNIT + part * LANES, digit);
+        store_bytes(unit + input_offset(form, rows, row * digits_of(form) + d, part * LANES),
+                    digit);
         sums[d] += pick(upper, shift_left(digit, 16), digit);
     }
 }
@@ -154,7 +156,7 @@ INLINE void quantize_segments(enum form form, const struct row_job *job, const f
                 vfloat value = as_float(load(values + unit * UNIT + part * LANES));
                 vint whole =
                     as_int(fused(value, reciprocal, splat(ROUNDER))) - as_int(splat(ROUNDER));
-                store_integers(form, target + row * unit_bytes(form), part, whole, sum);
+                store_integers(form, target, (int)rows, (int)row, part, whole, sum);
             }
         }
         UNROLLED_FOR (d, digits_of(form)) sums[d][i] = sum[d];

@@ -23,17 +23,37 @@ INLINE vint note(enum form form, const uint8_t *notes, int row, int which) {
     return broadcast(notes + (row * notes_of(form) + which) * 4);
 }
 
+// Arm subtracts faster than it converts, and a sum below 2^22 can be kept in a float's last places.
+INLINE bool sums_within_float(struct shape shape) {
+    return is_centred(shape.source, shape.form) && shape.form == FORM_BYTES && !shape.folded;
+}
+
 INLINE void start_segment(struct shape shape, tile_sums sums, const vint *folded_starts,
                           const uint8_t *notes) {
     int digits = digits_of(shape.form);
     UNROLLED_FOR (r, shape.rows * digits) {
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
-            sums[r][v] = is_float_form(shape.form)
+            sums[r][v] = is_float_form(shape.form) || is_centred(shape.source, shape.form)
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
             if (shape.folded) sums[r][v] += folded_starts[v];
+            if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
     }
+    if (!takes_matrices(shape.form, shape.rows)) return;
+    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows)) {
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
+            if (2 * pair + 1 == shape.rows * digits) sums[2 * pair + 1][v] = sums[2 * pair][v];
+            to_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
+        }
+    }
+}
+
+INLINE void end_segment(struct shape shape, tile_sums sums) {
+    if (!takes_matrices(shape.form, shape.rows)) return;
+    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+            from_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
 }
 
 INLINE vint exact_sum(enum form form, tile_sums sums, int row, int vector) {
@@ -43,35 +63,39 @@ INLINE vint exact_sum(enum form form, tile_sums sums, int row, int vector) {
            finish_bytes(sums[2 * row + 1][vector], DIGIT_BASE);
 }
 
-// A sum of 8-bit activations fits 16 bits, so one dot product does the work of two instructions.
+// A sum of 8-bit activations fits 16 bits, and x86 multiplies those faster than 32.
 INLINE vint add_product(enum form form, vint sum, vint centre, vint input_sum) {
-    if (form == FORM_BYTES) return dot_shorts(sum, centre & 0xFFFF, input_sum);
+    if (form == FORM_BYTES && !SIGNED_DOTS) return dot_shorts(sum, centre & 0xFFFF, input_sum);
     return sum + centre * input_sum;
 }
 
 // The only rounding steps of a segment. The activations' scale comes first, so that no product
 // overflows or vanishes unless its true value does.
+INLINE vfloat add_sum(struct shape shape, nib_zero_kind zero, vfloat total, vint sum, vfloat scale,
+                      vint centre, vfloat input_scale, vint input_sum) {
+    if (zero == NIB_ZERO_POINT) sum = add_product(shape.form, sum, centre, input_sum);
+    vfloat value = sums_within_float(shape) ? as_float(sum) - ROUNDER : to_float(sum);
+    total = fused(value * input_scale, scale, total);
+    if (zero != NIB_ZERO_OFFSET) return total;
+    return fused(to_float(input_sum) * input_scale, as_float(centre), total);
+}
+
 INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
                         const struct header *headers, const uint8_t *notes, vfloat *totals) {
     UNROLLED_FOR (r, shape.rows) {
         KEEP_LOADS_BELOW(); // or gcc hoists them all above the branch on `zero`, and spills
+        vfloat row[MOST_VECTORS];
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
             const struct header *header = &headers[v / PANEL_VECTORS];
-            vfloat *total = &totals[r * SUMS_STRIDE + v], scale = header->scale[v % PANEL_VECTORS];
-            if (is_float_form(shape.form)) {
-                *total = fused(as_float(sums[r][v]), scale, *total);
-                continue;
-            }
-            vfloat input_scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
-            vint sum = exact_sum(shape.form, sums, r, v);
-            if (zero == NIB_ZERO_POINT)
-                sum = add_product(shape.form, sum, header->centre[v % PANEL_VECTORS],
-                                  note(shape.form, notes, r, NOTE_SUM));
-            *total = fused(to_float(sum) * input_scale, scale, *total);
-            if (zero == NIB_ZERO_OFFSET)
-                *total = fused(to_float(note(shape.form, notes, r, NOTE_SUM)) * input_scale,
-                               as_float(header->centre[v % PANEL_VECTORS]), *total);
+            vfloat total = totals[r * SUMS_STRIDE + v], scale = header->scale[v % PANEL_VECTORS];
+            row[v] = is_float_form(shape.form)
+                         ? fused(as_float(sums[r][v]), scale, total)
+                         : add_sum(shape, zero, total, exact_sum(shape.form, sums, r, v), scale,
+                                   header->centre[v % PANEL_VECTORS],
+                                   as_float(note(shape.form, notes, r, NOTE_SCALE)),
+                                   note(shape.form, notes, r, NOTE_SUM));
         }
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) totals[r * SUMS_STRIDE + v] = row[v];
     }
 }
 
@@ -84,12 +108,14 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, const vint *s
         if (halving != rare) continue;
         UNROLLED_FOR (r, shape.rows) {
             KEEP_LOADS_BELOW();
+            vfloat row[PANEL_VECTORS];
             UNROLLED_FOR (v, PANEL_VECTORS) {
                 vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
                 if (halving) scale = pick_float(starts[v] == subnormal, scale * 0.5f, scale);
-                vfloat *total = &totals[r * SUMS_STRIDE + v];
-                *total = fused(as_float(sums[r][v]) - as_float(starts[v]), scale, *total);
+                row[v] = fused(as_float(sums[r][v]) - as_float(starts[v]), scale,
+                               totals[r * SUMS_STRIDE + v]);
             }
+            UNROLLED_FOR (v, PANEL_VECTORS) totals[r * SUMS_STRIDE + v] = row[v];
         }
     }
 }

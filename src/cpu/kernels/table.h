@@ -12,7 +12,7 @@
 #define EACH_HEIGHT(X, source, form)                                                               \
     X(source, form, 1) X(source, form, 2)  X(source, form, 3)  X(source, form, 4)                  \
     X(source, form, 5) X(source, form, 6)  X(source, form, 7)  X(source, form, 8)                  \
-    X(source, form, 9) X(source, form, 10)
+    X(source, form, 9) X(source, form, 10) X(source, form, 11) X(source, form, 12)
 #define EACH_INTEGER_FORM(X, source)                                                               \
     EACH_HEIGHT(X, source, FORM_BYTES) EACH_HEIGHT(X, source, FORM_DIGITS)                         \
     EACH_HEIGHT(X, source, FORM_SHORTS)
@@ -36,7 +36,8 @@ INLINE bool uses(int source, enum form form) {
 
 INLINE void run_kernel(int source, enum form form, int rows, const struct tile_job *job) {
     if (!uses(source, form)) return;
-    if (rows > tile_rows(form, source == WIDENED)) return;
+    int tallest = tile_rows(form, source == WIDENED);
+    if (rows > tallest || (source == WIDENED && 2 * rows < tallest)) return;
     int streams = source == WIDENED ? 1 : streams_for(source, form, rows);
     if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) && folds_scales(job->weight, form))
         multiply_tile((struct shape){source, form, rows, streams, true}, job);

@@ -8,7 +8,8 @@
 
 #include <string.h>
 
-#ifdef __SANITIZE_ADDRESS__ // in instrumented builds, unrolling takes minutes
+// Unrolling takes minutes in instrumented builds, and in tests that simulate the instructions.
+#if defined(__SANITIZE_ADDRESS__) || defined(NIB_SIMULATED)
 #define INLINE static inline __attribute__((unused))
 #define UNROLL
 #else
@@ -32,6 +33,7 @@ typedef int32_t vint __attribute__((vector_size(VECTOR)));
 typedef uint32_t vuint __attribute__((vector_size(VECTOR)));
 typedef int16_t vshort __attribute__((vector_size(VECTOR)));
 typedef uint16_t vushort __attribute__((vector_size(VECTOR)));
+typedef uint8_t vubyte __attribute__((vector_size(VECTOR)));
 
 INLINE vfloat as_float(vint bits) { return (vfloat)bits; }
 INLINE vint as_int(vfloat value) { return (vint)value; }
@@ -42,6 +44,11 @@ INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 // Vector shifts wrap, but only the unsigned ones say so to a sanitizer.
 INLINE vint shift_left(vint value, int bits) { return (vint)((vuint)value << bits); }
 INLINE vint shift_right(vint value, int bits) { return (vint)((vuint)value >> bits); }
+
+// The low or high nibble of every byte.
+INLINE vint nibbles_of(vint bytes, int high) {
+    return high ? (vint)((vubyte)bytes >> 4) : bytes & 0x0F0F0F0F;
+}
 
 // `condition` is a comparison's result.
 INLINE vint pick(vint condition, vint yes, vint no) {

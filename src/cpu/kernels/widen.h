@@ -13,6 +13,22 @@ INLINE bool ever_widens(int element, enum form form) {
     return takes_form(element, form, INT32_MAX) && widens(element, form, INT32_MAX);
 }
 
+INLINE void widen_unit(int element, enum form form, const uint8_t *codes, uint8_t *widened) {
+    vint decoded[UNIT][PANEL_VECTORS];
+    UNROLLED_FOR (step, steps_per_unit(form)) {
+        UNROLLED_FOR (v, PANEL_VECTORS) {
+            decoded[step][v] = decode(element, form, codes, v, step);
+            if (is_centred(WIDENED, form) && !is_centred(element, form))
+                decoded[step][v] = centre_bytes(element, decoded[step][v]);
+            if (step % 2 && takes_matrices(form, MOST_TILE_ROWS))
+                to_matrices(&decoded[step - 1][v], &decoded[step][v]);
+        }
+    }
+    UNROLLED_FOR (step, steps_per_unit(form))
+        UNROLLED_FOR (v, PANEL_VECTORS)
+            store(widened + (step * PANEL_VECTORS + v) * VECTOR, decoded[step][v]);
+}
+
 INLINE void widen_as(int element, enum form form, const struct tile_job *job, uint8_t *widened) {
     struct header_type type = header_type_of(element, form, job->weight);
     const struct segment *segment = job->layout->segments + job->segments.begin;
@@ -26,13 +42,7 @@ INLINE void widen_as(int element, enum form form, const struct tile_job *job, ui
         widened += sizeof(struct header);
         const uint8_t *codes = panel + segment->codes;
         for (int64_t units = units_in(segment); units > 0; units--) {
-            vint decoded[UNIT][PANEL_VECTORS];
-            UNROLLED_FOR (step, steps_per_unit(form))
-                UNROLLED_FOR (v, PANEL_VECTORS)
-                    decoded[step][v] = decode(element, form, codes, v, step);
-            UNROLLED_FOR (step, steps_per_unit(form))
-                UNROLLED_FOR (v, PANEL_VECTORS)
-                    store(widened + (step * PANEL_VECTORS + v) * VECTOR, decoded[step][v]);
+            widen_unit(element, form, codes, widened);
             codes += source_unit_bytes(element, form);
             widened += source_unit_bytes(WIDENED, form);
         }

@@ -3,21 +3,12 @@
 // vpdpbusd and vpdpwssd sum straight into 32 bits, so every integer format multiplies at full
 // rate, and 16-bit activations cost exactly two digits.
 #define LANES 16
-#include "cpu/kernels/vectors.h"
-
-#include <immintrin.h>
+#include "cpu/tiers/x86.h"
 
 #define TIER nib_tier_avx512
 #define TIER_NAME "avx512"
-#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
 
-enum {
-    SUM_REGISTERS = 28,
-    FUSED_DOTS = true,
-    FOLDS_SCALES = true,
-    FAST_SEGMENT_UNITS = 8,
-    CHUNK_BYTES = 256 << 10
-};
+enum { SUM_REGISTERS = 28, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 256 << 10 };
 
 // Zen multiplies bf16 pairs at twice the rate of f32. Intel's cores gain nothing from it.
 INLINE bool has_quick_pairs(void) {
@@ -88,27 +79,30 @@ INLINE vfloat f16_half_to_floats(vint v, int half) {
 }
 
 // vpermb reads six bits of each index, so a table repeated four times needs no mask.
-INLINE vint look_up_nibbles(const void *table, vint nibbles) {
-    return (vint)_mm512_permutexvar_epi8((__m512i)nibbles,
+INLINE vint look_up_nibbles(const void *table, vint bytes, int high) {
+    return (vint)_mm512_permutexvar_epi8((__m512i)(high ? shift_right(bytes, 4) : bytes),
                                          _mm512_broadcast_i32x4(_mm_loadu_si128(table)));
 }
 
 INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
 INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
 
-INLINE vint dot_bytes(vint sum, vint weights, vint inputs) {
-    return (vint)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
-}
-
-// In assembly, because clang splits the intrinsic into a multiply and an add.
-INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
+    (void)word;
+    ACCUMULATE("vpdpbusd", sum, weights, inputs,
+               _mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs));
     return sum;
 }
 
-// In assembly, so that the rest of this file can be compiled for CPUs that lack the instruction.
+INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
+    ACCUMULATE("vpdpwssd", sum, weights, inputs,
+               _mm512_dpwssd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs));
+    return sum;
+}
+
 INLINE vint dot_bf16(vint sum, vint weights, vint inputs) {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    ACCUMULATE("vdpbf16ps", sum, weights, inputs,
+               _mm512_dpbf16_ps(as_float(sum), (__m512bh)weights, (__m512bh)inputs));
     return sum;
 }
 #define dot_pairs dot_bf16

@@ -6,13 +6,12 @@
 
 #define TIER nib_tier_portable
 #define TIER_NAME "portable"
-#define KEEP_IN_REGISTER(value) (void)(value)
 
 enum {
-    SUM_REGISTERS = 8, // the vector registers that a tile may fill with sums
-
+    SUM_REGISTERS = 8,      // the vector registers that a tile may fill with sums
+    INPUT_WORDS = 1,        // of activations in one load: 1, broadcast, or LANES
+    SIGNED_DOTS = false,    // whether dot_bytes reads its weights as signed
     FAST_SEGMENT_UNITS = 4, // the longest sum of 8-bit products, in units
-    FUSED_DOTS = false,     // whether a dot product and its addition are one instruction
     FOLDS_SCALES = false,   // see folds_scales(); it needs 32-bit sums and one stream
     CHUNK_BYTES = 16 << 10  // how much of a panel all the tiles of a batch share at a time
 };
@@ -33,17 +32,37 @@ INLINE int streams_for(int element, enum form form, int rows) {
     return 1;
 }
 
-// Whether a batch has enough rows to repay decoding ahead.
+// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least.
 INLINE bool widens(int element, enum form form, int64_t rows) {
     (void)element;
     return rows > tile_rows(form, false);
 }
 
 // a * b + c, rounded once.
+#ifdef __aarch64__
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) {
     UNROLLED_FOR (i, LANES) c[i] = fmaf(a[i], b[i], c[i]);
     return c;
 }
+#else
+#include <emmintrin.h>
+
+// The C library takes far longer on a CPU without the instruction. In doubles the product is exact,
+// and a sum that is rounded to odd loses nothing by being rounded again.
+INLINE vfloat fused_low_half(vfloat a, vfloat b, vfloat c) {
+    __m128d product = _mm_cvtps_pd(a) * _mm_cvtps_pd(b), addend = _mm_cvtps_pd(c);
+    __m128d sum = product + addend, part = sum - product;
+    __m128d outward_error = ((product - (sum - part)) + (addend - part)) * sum;
+    __m128i too_far = (__m128i)_mm_cmplt_pd(outward_error, _mm_setzero_pd());
+    __m128i too_near = (__m128i)_mm_cmpgt_pd(outward_error, _mm_setzero_pd());
+    return _mm_cvtpd_ps((__m128d)(((__m128i)sum + too_far) | ((too_far | too_near) & 1)));
+}
+
+INLINE vfloat fused(vfloat a, vfloat b, vfloat c) {
+    vfloat high = fused_low_half(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c));
+    return _mm_movelh_ps(fused_low_half(a, b, c), high);
+}
+#endif
 
 INLINE vint min_int(vint a, vint b) { return pick(a < b, a, b); }
 INLINE vint max_int(vint a, vint b) { return pick(a > b, a, b); }
@@ -90,12 +109,17 @@ INLINE vfloat f16_half_to_floats(vint v, int half) {
     return load_f16((const uint8_t *)&v + half * VECTOR / 2);
 }
 
-// Replaces each byte by the entry of a 16-byte table that its low nibble names.
-INLINE vint look_up_nibbles(const uint8_t *table, vint nibbles) {
-    uint8_t bytes[VECTOR];
-    store(bytes, nibbles);
-    for (int i = 0; i < VECTOR; i++) bytes[i] = table[bytes[i] & 0x0F];
-    return load(bytes);
+// Replaces each byte by the entry of a 16-byte table that its low or high nibble names.
+INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
+    vubyte entries = (vubyte)nibbles_of(bytes, high);
+    for (int i = 0; i < VECTOR; i++) entries[i] = table[entries[i]];
+    return (vint)entries;
+}
+
+// In this and dot_bytes, `word` chooses among the INPUT_WORDS that were loaded together.
+INLINE vint dot_floats(vint sum, vint weights, vint inputs, int word) {
+    (void)word;
+    return as_int(fused(as_float(weights), as_float(inputs), as_float(sum)));
 }
 
 // Adds to each lane the products of its two pairs of signed 16-bit integers.
@@ -104,10 +128,11 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
            (weights >> 16) * (inputs >> 16);
 }
 
-// Adds to each lane the products of its four unsigned weights and four signed inputs. How the sum
-// is held is the tier's affair: start_bytes makes one from what bytes 0 and 1 and bytes 2 and 3
+// Adds to each lane the products of its four weights and the four signed inputs of a word. How the
+// sum is held is the tier's affair: start_bytes makes one from what bytes 0 and 1 and bytes 2 and 3
 // start at, and finish_bytes gives its value times a factor.
-INLINE vint dot_bytes(vint sum, vint weights, vint inputs) {
+INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
+    (void)word;
     vshort low = (vshort)((vushort)weights & 0xFF) * ((vshort)((vushort)inputs << 8) >> 8);
     vshort high = (vshort)((vushort)weights >> 8) * ((vshort)inputs >> 8);
     return sum + (shift_left((vint)low, 16) >> 16) + ((vint)low >> 16) +
