@@ -21,9 +21,10 @@ C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]
                       -o -name '*.cpp')
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
+SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 
-.PHONY: all demo test test-c test-sanitize test-python bench gpu-check lint format install clean \
+.PHONY: all demo test test-c test-sanitize test-tiers test-python bench gpu-check lint format install clean \
         build-packages test-packages configure configure-tests configure-sanitize build-tests
 .NOTPARALLEL:
 
@@ -60,7 +61,7 @@ clean:
 
 # ---- Tests -------------------------------------------------------------------------------------
 
-test: lint test-c test-sanitize test-python
+test: lint test-c test-sanitize test-tiers test-python
 
 test-c: build-tests
 	ctest --preset release --parallel $(JOBS)
@@ -70,6 +71,14 @@ test-sanitize: configure-sanitize
 	cmake --build --preset sanitize
 	ctest --preset sanitize --parallel $(JOBS)
 	build/sanitize/cli/nibblas check
+
+# A CPU that runs the tiers above AVX2 needs SIMDe only to keep the simulation tested.
+test-tiers: build-tests
+	@scripts/install-packages.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	@if command -v micromamba >/dev/null || \
+	    ! build/release/tests/tiers/compare_tiers 0 | grep -qE 'avxvnni avx512|dotprod'; then \
+	    $(MAKE) $(SIMDE); fi
+	tests/tiers/run.sh build/release build/tiers $$(realpath -qe $(SIMDE))
 
 test-python: build-tests .venv/test.installed
 	$(RUN_PYTHON) -m pytest tests/bench
@@ -132,6 +141,12 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target .venv/cutlass \
 	    --constraints scripts/pins.txt nvidia-cutlass
 	@touch $@
+
+# Debian's lacks too much of AVX-512.
+$(SIMDE): | $(BIN)/uv
+	@command -v micromamba >/dev/null || \
+	    { echo "Install micromamba: it fetches SIMDe, to test the tiers that this CPU lacks"; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge simde=0.8.2
 
 # Installs one dependency group of pyproject.toml.
 .venv/%.installed: pyproject.toml scripts/pins.txt scripts/excluded.txt | $(BIN)/uv
