@@ -45,8 +45,8 @@ MOST_NODES = 48  # within ggml.c's MOST_TENSORS
 
 # /proc/cpuinfo's flags, and ggml's names for them.
 _AVX2 = {"avx2": "avx2", "fma": "fma", "f16c": "f16c"}
-_FEATURES = _AVX2 | {
-    "avx_vnni": "avx_vnni",
+_CAPPED = {"avx2": _AVX2, "avxvnni": _AVX2 | {"avx_vnni": "avx_vnni"}}
+_FEATURES = _CAPPED["avxvnni"] | {
     "avx512f": "avx512",
     "avx512_vnni": "avx512_vnni",
     "avx512_bf16": "avx512_bf16",
@@ -91,7 +91,7 @@ def _shim() -> ctypes.CDLL:
 def start(isa: str | None, threads: int) -> str:
     """Refuse a ggml whose instructions are not this CPU's, or AVX2's under that cap."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    wanted = flags & set(_AVX2 if isa == "avx2" else _FEATURES)
+    wanted = flags & set(_CAPPED.get(isa, _FEATURES))
     _shim().start(threads)
     built = {flag for flag, name in _FEATURES.items() if _shim()[f"ggml_cpu_has_{name}"]()}
     if missing := ", ".join(sorted(wanted - built)):

@@ -13,6 +13,7 @@ typedef struct tier {
     int vector_bytes;
     bool int8_products_saturate; // then int8 weights need 16-bit multiplies
     void (*burst[CEILING_KINDS])(void);
+    bool matrices; // then an integer instruction does the work of two
 } tier;
 
 #ifdef __x86_64__
@@ -32,17 +33,40 @@ typedef struct tier {
 BURST(avx2_f32, "vfmadd231ps %%ymm14, %%ymm15, %%ymm\\sum")
 BURST(avx2_int16, "vpmaddwd %%ymm14, %%ymm15, %%ymm13; vpaddd %%ymm13, %%ymm\\sum, %%ymm\\sum")
 BURST(avx2_int8, "vpmaddubsw %%ymm14, %%ymm15, %%ymm13; vpaddw %%ymm13, %%ymm\\sum, %%ymm\\sum")
+BURST(avxvnni_int16, "%{vex%} vpdpwssd %%ymm14, %%ymm15, %%ymm\\sum")
+BURST(avxvnni_int8, "%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\sum")
 BURST(avx512_f32, "vfmadd231ps %%zmm14, %%zmm15, %%zmm\\sum")
 BURST(avx512_bf16, "vdpbf16ps %%zmm14, %%zmm15, %%zmm\\sum")
 BURST(avx512_int16, "vpdpwssd %%zmm14, %%zmm15, %%zmm\\sum")
 BURST(avx512_int8, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\sum")
+#else
+#define BURST(name, step)                                                                          \
+    static void name(void) {                                                                       \
+        int turns = TURNS;                                                                         \
+        __asm__ volatile(".arch armv8.2-a+dotprod+i8mm\n"                                          \
+                         ".irp sum,0,1,2,3,4,5,6,7,16,17,18,19,20\nmovi v\\sum\\().4s, 0\n.endr\n" \
+                         "1:\n.irp sum,0,1,2,3,4,5,6,7,16,17,18,19\n" step "\n.endr\n"             \
+                         "subs %w0, %w0, 1\nb.ne 1b"                                               \
+                         : "+r"(turns)                                                             \
+                         :                                                                         \
+                         : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v16", "v17",     \
+                           "v18", "v19", "v20");                                                   \
+    }
+
+BURST(neon_f32, "fmla v\\sum\\().4s, v20.4s, v20.4s")
+BURST(dotprod_int8, "sdot v\\sum\\().4s, v20.16b, v20.16b")
+BURST(i8mm_int8, "smmla v\\sum\\().4s, v20.16b, v20.16b")
 #endif
 
 static const tier TIERS[] = {
     {.isa = "portable"},
 #ifdef __x86_64__
-    {"avx2", 32, true, {avx2_f32, avx2_int16, avx2_int8}},
-    {"avx512", 64, false, {avx512_f32, avx512_int16, avx512_int8, avx512_bf16}},
+    {"avx2", 32, true, {avx2_f32, avx2_int16, avx2_int8}, false},
+    {"avxvnni", 32, false, {avx2_f32, avxvnni_int16, avxvnni_int8}, false},
+    {"avx512", 64, false, {avx512_f32, avx512_int16, avx512_int8, avx512_bf16}, false},
+#else // 16-bit activations are two 8-bit digits
+    {"dotprod", 16, false, {neon_f32, dotprod_int8, dotprod_int8}, false},
+    {"i8mm", 16, false, {neon_f32, i8mm_int8, i8mm_int8}, true},
 #endif
 };
 
@@ -89,5 +113,6 @@ double ceiling_multiply_rate(const char *isa, ceiling_kind kind, int threads) {
         shortest = fmin(shortest, seconds_now() - start);
     }
     int lanes = chosen->vector_bytes / KINDS[kind].operand_bytes;
+    if (chosen->matrices && kind != CEILING_F32) lanes *= 2;
     return 2.0 * lanes * SUMS * TURNS * bursts / shortest;
 }
