@@ -81,7 +81,7 @@ def plane_shapes(view: View) -> tuple[Shape, Shape]:
 
 
 def plane_specs(view: View) -> list[tuple[Shape, DType] | None]:
-    """Return the shapes and dtypes of the codes, scales, zeros and global scale, or None for each."""
+    """The shapes and dtypes of the codes, scales, zeros and global scale; None where absent."""
     kind, (code_shape, block_shape) = describe(view.format), plane_shapes(view)
     byte, real = np.dtype(np.uint8), FLOAT_DTYPES[view.scale_dtype]
     scales = block_shape, real if kind.scale == _core.SCALE_FLOAT else byte

@@ -8,23 +8,11 @@ import pytest
 import torch
 from reference import BF16, E4M3, E8M0, FLOATS
 from samples import FORMATS, arrays_of, assert_same_bits, gaussian, random_arrays, random_weight
+from tensors import assert_holds, tensor
 from torch.autograd import forward_ad
 
 import nibblas
 from nibblas import Quantized
-
-
-def tensor(array):
-    """A copy that owes nothing to the package's own conversions."""
-    raw = torch.tensor(np.frombuffer(array.tobytes(), np.uint8))
-    return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
-
-
-def assert_holds(result, array):
-    assert type(result) is torch.Tensor
-    assert (result.dtype, result.shape) == (getattr(torch, array.dtype.name), array.shape)
-    flat = result.resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
-    assert flat.view(torch.uint8).numpy().tobytes() == array.tobytes()
 
 
 def negated_view(values):
