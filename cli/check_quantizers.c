@@ -81,7 +81,9 @@ void check_quantizers(struct check *check) {
             gaussian_matrix(&check->seed, (nib_dtype)dtype, (int64_t)EXPERTS * ROWS, COLUMNS, 1);
         for (size_t i = 0; i < rules; i++) check_rounding(check, &weights, ROUNDINGS[i], true);
         add_extremes(&weights);
-        for (size_t i = 0; i < rules; i++) check_rounding(check, &weights, ROUNDINGS[i], false);
+        bool would_overflow = format.element == NIB_ELEMENT_F16 && dtype != NIB_F16; // refused
+        for (size_t i = 0; i < rules && !would_overflow; i++)
+            check_rounding(check, &weights, ROUNDINGS[i], false);
         free(weights.data);
     }
 }
