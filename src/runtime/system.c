@@ -15,6 +15,40 @@
 #include <omp.h>
 #endif
 
+long nib_system_process(void) { return getpid(); }
+
+#ifdef __APPLE__
+
+#include <libproc.h>
+#include <sys/sysctl.h>
+
+int nib_system_cpus(void) { return (int)larger(sysconf(_SC_NPROCESSORS_ONLN), 1); }
+
+bool nib_system_is_forked(void) {
+    struct proc_bsdshortinfo info;
+    return proc_pidinfo(getpid(), PROC_PIDT_SHORTBSDINFO, 0, &info, sizeof info) == sizeof info &&
+           !(info.pbsi_flags & PROC_FLAG_EXEC);
+}
+
+void *nib_system_allocate(size_t bytes, size_t alignment) {
+    void *memory = NULL;
+    return posix_memalign(&memory, alignment, bytes) == 0 ? memory : NULL;
+}
+
+#ifdef __aarch64__
+bool nib_system_has(enum arm_feature feature) {
+    const char *name =
+        feature == ARM_DOTPROD ? "hw.optional.arm.FEAT_DotProd" : "hw.optional.arm.FEAT_I8MM";
+    int present = 0;
+    size_t size = sizeof present;
+    return sysctlbyname(name, &present, &size, NULL, 0) == 0 && present;
+}
+#endif
+
+#else // Linux
+
+#include <sys/auxv.h>
+
 enum { HUGE_PAGE = 2 << 20, TEXT_BYTES = 4096, MOST_CPUS = 8192 };
 
 // Leaves `text` empty if the file cannot be read.
@@ -74,8 +108,6 @@ int nib_system_cpus(void) {
     return (int)smaller(allowed, process_quota());
 }
 
-long nib_system_process(void) { return getpid(); }
-
 bool nib_system_is_forked(void) {
     enum { FIELDS_FROM_NAME_TO_FLAGS = 7, PF_FORKNOEXEC = 0x40 };
     char text[TEXT_BYTES];
@@ -92,3 +124,12 @@ void *nib_system_allocate(size_t bytes, size_t alignment) {
     if (huge) (void)madvise(memory, bytes, MADV_HUGEPAGE);
     return memory;
 }
+
+#ifdef __aarch64__
+bool nib_system_has(enum arm_feature feature) {
+    return feature == ARM_DOTPROD ? getauxval(AT_HWCAP) & HWCAP_ASIMDDP
+                                  : getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+}
+#endif
+
+#endif

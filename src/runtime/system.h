@@ -13,6 +13,13 @@ long nib_system_process(void);
 // Whether this process came from fork() with no exec() since.
 bool nib_system_is_forked(void);
 
+#ifdef __aarch64__
+enum arm_feature { ARM_DOTPROD, ARM_I8MM };
+
+// Whether the CPU has it and the operating system allows it.
+bool nib_system_has(enum arm_feature feature);
+#endif
+
 // Memory for free(). Large blocks ask for huge pages, which weights stream faster from.
 void *nib_system_allocate(size_t bytes, size_t alignment);
 
