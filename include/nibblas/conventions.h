@@ -13,6 +13,9 @@
 //   fp8                  fp8-block, fp8-tensor
 //   gpt-oss, quark       mxfp4
 //   mlx                  uint4 and uint8 with offsets, mxfp4, mxfp8, nvfp4
+//
+// These are imported too, but not planned: mxfp4 in modelopt and fp8, int8-channel in modelopt,
+// and fp8-tensor and fp8-channel in quark.
 #ifndef NIBBLAS_CONVENTIONS_H
 #define NIBBLAS_CONVENTIONS_H
 
@@ -54,9 +57,10 @@ typedef struct nib_stored {
     char format[32];
     int64_t experts;       // the tensors' first axis; 0 if they have none
     int64_t rows, columns; // N and K, per expert
-    nib_dtype scale_dtype; // this and the next are only for nib_stored_plan
-    bool act_order;
+    nib_dtype scale_dtype; // for nib_stored_plan; afterwards the tensor's own dtype counts
+    bool act_order;        // plan a g_idx, and import it even if it reorders nothing
     bool unpacked; // compressed-tensors: 8-bit integers as I8 ("int-quantized"), not in I32 words
+    bool zeros_borrow; // gptq: 1 was subtracted from whole words, as by GPTQModel, so 0 is allowed
     nib_array tensors[NIB_ROLES];
 } nib_stored;
 
@@ -82,7 +86,8 @@ NIB_API nib_status nib_import_size(nib_context *context, const nib_stored *store
 
 // Views a part as nib_shard would, and reads only that part. A plane whose stored bytes are already
 // nibblas's points into the tensors; the others are made in `memory`, which needs no alignment.
-// The format's name is `stored->format` itself. g_idx is NULL unless it reorders some input.
+// The format's name is `stored->format` itself. g_idx is NULL unless it reorders some input,
+// or `act_order` is set.
 // Values that are inconsistent or ambiguous give NIB_BAD_FILE.
 NIB_API nib_status nib_import(nib_context *context, const nib_stored *stored, const nib_part *part,
                               void *memory, size_t memory_bytes, nib_quantized *quantized);
@@ -95,6 +100,10 @@ NIB_API nib_status nib_import(nib_context *context, const nib_stored *stored, co
 // exception is compressed-tensors' global scale, which is a reciprocal and may move by one ulp.
 NIB_API nib_status nib_export(nib_context *context, const nib_quantized *piece,
                               const nib_stored *stored, int64_t first_expert, int64_t first_row);
+
+// Fills `y` [K, N] from `x` [N, K] of the same dtype, for floats that are stored transposed.
+NIB_API nib_status nib_transpose_matrix(nib_context *context, const nib_matrix *x,
+                                        const nib_matrix *y);
 
 #ifdef __cplusplus
 }

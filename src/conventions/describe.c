@@ -1,0 +1,62 @@
+// What the conventions' descriptions share.
+#include "conventions/convention.h"
+
+static const char *const FLOAT_NAMES[] = {
+    [NIB_F32] = "F32", [NIB_F16] = "F16", [NIB_BF16] = "BF16"};
+
+int nib_float_dtype(const char *name) {
+    for (size_t i = 0; name && i < COUNT(FLOAT_NAMES); i++)
+        if (strcmp(name, FLOAT_NAMES[i]) == 0) return (int)i;
+    return -1;
+}
+
+const char *nib_scale_dtype_name(const struct scheme *scheme) {
+    enum scale_type type = scheme->whole.scale_type;
+    return type == SCALE_E8M0   ? "U8"
+           : type == SCALE_E4M3 ? "F8_E4M3"
+                                : FLOAT_NAMES[scheme->stored.scale_dtype];
+}
+
+void nib_add_plain_codes(struct scheme *scheme, const char *suffix) {
+    static const char *const DTYPES[] = {
+        [NIB_ELEMENT_E2M1] = "U8",   [NIB_ELEMENT_INT8] = "I8", [NIB_ELEMENT_E4M3] = "F8_E4M3",
+        [NIB_ELEMENT_BF16] = "BF16", [NIB_ELEMENT_F16] = "F16",
+    };
+    const struct view *whole = &scheme->whole;
+    ADD_TENSOR(scheme, NIB_CODES, suffix, DTYPES[whole->format.element], whole->arrays.rows,
+               smaller(whole->sizes.code_row_bytes, whole->arrays.columns));
+}
+
+void nib_add_plain_scales(struct scheme *scheme, const char *suffix) {
+    const struct view *whole = &scheme->whole;
+    bool per_tensor = !whole->format.block_rows;
+    int64_t shape[] = {whole->sizes.scale_rows, whole->sizes.scale_columns};
+    nib_add_tensor(scheme, NIB_SCALES, suffix, nib_scale_dtype_name(scheme), shape,
+                   per_tensor ? 0 : 2);
+}
+
+void nib_name_unsigned(nib_stored *stored, int bits, int64_t group, const char *ending) {
+    char block[16] = "channel";
+    if (group) (void)snprintf(block, sizeof block, "g%d", (int)group);
+    (void)snprintf(stored->format, sizeof stored->format, "uint%c-%s%.7s", '0' + bits, block,
+                   ending);
+}
+
+nib_status nib_refuse_format(nib_context *context, const nib_stored *stored, const char *held) {
+    return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold %s, only %s", stored->convention,
+                stored->format, held);
+}
+
+nib_status nib_require_multiple(nib_context *context, const nib_stored *stored, const char *axis,
+                                int64_t length, int64_t unit) {
+    if (length % unit == 0) return NIB_OK;
+    return FAIL(context, NIB_UNSUPPORTED,
+                "%s cannot hold %s with %" PRId64 " %s, which is not a multiple of %" PRId64,
+                stored->convention, stored->format, length, axis, unit);
+}
+
+nib_status nib_require_whole_groups(nib_context *context, const nib_format *format,
+                                    nib_stored *stored) {
+    if (format->block_rows != 1 || !format->block_columns) return NIB_OK;
+    return nib_require_multiple(context, stored, "inputs", stored->columns, format->block_columns);
+}

@@ -1,0 +1,21 @@
+// The FP8 checkpoints of DeepSeek and Qwen. Despite its name, the blocks' scale multiplies.
+#include "conventions/convention.h"
+
+static nib_status adapt(nib_context *context, const nib_format *format, nib_stored *stored) {
+    if (format->element != NIB_ELEMENT_E4M3 || format->block_rows == 1)
+        return nib_refuse_format(context, stored, "fp8-block and fp8-tensor");
+    stored->scale_dtype = NIB_F32;
+    return NIB_OK;
+}
+
+// Some of these checkpoints keep their experts in MXFP4.
+static nib_status describe(nib_context *context, struct scheme *scheme) {
+    const nib_format *format = &scheme->whole.format;
+    nib_stored unchanged = scheme->stored;
+    if (strcmp(unchanged.format, "mxfp4") != 0) TRY(adapt(context, format, &unchanged));
+    nib_add_plain_codes(scheme, ".weight");
+    nib_add_plain_scales(scheme, format->block_rows ? ".weight_scale_inv" : ".weight_scale");
+    return NIB_OK;
+}
+
+const struct convention nib_fp8_convention = {"fp8", adapt, describe};

@@ -1,0 +1,277 @@
+// Imports a window of a layer that begins on whole words, and then cuts the part out of it.
+#include "conventions/moves.h"
+#include "cpu/tier.h"
+#include "runtime/arena.h"
+
+#include <math.h>
+
+struct import {
+    struct scheme scheme;
+    nib_part part, window;
+    nib_range scale_rows, groups;
+    // What is made in the caller's memory. A plane without a stride is not made.
+    nib_plane codes, scales, zeros;
+    float *global_scale;
+    int32_t *g_idx;
+};
+
+static bool has(const struct import *import, nib_role role) {
+    return import->scheme.stored.tensors[role].dtype != NULL;
+}
+
+static bool has_e8m0_for_floats(const struct scheme *scheme) {
+    return scheme->whole.format.scale == NIB_SCALE_FLOAT &&
+           nib_float_dtype(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
+}
+
+static nib_range groups_of(const struct import *import, bool reordered) {
+    const struct view *whole = &import->scheme.whole;
+    nib_range columns = import->window.columns;
+    if (reordered) return (nib_range){0, whole->sizes.scale_columns};
+    return (nib_range){scale_column(whole, columns.begin),
+                       scale_column(whole, columns.end - 1) + 1};
+}
+
+static nib_plane take_plane(struct arena *arena, int64_t experts, int64_t rows, int64_t row_bytes) {
+    return (nib_plane){take(arena, experts * rows, (size_t)row_bytes), row_bytes, rows * row_bytes};
+}
+
+static void carve(struct import *import, struct arena *arena) {
+    const struct scheme *scheme = &import->scheme;
+    const nib_plane_sizes *sizes = &scheme->whole.sizes;
+    int64_t experts = length_of(import->window.experts), rows = length_of(import->window.rows);
+    int64_t columns = length_of(import->window.columns), groups = length_of(import->groups);
+    if (scheme->codes != CODES_PLAIN)
+        import->codes = take_plane(arena, experts, rows, words_for(scheme, columns) * WORD_BYTES);
+    if (scheme->groups_first || nib_is_broadcast(scheme, NIB_SCALES) || has_e8m0_for_floats(scheme))
+        import->scales =
+            take_plane(arena, experts, length_of(import->scale_rows), groups * sizes->scale_bytes);
+    if (has(import, NIB_ZEROS) && scheme->whole.format.zero != NIB_ZERO_OFFSET)
+        import->zeros = take_plane(arena, experts, rows, groups);
+    if (has(import, NIB_GLOBAL_SCALE)) import->global_scale = take(arena, experts, sizeof(float));
+    if (has(import, NIB_G_IDX))
+        import->g_idx = take(arena, experts * scheme->stored.columns, sizeof(int32_t));
+}
+
+static nib_status plan_import(nib_context *context, const nib_stored *stored, const nib_part *part,
+                              struct import *import, size_t *bytes) {
+    *import = (struct import){0};
+    TRY(nib_scheme_of(context, stored, &import->scheme));
+    TRY(resolve_part(context, part, stored->experts, stored->rows, stored->columns, &import->part));
+    nib_part *window = &import->window;
+    *window = import->part;
+    window->rows.begin -= window->rows.begin % NIBBLES_PER_WORD;
+    window->columns.begin -= window->columns.begin % NIBBLES_PER_WORD;
+    if (import->scheme.codes == CODES_AWQ) {
+        window->rows.end = round_up(window->rows.end, NIBBLES_PER_WORD);
+        window->columns.end = round_up(window->columns.end, 2);
+    }
+    const struct view *whole = &import->scheme.whole;
+    import->scale_rows = (nib_range){scale_row(whole, window->rows.begin),
+                                     scale_row(whole, window->rows.end - 1) + 1};
+    import->groups = groups_of(import, has(import, NIB_G_IDX));
+
+    struct arena measured = {0};
+    carve(import, &measured);
+    *bytes = measured.used ? measured.used + CACHE_LINE : 0;
+    return NIB_OK;
+}
+
+nib_status nib_import_size(nib_context *context, const nib_stored *stored, const nib_part *part,
+                           size_t *bytes) {
+    REQUIRE_CONTEXT(context);
+    REQUIRE_POINTER(context, bytes);
+    struct import import;
+    return plan_import(context, stored, part, &import, bytes);
+}
+
+static nib_plane stored_plane(const struct import *import, nib_role role, int64_t row,
+                              int64_t bytes) {
+    return plane_from(nib_tensor_plane(&import->scheme, role), import->window.experts.begin, row,
+                      bytes);
+}
+
+// Copies each expert's g_idx, and leaves it NULL if none reorders an input.
+static nib_status import_g_idx(nib_context *context, struct import *import) {
+    const struct scheme *scheme = &import->scheme;
+    int64_t columns = scheme->stored.columns, groups = scheme->whole.sizes.scale_columns;
+    int64_t width = groups > 1 ? scheme->whole.format.block_columns : columns;
+    nib_plane stored = stored_plane(import, NIB_G_IDX, 0, 0);
+    int32_t reordered = scheme->stored.act_order;
+    for (int64_t expert = 0; expert < length_of(import->window.experts); expert++) {
+        int32_t *g_idx = import->g_idx + expert * columns, least = 0, most = 0;
+        memcpy(g_idx, plane_row(&stored, expert, 0), (size_t)columns * sizeof *g_idx);
+        for (int64_t k = 0; k < columns; k++) {
+            least = g_idx[k] < least ? g_idx[k] : least;
+            most = g_idx[k] > most ? g_idx[k] : most;
+        }
+        bool unset = scheme->unset_g_idx && least == -1;
+        if (!unset && (least < 0 || most >= groups))
+            return FAIL(context, NIB_BAD_FILE,
+                        "\"%s\" holds %" PRId32 ", outside the %" PRId64 " groups",
+                        scheme->stored.tensors[NIB_G_IDX].suffix, least < 0 ? least : most, groups);
+        for (int32_t group = 0; group < groups; group++)
+            for (int64_t k = group * width; k < smaller((group + 1) * width, columns); k++) {
+                if (unset) g_idx[k] = group;
+                reordered |= g_idx[k] ^ group;
+            }
+    }
+    if (!reordered) import->g_idx = NULL;
+    import->groups = groups_of(import, reordered);
+    return NIB_OK;
+}
+
+static nib_plane import_codes(const nib_context *context, const struct import *import) {
+    const struct scheme *scheme = &import->scheme;
+    const nib_part *window = &import->window;
+    int64_t row = window->rows.begin, column = window->columns.begin;
+    struct extent extent = {length_of(window->experts), length_of(window->rows),
+                            length_of(window->columns)};
+    switch (scheme->codes) {
+    case CODES_PLAIN:
+        return stored_plane(import, NIB_CODES, row, column * scheme->whole.format.bits / 8);
+    case CODES_SIGNED:
+        nib_copy_rows(context, import->codes, stored_plane(import, NIB_CODES, row, column), extent,
+                      middle_code(&scheme->whole.format));
+        break;
+    case CODES_TRANSPOSED:
+        nib_transpose(
+            context, import->codes,
+            stored_plane(import, NIB_CODES, words_for(scheme, column), row * WORD_BYTES),
+            (struct extent){extent.experts, words_for(scheme, extent.columns), extent.rows},
+            WORD_BYTES);
+        break;
+    case CODES_AWQ:
+        nib_unpack_awq(context, import->codes, stored_plane(import, NIB_CODES, column, row / 2),
+                       extent);
+        break;
+    }
+    return import->codes;
+}
+
+// For scales that are broadcast, or are E8M0 bytes where the format has floats.
+static bool spread_scale_row(const void *job, int64_t item) {
+    const struct import *import = job;
+    const struct scheme *scheme = &import->scheme;
+    int64_t rows = length_of(import->scale_rows), bytes = scheme->whole.sizes.scale_bytes;
+    bool e8m0 = has_e8m0_for_floats(scheme);
+    int64_t step = nib_is_broadcast(scheme, NIB_SCALES) ? 0 : 1;
+    nib_plane stored =
+        stored_plane(import, NIB_SCALES, import->scale_rows.begin, import->groups.begin * step);
+    const uint8_t *from = plane_row(&stored, item / rows, item % rows);
+    uint8_t *to = plane_row(&import->scales, item / rows, item % rows);
+    for (int64_t g = 0; g < length_of(import->groups); g++, from += step) {
+        float power = !e8m0 || *from == UINT8_MAX ? NAN : ldexpf(1, *from - 127);
+        memcpy(to + g * bytes, e8m0 ? (const void *)&power : from, (size_t)bytes);
+    }
+    return true;
+}
+
+static nib_plane borrow_blocks(const struct import *import, nib_role role) {
+    return stored_plane(import, role, import->scale_rows.begin,
+                        import->groups.begin * import->scheme.whole.sizes.scale_bytes);
+}
+
+static nib_plane import_scales(const nib_context *context, const struct import *import) {
+    if (!import->scales.row_bytes) return borrow_blocks(import, NIB_SCALES);
+    int64_t experts = length_of(import->window.experts), rows = length_of(import->scale_rows);
+    int64_t bytes = import->scheme.whole.sizes.scale_bytes;
+    if (import->scheme.groups_first)
+        nib_transpose(context, import->scales,
+                      stored_plane(import, NIB_SCALES, import->groups.begin,
+                                   import->scale_rows.begin * bytes),
+                      (struct extent){experts, length_of(import->groups), rows}, bytes);
+    else
+        nib_for_each(context, experts * rows, import->scales.row_bytes, spread_scale_row, import);
+    return import->scales;
+}
+
+static nib_status import_zeros(nib_context *context, const struct import *import,
+                               nib_plane *zeros) {
+    nib_zero_kind kind = import->scheme.whole.format.zero;
+    if (kind == NIB_ZERO_OFFSET) {
+        *zeros = borrow_blocks(import, NIB_ZEROS);
+        return NIB_OK;
+    }
+    if (kind == NIB_ZERO_POINT) *zeros = import->zeros;
+    const nib_part *window = &import->window;
+    struct zeros_job job = {
+        .scheme = &import->scheme,
+        .plain = import->zeros,
+        .extent = {length_of(window->experts), length_of(window->rows), length_of(import->groups)},
+        .first_expert = window->experts.begin,
+        .first_row = window->rows.begin,
+        .first_group = import->groups.begin,
+    };
+    return nib_unpack_zeros(context, &job);
+}
+
+struct global_job {
+    const struct import *import;
+    const struct tier *tier;
+};
+
+static bool import_global_scale(const void *argument, int64_t expert) {
+    const struct global_job *job = argument;
+    const struct scheme *scheme = &job->import->scheme;
+    nib_plane stored = stored_plane(job->import, NIB_GLOBAL_SCALE, 0, 0);
+    float *scale = &job->import->global_scale[expert];
+    job->tier->convert(scale, NIB_F32, plane_row(&stored, expert, 0),
+                       (nib_dtype)nib_float_dtype(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype),
+                       1);
+    if (scheme->divides) *scale = 1 / *scale;
+    return true;
+}
+
+static nib_status import_window(nib_context *context, struct import *import,
+                                nib_quantized *window) {
+    const struct scheme *scheme = &import->scheme;
+    window->experts = length_of(import->window.experts);
+    window->rows = length_of(import->window.rows);
+    window->columns = length_of(import->window.columns);
+    window->row_origin = import->window.rows.begin;
+    window->column_origin = import->window.columns.begin;
+    window->scale_dtype = scheme->stored.scale_dtype;
+    window->global_scale = import->global_scale;
+
+    if (import->g_idx) TRY(import_g_idx(context, import));
+    if (import->g_idx) {
+        window->g_idx = import->g_idx + window->column_origin;
+        window->g_idx_stride = window->experts > 1 ? scheme->stored.columns : 0;
+        window->groups = length_of(import->groups);
+    }
+    if (has(import, NIB_ZEROS)) TRY(import_zeros(context, import, &window->zeros));
+    if (has(import, NIB_SCALES)) window->scales = import_scales(context, import);
+    if (import->global_scale)
+        nib_for_each(context, window->experts, sizeof(float), import_global_scale,
+                     &(struct global_job){import, context->tier});
+    window->codes = import_codes(context, import);
+    return NIB_OK;
+}
+
+static nib_range within(nib_range range, nib_range window) {
+    return (nib_range){range.begin - window.begin, range.end - window.begin};
+}
+
+nib_status nib_import(nib_context *context, const nib_stored *stored, const nib_part *part,
+                      void *memory, size_t memory_bytes, nib_quantized *quantized) {
+    REQUIRE_CONTEXT(context);
+    REQUIRE_POINTER(context, quantized);
+    struct import import;
+    size_t bytes = 0;
+    TRY(plan_import(context, stored, part, &import, &bytes));
+    TRY(nib_check_reachable(context, &import.scheme));
+    REQUIRE(context, memory || !bytes, "memory is NULL, but the part needs %zu bytes", bytes);
+    REQUIRE(context, memory_bytes >= bytes, "memory_bytes is %zu, but the part needs %zu",
+            memory_bytes, bytes);
+    TRY(nib_check_apart_from_tensors(context, &import.scheme,
+                                     array_region("memory", memory, (int64_t)bytes)));
+    if (bytes)
+        carve(&import,
+              &(struct arena){.memory = (uint8_t *)memory + -(uintptr_t)memory % CACHE_LINE});
+
+    nib_quantized window = {.format = stored->format};
+    TRY(import_window(context, &import, &window));
+    return nib_shard(context, &window, within(import.part.rows, import.window.rows),
+                     within(import.part.columns, import.window.columns), quantized);
+}

@@ -1,0 +1,38 @@
+// Argument checks that the checkpoint library shares.
+#ifndef NIB_CONVENTIONS_PART_H
+#define NIB_CONVENTIONS_PART_H
+
+#include "runtime/backend.h"
+#include "runtime/context.h"
+
+#include <nibblas/conventions.h>
+
+#include <inttypes.h>
+
+static inline nib_status nib_require_host(nib_context *context) {
+    if (context->backend->on_host) return NIB_OK;
+    return FAIL(context, NIB_UNSUPPORTED, "this call needs a CPU context, not a %s one",
+                context->backend->name);
+}
+
+static inline int64_t length_of(nib_range range) { return range.end - range.begin; }
+
+static inline nib_status resolve_range(nib_context *context, const char *name, int64_t length,
+                                       nib_range *range) {
+    if (!range->begin && !range->end) range->end = length;
+    REQUIRE(context, range->begin >= 0 && range->begin < range->end && range->end <= length,
+            "%s %" PRId64 " to %" PRId64 " are not a part of the layer's %" PRId64, name,
+            range->begin, range->end, length);
+    return NIB_OK;
+}
+
+// Fills in the ranges that mean a whole axis.
+static inline nib_status resolve_part(nib_context *context, const nib_part *given, int64_t experts,
+                                      int64_t rows, int64_t columns, nib_part *part) {
+    *part = given ? *given : (nib_part){0};
+    TRY(resolve_range(context, "experts", experts ? experts : 1, &part->experts));
+    TRY(resolve_range(context, "rows", rows, &part->rows));
+    return resolve_range(context, "columns", columns, &part->columns);
+}
+
+#endif
