@@ -3,6 +3,7 @@
 #include "layouts/permute.h"
 #include "runtime/parallel.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { LEAST_ELEMENTS = 32 << 10 }; // worth a thread
@@ -54,6 +55,7 @@ struct maxima {
     const nib_matrix *weights;
     int32_t *bands; // [expert][band][column], and after merging [expert][scale row][column]
     int64_t band_count, columns;
+    bool finite_only;
 };
 
 static void find_band_maxima(const struct sweep *sweep, int64_t expert, int64_t band,
@@ -70,7 +72,7 @@ static void find_band_maxima(const struct sweep *sweep, int64_t expert, int64_t 
             int32_t largest = sweep->tier->largest_magnitude(
                 matrix_at(maxima->weights, expert * arrays->rows + row, c * width),
                 maxima->weights->dtype, smaller(width, arrays->columns - c * width),
-                sweep->view->format.has_global_scale);
+                maxima->finite_only);
             found[c] = (int32_t)larger(found[c], largest);
         }
 }
@@ -99,6 +101,36 @@ static void merge_maxima(void *argument, int worker) {
         memcpy(&largest, merged - 1, sizeof largest);
         view->arrays.global_scale[expert] = sweep->tier->global_scale_for(largest);
     }
+}
+
+// The magnitude past which a format's floats would overflow, or infinity if no weight can pass it.
+static float reach_of(const struct view *view, nib_dtype source) {
+    const nib_format *format = &view->format;
+    if (format->element == NIB_ELEMENT_BF16 && source == NIB_F32) return nextafterf(0x1.FFp127f, 0);
+    if (source == NIB_F16) return INFINITY;
+    if (format->element == NIB_ELEMENT_F16) return nextafterf(65520, 0);
+    if (view->scale_type != SCALE_F16) return INFINITY;
+    if (format->zero == NIB_ZERO_OFFSET) return F16_LARGEST;
+    return F16_LARGEST * (float)(is_integer(format->element) ? (1 << (format->bits - 1)) - 1 : 448);
+}
+
+// Where it takes a pass, that has room for a maximum to each band at the start of the scratch.
+static nib_status check_reach(nib_context *context, const nib_matrix *weights,
+                              const struct view *view, const float *given) {
+    float reach = reach_of(view, weights->dtype), largest = 0;
+    if (isinf(reach)) return NIB_OK;
+    int64_t bands = divide_up(view->arrays.rows, context->tier->lanes), bits = 0;
+    struct maxima maxima = {weights, context->scratch, bands, 1, true};
+    run(context, &(struct sweep){find_band_maxima, context->tier, view, &maxima, bands, 0,
+                                 context->scratch});
+    for (int64_t i = 0; i < view->arrays.experts * bands; i++) bits = larger(bits, maxima.bands[i]);
+    memcpy(&largest, &(int32_t){(int32_t)bits}, sizeof largest);
+    for (int64_t i = 0; given && i < view->arrays.experts; i++) largest = fmaxf(largest, given[i]);
+    if (largest <= reach) return NIB_OK;
+    bool has_scales = view->format.scale != NIB_SCALE_NONE;
+    return FAIL(context, NIB_UNSUPPORTED, "the weights reach %g, but %s%s holds at most %g%s",
+                (double)largest, view->arrays.format, has_scales ? " with f16 scales" : "",
+                (double)reach, has_scales ? "; choose bf16 or f32 as the scale dtype" : "");
 }
 
 static void quantize_band(const struct sweep *sweep, int64_t expert, int64_t band, void *scratch) {
@@ -169,7 +201,8 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
     int64_t bands = divide_up(arrays->rows, tier->lanes);
     struct maxima maxima = {.weights = weights,
                             .band_count = bands,
-                            .columns = spans_rows ? target->sizes.scale_columns : 1};
+                            .columns = spans_rows ? target->sizes.scale_columns : 1,
+                            .finite_only = target->format.has_global_scale};
 
     struct quantize_job job = {weights, target, options->rounding, NULL};
     int64_t vectors =
@@ -182,6 +215,7 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
     struct permutation scales = arrangement->scales;
     int64_t maxima_bytes = round_up(arrays->experts * bands * maxima.columns * 4, CACHE_LINE);
     TRY(reserve(context, &sweep, maxima_bytes + scales.experts * scales.from.expert_bytes));
+    TRY(check_reach(context, weights, target, options->largest));
     if (scales.to.data)
         view.arrays.scales.data = scales.from.data = (uint8_t *)context->scratch + maxima_bytes;
 

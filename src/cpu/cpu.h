@@ -1,5 +1,5 @@
-// The CPU back end's operations. Their arguments have been checked, so only memory can run out,
-// and each takes all of its scratch before it writes anything.
+// The CPU back end's operations. Their arguments have been checked, so they fail only when memory
+// runs out or weights do not fit their format, and find that out before they write anything.
 #ifndef NIB_CPU_CPU_H
 #define NIB_CPU_CPU_H
 

@@ -26,6 +26,7 @@ INLINE vint as_int(vfloat value) { return same_bits<vint>(value); }
 INLINE vfloat splat(float value) { return value; }
 INLINE vint splat_int(int32_t value) { return value; }
 INLINE vint pick(vint condition, vint yes, vint no) { return condition ? yes : no; }
+INLINE unsigned lane_mask(vint condition) { return condition != 0; }
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
 INLINE vint min_int(vint a, vint b) { return a < b ? a : b; }
 INLINE vint max_int(vint a, vint b) { return a > b ? a : b; }

@@ -4,6 +4,8 @@
 
 #include "format/codecs.h"
 
+#include <float.h>
+
 // C++ includers define these as anything with a subscript. So the rules write each code once, in
 // order, and never read it back.
 #ifndef __cplusplus

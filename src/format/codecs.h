@@ -1,9 +1,10 @@
 // Element and scale encodings, lane by lane.
 //
 // This file and the scale rules use only C's operators and a few functions (as_float, as_int,
-// splat, splat_int, pick, fused, min_int, max_int, to_float) on `vfloat` and `vint`. The includer
-// defines those at any width, so that every back end makes its bytes from one source. A
-// comparison gives -1 in a vector and 1 in a scalar, so its result may only go to `&` and `pick`.
+// splat, splat_int, pick, lane_mask, fused, min_int, max_int, to_float) on `vfloat` and `vint`. The
+// includer defines those at any width, so that every back end makes its bytes from one source. A
+// comparison gives -1 in a vector and 1 in a scalar, so its result may only go to `&`, `pick` and
+// `lane_mask`.
 #ifndef NIB_FORMAT_CODECS_H
 #define NIB_FORMAT_CODECS_H
 

@@ -51,10 +51,20 @@ INLINE vint mx_scale_byte(struct minifloat type, nib_rounding rounding, vint lar
 
 INLINE vfloat e8m0_reciprocal(vint byte) { return decode_finite_e8m0(254 - byte); }
 
+// Where the largest magnitude would round up to 2^128, it is clipped instead.
+INLINE vint finite_mx_byte(struct minifloat type, vint largest, vint byte) {
+    int32_t half_step = 1 << (F32_MANTISSA_BITS - 1 - type.mantissa_bits);
+    return pick(largest < F32_INFINITY - half_step, byte,
+                mx_scale_byte(type, NIB_ROUNDING_FLOOR, splat_int(F32_INFINITY - 1)));
+}
+
 INLINE void quantize_mx(struct minifloat type, nib_rounding rounding, struct block *block) {
     bool search = rounding == NIB_ROUNDING_SEARCH;
+    bool is_named = rounding != NIB_ROUNDING_DEFAULT && !search;
     vint largest = largest_magnitude_bits(block), finite = largest < F32_INFINITY;
-    vint byte = mx_scale_byte(type, search ? NIB_ROUNDING_RCEIL : rounding, largest);
+    vint byte = mx_scale_byte(type, is_named ? rounding : NIB_ROUNDING_RCEIL, largest);
+    // To name a rule for MXFP4 is to ask for AITER's bytes.
+    if (type.bits != 4 || !is_named) byte = finite_mx_byte(type, largest, byte);
     if (search) { // a larger scale than one that does not clip only loses values
         vint half = max_int(byte - 1, splat_int(0));
         vfloat error = minifloat_error(type, block, e8m0_reciprocal(byte));
@@ -72,13 +82,20 @@ INLINE float nvfp4_global_scale(float largest) {
     return largest == 0 ? 1 : scale < LEAST_GLOBAL_SCALE ? LEAST_GLOBAL_SCALE : scale;
 }
 
+// The largest scale byte under which every element is finite.
+INLINE vint top_nvfp4_byte(float global) {
+    if (global < 0x1p116f) return splat_int(E4M3_NAN - 1);
+    vint byte = encode_minifloat(E4M3, splat(FLT_MAX / E2M1.largest / global));
+    return pick(is_finite(E2M1.largest * decode_minifloat(E4M3, byte) * global), byte, byte - 1);
+}
+
 // The scales worth trying map the largest magnitude to about 6, or to about 4.
-INLINE vint search_nvfp4(const struct block *block, vint usual, float global_reciprocal) {
+INLINE vint search_nvfp4(const struct block *block, vint usual, vint top, float global_reciprocal) {
     static const int STEPS[] = {0, -1, 1, 4, 5};
     struct search search = {0};
     vint best = usual;
     for (size_t i = 0; i < sizeof STEPS / sizeof *STEPS; i++) {
-        vint byte = min_int(usual + STEPS[i], splat_int(E4M3_NAN - 1));
+        vint byte = min_int(usual + STEPS[i], top);
         vfloat scale = decode_minifloat(E4M3, byte);
         vfloat error = minifloat_error(E2M1, block, global_reciprocal / scale);
         best = pick(improves(&search, i == 0, scale, error), byte, best);
@@ -90,12 +107,20 @@ INLINE void quantize_nvfp4(nib_rounding rounding, float global, struct block *bl
     vint largest = largest_magnitude_bits(block), finite = largest < F32_INFINITY;
     vfloat wanted = as_float(largest) / E2M1.largest / global;
     vint byte = encode_minifloat(E4M3, at_least(magnitude(wanted), splat(E4M3.least_normal)));
-    if (rounding == NIB_ROUNDING_SEARCH) byte = search_nvfp4(block, byte, 1 / global);
+    vint top = top_nvfp4_byte(global);
+    byte = min_int(byte, top);
+    if (rounding == NIB_ROUNDING_SEARCH) byte = search_nvfp4(block, byte, top, 1 / global);
     encode_scaled(E2M1, block, (1 / global) / decode_minifloat(E4M3, byte), finite);
     block->scale = pick(finite, byte, splat_int(E4M3_NAN));
 }
 
 // ---- FP8: a float scale ----------------------------------------------------------------------
+
+// Rounds a scale, and keeps 448 times it finite.
+INLINE vfloat fp8_scale(nib_dtype dtype, vfloat wanted) {
+    return round_to_dtype(
+        dtype, pick_float(is_finite(wanted), at_most(wanted, splat(0x1.22p119f)), wanted));
+}
 
 // Scales one binade apart are alike, so the candidates spread over that range.
 INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usual) {
@@ -103,7 +128,7 @@ INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usua
     struct search search = {0};
     vfloat best = usual;
     for (int i = 0; i < CANDIDATES; i++) {
-        vfloat scale = round_to_dtype(dtype, usual * (1 + (float)i / (float)CANDIDATES));
+        vfloat scale = fp8_scale(dtype, usual * (1 + (float)i / (float)CANDIDATES));
         vfloat error = minifloat_error(E4M3, block, 1 / scale);
         best = pick_float(improves(&search, i == 0, scale, error), scale, best);
     }
@@ -112,7 +137,7 @@ INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usua
 
 // `largest` may come from more rows than the block holds.
 INLINE void quantize_fp8(nib_dtype dtype, bool search, vint largest, struct block *block) {
-    vfloat scale = round_to_dtype(dtype, as_float(largest) / E4M3.largest);
+    vfloat scale = fp8_scale(dtype, as_float(largest) / E4M3.largest);
     if (search) scale = search_fp8(dtype, block, scale);
     vint usable = is_usable(scale);
     for (int64_t k = 0; k < block->count; k++)

@@ -17,6 +17,9 @@ enum {
 // Keeps the reciprocal of every NVFP4 block's whole scale finite.
 #define LEAST_GLOBAL_SCALE 0x1p-120f
 
+#define F16_LARGEST 65504.0f
+#define BF16_LARGEST 0x1.FEp127f
+
 // Returns NULL, or what is wrong with the name.
 const char *nib_format_parse(const char *name, nib_format *format);
 

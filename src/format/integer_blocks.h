@@ -64,7 +64,8 @@ INLINE struct grid plain_grid(const struct integer_rule *rule, struct span span)
     } else {
         vfloat step = step_across(rule, span, span.high - span.low);
         grid.scale = round_to_dtype(rule->scale_dtype, step);
-        grid.offset = round_to_dtype(rule->scale_dtype, span.low);
+        vfloat top = splat(rule->scale_dtype == NIB_BF16 ? BF16_LARGEST : FLT_MAX);
+        grid.offset = round_to_dtype(rule->scale_dtype, clamp(span.low, -top, top));
     }
     return grid;
 }
@@ -127,15 +128,30 @@ INLINE vfloat round_quotient(nib_dtype dtype, vfloat quotient) {
     return spread - (spread - quotient);
 }
 
-// A grid that cannot be used gives the code of zero.
-INLINE void encode_on_grid(const struct integer_rule *rule, nib_dtype arithmetic,
+// How many steps of the grid from `start` stay finite, up to `steps`.
+INLINE vfloat finite_steps(struct grid grid, vfloat start, vfloat steps) {
+    vfloat room = round_to_whole(at_most(FLT_MAX / grid.scale - start / grid.scale, steps));
+    room = pick_float(is_finite(fused(room, grid.scale, start)), room, room - 1);
+    return pick_float(is_finite(fused(steps, grid.scale, start)), steps, room);
+}
+
+// A grid that cannot be used gives the code of zero. Near the end of f32's range, which `is_vast`
+// allows for, differences are taken in halves, and codes that would be infinite are left out.
+INLINE void encode_on_grid(const struct integer_rule *rule, nib_dtype arithmetic, bool is_vast,
                            struct block *block, struct grid grid) {
     vint usable = is_usable(grid.scale) & is_finite(grid.offset);
     vint base = as_int(ROUNDER - grid.zero), zero = as_int(splat(ROUNDER));
-    vint lowest = pick(usable, base, zero);
-    vint highest = pick(usable, as_int(ROUNDER - grid.zero + rule->top), zero);
+    vfloat below = grid.zero, above = rule->top - grid.zero, part = splat(1);
+    if (is_vast) {
+        below = finite_steps(grid, splat(0), below);
+        above = finite_steps(grid, grid.offset, above);
+        part = pick_float(grid.scale > 0x1p100f, splat(0.5f), part);
+    }
+    vint lowest = pick(usable, as_int(ROUNDER - below), zero);
+    vint highest = pick(usable, as_int(ROUNDER + above), zero);
     for (int64_t k = 0; k < block->count; k++) {
-        vfloat steps = round_quotient(arithmetic, (block->values[k] - grid.offset) / grid.scale);
+        vfloat distance = block->values[k] * part - grid.offset * part;
+        vfloat steps = round_quotient(arithmetic, distance / (grid.scale * part));
         // Past the range of ROUNDER, the bits still order as the values do.
         block->codes[k] = min_int(max_int(as_int(steps + ROUNDER), lowest), highest) - base;
     }
@@ -145,12 +161,15 @@ INLINE void quantize_integers(const struct integer_rule *rule, struct block *blo
     struct span span = span_of(block, rule->zero == NIB_ZERO_POINT);
     struct grid grid = plain_grid(rule, span);
     if (rule->search) grid = search_grid(rule, block, span, grid);
-    if (rule->search || rule->arithmetic == NIB_F32)
-        encode_on_grid(rule, NIB_F32, block, grid);
-    else if (rule->arithmetic == NIB_F16)
-        encode_on_grid(rule, NIB_F16, block, grid);
+    nib_dtype arithmetic = rule->search ? NIB_F32 : rule->arithmetic;
+    if (lane_mask(at_least(span.high, -span.low) > 0x1p126f))
+        encode_on_grid(rule, arithmetic, true, block, grid);
+    else if (arithmetic == NIB_F32)
+        encode_on_grid(rule, NIB_F32, false, block, grid);
+    else if (arithmetic == NIB_F16)
+        encode_on_grid(rule, NIB_F16, false, block, grid);
     else
-        encode_on_grid(rule, NIB_BF16, block, grid);
+        encode_on_grid(rule, NIB_BF16, false, block, grid);
     block->scale = encode_scale(rule->scale_dtype, grid.scale);
     block->zero = rule->zero == NIB_ZERO_OFFSET ? encode_scale(rule->scale_dtype, grid.offset)
                                                 : round_to_int(grid.zero);

@@ -5,7 +5,6 @@
 #include <string.h>
 
 static const char *const ROUNDING_NAMES[] = {"default", "floor", "rceil", "even", "ceil", "search"};
-static const nib_rounding USUAL_MX_ROUNDING = NIB_ROUNDING_RCEIL;
 
 nib_status nib_rounding_from_name(nib_context *context, const char *name, nib_rounding *rounding) {
     REQUIRE_CONTEXT(context);
@@ -28,14 +27,13 @@ nib_status nib_rounding_from_aiter(nib_context *context, int mode, nib_rounding 
     return NIB_OK;
 }
 
-static nib_status resolve_rounding(nib_context *context, const struct view *view,
-                                   nib_rounding *rounding) {
-    REQUIRE(context, (unsigned)*rounding < COUNT(ROUNDING_NAMES), "unknown rounding %d",
-            (int)*rounding);
+static nib_status check_rounding(nib_context *context, const struct view *view,
+                                 nib_rounding rounding) {
+    REQUIRE(context, (unsigned)rounding < COUNT(ROUNDING_NAMES), "unknown rounding %d",
+            (int)rounding);
     bool mx = view->format.scale == NIB_SCALE_E8M0;
-    if (mx && *rounding == NIB_ROUNDING_DEFAULT) *rounding = USUAL_MX_ROUNDING;
-    REQUIRE(context, mx || *rounding == NIB_ROUNDING_DEFAULT || *rounding == NIB_ROUNDING_SEARCH,
-            "rounding \"%s\" is for mxfp4 and mxfp8, not %s", ROUNDING_NAMES[*rounding],
+    REQUIRE(context, mx || rounding == NIB_ROUNDING_DEFAULT || rounding == NIB_ROUNDING_SEARCH,
+            "rounding \"%s\" is for mxfp4 and mxfp8, not %s", ROUNDING_NAMES[rounding],
             view->arrays.format);
     return NIB_OK;
 }
@@ -112,7 +110,7 @@ nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights
                     "row_origin is %" PRId64 " and column_origin %" PRId64
                     ", but quantizing fills a whole weight",
                     quantized->row_origin, quantized->column_origin);
-    TRY(resolve_rounding(context, &view, &chosen.rounding));
+    TRY(check_rounding(context, &view, chosen.rounding));
     TRY(check_global_scale(context, &view, chosen.global_scale));
     TRY(check_largest(context, &view, &chosen));
     struct region planes[VIEW_REGIONS];

@@ -2,6 +2,7 @@
 #include "product.h"
 
 #include <math.h>
+#include <string.h>
 
 // Two blocks of 128 each way, with ragged ends.
 enum { EXPERTS = 2, TALL = 131, SHORT = 17, COLUMNS = 171 };
@@ -28,26 +29,41 @@ static void check_dequantizer(const struct layer *layer, const nib_quantized *de
            dtype_name(dtype));
 }
 
+// The last row, just short of bf16's largest value, where codes could overflow.
+static void add_vast_row(const nib_matrix *weights) {
+    for (int64_t k = 0; weights->dtype != NIB_F16 && k < weights->columns; k++) {
+        int64_t at = (weights->rows - 1) * weights->columns + k;
+        store_float(weights->data, weights->dtype, at,
+                    3.38e38 * tanh(2 * load_float(weights->data, weights->dtype, at)));
+    }
+}
+
 struct shape {
     int64_t experts, rows, columns;
 };
 
 static void check_quantizer(const char *format, struct shape shape, nib_dtype dtype,
                             nib_rounding rounding, bool is_extreme) {
-    static const float GIVEN_SCALES[EXPERTS] = {0.01f, 3e-4f};
+    static const float GIVEN_SCALES[EXPERTS] = {0.01f, 3e-4f}, GIVEN_LARGEST[EXPERTS] = {7, 300};
     begin_case("quantizing %" PRId64 " x %" PRId64 " x %" PRId64 " %s %s to %s, rounding %d",
                shape.experts, shape.rows, shape.columns, is_extreme ? "extreme" : "Gaussian",
                dtype_name(dtype), format, rounding);
     nib_matrix weights = gaussian(dtype, shape.experts * shape.rows, shape.columns, 1);
-    if (is_extreme) add_extremes(&weights);
+    if (is_extreme && format_named(format).element == NIB_ELEMENT_F16 && dtype != NIB_F16)
+        return; // the CPU refuses
+    if (is_extreme) add_extremes(&weights), add_vast_row(&weights);
     struct layer wanted = new_layer(cpu, format, &weights, shape.experts);
     struct layer got = new_layer(cpu, format, &weights, shape.experts);
     nib_quantize_options options = {sizeof options, rounding};
     if (wanted.format.has_global_scale && shape.experts == EXPERTS && choice(2, 2))
         options.global_scale = GIVEN_SCALES;
+    else if ((wanted.format.has_global_scale || strcmp(format, "fp8-tensor") == 0) &&
+             shape.experts == EXPERTS && choice(2, 5))
+        options.largest = GIVEN_LARGEST;
     must(cpu, nib_quantize(cpu, &weights, &wanted.quantized, &options));
 
     options.global_scale = to_device(options.global_scale, sizeof GIVEN_SCALES);
+    options.largest = to_device(options.largest, sizeof GIVEN_LARGEST);
     nib_matrix source = matrix_to_device(&weights, choice(LAYOUTS, 3));
     nib_quantized device = new_device_planes(&wanted, choice(LAYOUTS, 4));
     IN_GRAPH(nib_quantize(gpu, &source, &device, &options));
