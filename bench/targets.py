@@ -75,6 +75,7 @@ QUANTIZE_RATE  = 2e9                            # elements a second, on each thr
 QUANTIZE_MXFP4 = Goal(10, GGML)
 SEARCH         = Goal(1, GGML)                  # against its plain quantizer
 MOVE           = Goal(1 / 2, "memcpy")          # of the larger side
+FUSED_LAYOUT   = Goal(1 / 1.15, "plain")        # the same quantizer, with no layout
 VARIANT        = Goal(1 / 1.1, "plain")         # per weight
 SWEEP          = Goal(1 / 1.05, "more rows")    # 5% is left for noise
 C_SECONDS      = 2e-6                           # for a 64 x 64 product

@@ -60,7 +60,7 @@ def quantize(plan: Plan) -> Iterator[Result]:
             )
 
 
-def _beside_memcpy(
+def beside_memcpy(
     plan: Plan,
     case: dict[str, object],
     call: Call,
@@ -91,7 +91,7 @@ def pack(plan: Plan) -> Iterator[Result]:
             gaussian(1, LARGE[1]), ours.TOLERANCES["accurate"]
         )
         size = max(weight.nbytes, packed().nbytes)
-        yield _beside_memcpy(
+        yield beside_memcpy(
             plan, {"format": format, "work": "pack"}, packed, product.error, size, None
         )
 
@@ -99,7 +99,7 @@ def pack(plan: Plan) -> Iterator[Result]:
             out = weight.dequantize(out_dtype=dtype)
             error = _weight_error("nibblas", out[checked_outputs(len(out))], layer.floats)
             case: dict[str, object] = {"format": format, "work": f"dequantize to {dtype}"}
-            yield _beside_memcpy(
+            yield beside_memcpy(
                 plan, case, partial(weight.dequantize, out=out), error, out.nbytes, out
             )
 
@@ -115,4 +115,4 @@ def heads(plan: Plan) -> Iterator[Result]:
             call = partial(nibblas.repeat_heads, x, 32, order, out=out)
             error = checked_error("nibblas", call(), expected.astype(np.float64), tolerance=0)
             case: dict[str, object] = {"order": order, "tokens": tokens, "width": width}
-            yield _beside_memcpy(plan, case, call, error, out.nbytes, out)
+            yield beside_memcpy(plan, case, call, error, out.nbytes, out)

@@ -10,12 +10,12 @@ target_compile_options(gpu_support PUBLIC -Wno-missing-field-initializers)
 target_compile_options(gpu_support PRIVATE -O2 -fno-sanitize=all)
 
 add_executable(conformance
-  conformance/expert_options.c conformance/heads.c conformance/product.c conformance/products.c
-  conformance/quantizers.c conformance/refusals.c conformance/routing.c conformance/suite.c
-  conformance/weights.c)
+  conformance/expert_options.c conformance/heads.c conformance/layouts.c conformance/product.c
+  conformance/products.c conformance/quantizers.c conformance/refusals.c conformance/routing.c
+  conformance/suite.c conformance/weights.c)
 add_executable(gpu_measure ${PROJECT_SOURCE_DIR}/bench/gpu/measure.c)
 set(suites tiles matmul experts codes magnitudes pieces quantizers routing heads expert-options
-           refusals)
+           layouts refusals)
 
 if(NIBBLAS_EMULATOR)
   include(emulated.cmake)

@@ -68,3 +68,5 @@ else()
   message(WARNING "Without the CUDA toolkit and NIBBLAS_CUTLASS_INCLUDE, the emulator's layouts are "
                   "not checked against CuTe's")
 endif()
+
+include(python.cmake)

@@ -1,0 +1,7 @@
+foreach(name arrays layers)
+  add_executable(test_layout_${name} test_${name}.c)
+  target_include_directories(test_layout_${name} PRIVATE ../c)
+  target_link_libraries(test_layout_${name} PRIVATE test_support)
+  add_test(NAME layout_${name} COMMAND test_layout_${name})
+  set_tests_properties(layout_${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()

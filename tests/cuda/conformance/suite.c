@@ -16,6 +16,7 @@ static const struct suite {
     {"heads", check_heads},
     {"routing", check_routing},
     {"quantizers", check_quantizers},
+    {"layouts", check_layouts},
     {"tiles", check_tiles},
     {"matmul", check_matmul},
     {"codes", check_codes},

@@ -50,6 +50,7 @@ void check_pieces(void);
 void check_expert_options(void);
 void check_quantizers(void);
 void check_large_quantizers(void);
+void check_layouts(void);
 void check_routing(void);
 void check_heads(void);
 void check_refusals(void);
