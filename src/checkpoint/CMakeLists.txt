@@ -1,4 +1,10 @@
-add_library(nibblas_checkpoint_objects OBJECT json.c open.c safetensors.c source.c store.c)
+add_library(nibblas_checkpoint_objects OBJECT
+  files.c json.c open.c safetensors.c source.c store.c
+  config.c pattern.c rules.c values.c
+  methods/compressed_tensors.c methods/fp8.c methods/gptq.c methods/mlx.c methods/modelopt.c
+  methods/quark.c
+  axes.c gather.c identify.c layer.c stacks.c
+  expand.c pack.c quantizer.c read.c)
 target_include_directories(nibblas_checkpoint_objects PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(nibblas_checkpoint_objects PRIVATE json-c::json-c)
 

@@ -1,114 +1,51 @@
-// Finds the files of a checkpoint, from a folder or an index of shards.
-#include "checkpoint/json.h"
-#include "checkpoint/safetensors.h"
+// Opens a checkpoint: its files, then its configuration, then its layers.
+#include "checkpoint/files.h"
+#include "checkpoint/layer.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fnmatch.h>
-#include <limits.h>
 #include <string.h>
 
-// What a folder is opened by, in order of preference.
-static const char *const ENTRY_POINTS[] = {"model.safetensors.index.json", "model.safetensors",
-                                           "*.safetensors.index.json", "*.safetensors"};
-
-struct index {
-    nib_checkpoint *checkpoint;
-    size_t folder_length; // of the index's own path, up to and including its last slash
-};
-
-static nib_status join(nib_context *context, const char *folder, size_t folder_length,
-                       const char *name, char path[PATH_MAX]) {
-    const char *slash = folder_length && folder[folder_length - 1] != '/' ? "/" : "";
-    if (snprintf(path, PATH_MAX, "%.*s%s%s", (int)folder_length, folder, slash, name) < PATH_MAX)
-        return NIB_OK;
-    return FAIL_IN(context, folder, NIB_IO_ERROR, "the path to " QUOTED " is too long", name);
-}
-
-// Only the name is judged. Links are followed, since a Hugging Face cache is made of them.
-static bool stays_in_folder(const char *name) {
-    if (name[0] == '\0' || name[0] == '/') return false;
-    for (const char *part = name; *part; part += strspn(part, "/")) {
-        size_t length = strcspn(part, "/");
-        if (length == 2 && part[0] == '.' && part[1] == '.') return false;
-        part += length;
-    }
-    return true;
-}
-
-static nib_status read_placement(struct json_reader *reader, const char *name, void *state) {
-    const struct index *index = state;
-    const char *shard = NULL;
-    TRY(nib_json_string(reader, name, &shard));
-    if (!stays_in_folder(shard))
-        return MALFORMED(reader, "the shard " QUOTED " is not a file within the folder", shard);
-
-    char path[PATH_MAX];
-    TRY(join(reader->context, reader->source->path, index->folder_length, shard, path));
-    if (!nib_store_source(index->checkpoint, path))
-        TRY(nib_read_safetensors(reader->context, index->checkpoint, path));
-    const nib_tensor *tensor = nib_checkpoint_tensor(index->checkpoint, name);
-    if (tensor && strcmp(tensor->file, path) == 0) return NIB_OK;
-    return MALFORMED(reader, "tensor " QUOTED " is not in its shard " QUOTED, name, shard);
-}
-
-static nib_status read_index_member(struct json_reader *reader, const char *key, void *state) {
-    if (strcmp(key, "weight_map") == 0) return nib_json_object(reader, key, read_placement, state);
-    return nib_json_field(reader);
-}
-
-static nib_status read_index(nib_context *context, nib_checkpoint *checkpoint, const char *path) {
-    const char *slash = strrchr(path, '/');
-    struct index index = {checkpoint, slash ? (size_t)(slash - path) + 1 : 0};
-    const struct source *source = NULL;
-    TRY(nib_store_map(context, checkpoint, path, &source));
-    TRY(nib_json_document(context, source, 0, source->size, read_index_member, &index));
-    if (checkpoint->count) return NIB_OK;
-    return FAIL_IN(context, path, NIB_BAD_FILE, "the \"weight_map\" is missing or empty");
-}
-
-static nib_status find_entry_point(nib_context *context, DIR *listing, const char *folder,
-                                   char path[PATH_MAX]) {
-    for (size_t i = 0; i < sizeof ENTRY_POINTS / sizeof *ENTRY_POINTS; i++) {
-        size_t matches = 0;
-        rewinddir(listing);
-        for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
-            if (fnmatch(ENTRY_POINTS[i], entry->d_name, FNM_PERIOD) != 0) continue;
-            TRY(join(context, folder, strlen(folder), entry->d_name, path));
-            matches++;
-        }
-        if (matches == 1) return NIB_OK;
-        if (matches > 1)
-            return FAIL_IN(context, folder, NIB_BAD_FILE,
-                           "%zu files match %s, and there is no %s: name the one to open", matches,
-                           ENTRY_POINTS[i], ENTRY_POINTS[0]);
-    }
-    return FAIL_IN(context, folder, NIB_IO_ERROR, "the folder holds no safetensors file");
-}
-
-static nib_status read_file(nib_context *context, nib_checkpoint *checkpoint, const char *path) {
-    if (fnmatch("*.json", path, 0) == 0) return read_index(context, checkpoint, path);
-    return nib_read_safetensors(context, checkpoint, path);
-}
-
-static nib_status read_path(nib_context *context, nib_checkpoint *checkpoint, const char *path) {
-    DIR *listing = opendir(path);
-    if (!listing && errno == ENOTDIR) return read_file(context, checkpoint, path);
-    if (!listing) return FAIL_IN(context, path, NIB_IO_ERROR, "%s", strerror(errno));
-
-    char entry_point[PATH_MAX];
-    nib_status status = find_entry_point(context, listing, path, entry_point);
-    closedir(listing);
-    return status == NIB_OK ? read_file(context, checkpoint, entry_point) : status;
-}
-
 static int by_name(const void *left, const void *right) {
-    return strcmp((*(const nib_tensor *const *)left)->name,
-                  (*(const nib_tensor *const *)right)->name);
+    return strcmp(**(const char *const *const *)left, **(const char *const *const *)right);
 }
 
-nib_status nib_checkpoint_open(nib_context *context, const char *path,
-                               nib_checkpoint **checkpoint) {
+static nib_status configure(struct settings *settings, bool lenient) {
+    nib_status status = nib_read_settings(settings);
+    if (status == NIB_OK || status == NIB_OUT_OF_MEMORY || !lenient) return status;
+    nib_config *config = &settings->checkpoint->config;
+    config->fault =
+        nib_store_named(settings->context, settings->checkpoint, 0, settings->context->message);
+    return config->fault ? NIB_OK : NIB_OUT_OF_MEMORY;
+}
+
+static nib_status find_layers(struct settings *settings, bool lenient) {
+    struct list *layers = &settings->checkpoint->layers;
+    TRY(configure(settings, lenient));
+    TRY(nib_gather_layers(settings));
+    for (size_t i = 0; i < layers->count; i++) TRY(nib_identify_layer(settings, layers->items[i]));
+    TRY(nib_find_axes(settings));
+    TRY(nib_stack_experts(settings));
+    nib_store_sort(layers, 0, by_name);
+
+    for (size_t i = 0; !lenient && i < layers->count; i++) {
+        const struct layer *layer = layers->items[i];
+        if (layer->public.fault && !layer->may_be_faulty)
+            return FAIL(settings->context, layer->status, "%s", layer->public.fault);
+    }
+    return NIB_OK;
+}
+
+static nib_status fill(nib_context *context, nib_checkpoint *checkpoint, const char *path,
+                       bool lenient) {
+    TRY(nib_read_files(context, checkpoint, path));
+    nib_store_sort(&checkpoint->tensors, 0, by_name);
+    struct settings settings = {.context = context, .checkpoint = checkpoint};
+    nib_status status = find_layers(&settings, lenient);
+    nib_close_settings(&settings);
+    return status;
+}
+
+static nib_status open_checkpoint(nib_context *context, const char *path, bool lenient,
+                                  nib_checkpoint **checkpoint) {
     if (checkpoint) *checkpoint = NULL;
     if (!context) return NIB_INVALID_ARGUMENT;
     REQUIRE(context, checkpoint, "checkpoint is null");
@@ -116,12 +53,20 @@ nib_status nib_checkpoint_open(nib_context *context, const char *path,
 
     nib_checkpoint *opened = NULL;
     nib_status status = nib_store_create(context, &opened);
-    if (status == NIB_OK) status = read_path(context, opened, path);
-    if (status != NIB_OK) {
+    if (status == NIB_OK) status = fill(context, opened, path, lenient);
+    if (status == NIB_OK)
+        *checkpoint = opened;
+    else
         nib_checkpoint_close(opened);
-        return status;
-    }
-    nib_store_sort(opened, 0, by_name);
-    *checkpoint = opened;
-    return NIB_OK;
+    return status;
+}
+
+nib_status nib_checkpoint_open(nib_context *context, const char *path,
+                               nib_checkpoint **checkpoint) {
+    return open_checkpoint(context, path, false, checkpoint);
+}
+
+nib_status nib_checkpoint_survey(nib_context *context, const char *path,
+                                 nib_checkpoint **checkpoint) {
+    return open_checkpoint(context, path, true, checkpoint);
 }

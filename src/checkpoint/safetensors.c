@@ -161,10 +161,10 @@ static int by_position(const void *left, const void *right) {
 // The file's tensors, those from `first` on, must cover its data exactly once.
 static nib_status check_tiling(nib_context *context, const char *path, const struct file *file,
                                size_t first) {
-    nib_store_sort(file->checkpoint, first, by_position);
+    nib_store_sort(&file->checkpoint->tensors, first, by_position);
     int64_t covered = 0;
-    for (size_t i = first; i < file->checkpoint->count; i++) {
-        const nib_tensor *tensor = file->checkpoint->tensors[i];
+    for (size_t i = first; i < file->checkpoint->tensors.count; i++) {
+        const nib_tensor *tensor = file->checkpoint->tensors.items[i];
         int64_t begin = (const char *)tensor->data - file->data;
         if (begin != covered)
             return FAIL_IN(context, path, NIB_BAD_FILE,
@@ -207,7 +207,7 @@ nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint
     TRY(nib_store_map(context, checkpoint, path, &source));
     TRY(read_header_length(context, source, &header_bytes));
 
-    size_t first = checkpoint->count;
+    size_t first = checkpoint->tensors.count;
     struct file file = {
         .checkpoint = checkpoint,
         .data = source->bytes + LENGTH_BYTES + header_bytes,

@@ -35,6 +35,19 @@ void nib_source_unmap(const struct source *source) {
     if (source->bytes) munmap((void *)source->bytes, source->size);
 }
 
+nib_status nib_join(nib_context *context, const char *folder, size_t folder_length,
+                    const char *name, char path[PATH_MAX]) {
+    const char *slash = folder_length && folder[folder_length - 1] != '/' ? "/" : "";
+    if (snprintf(path, PATH_MAX, "%.*s%s%s", (int)folder_length, folder, slash, name) < PATH_MAX)
+        return NIB_OK;
+    return FAIL_IN(context, folder, NIB_IO_ERROR, "the path to " QUOTED " is too long", name);
+}
+
+void nib_release_pages(const void *data, size_t bytes) {
+    size_t lead = (uintptr_t)data % (uintptr_t)sysconf(_SC_PAGESIZE);
+    if (bytes) (void)madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
+}
+
 // Appends as much of `text` as fits in `room`, and returns the new length.
 static size_t append_escaped(char *message, size_t length, size_t room, const char *text) {
     for (; *text && length + sizeof "\\xff" <= room; text++) {

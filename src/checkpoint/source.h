@@ -4,6 +4,8 @@
 
 #include "runtime/context.h"
 
+#include <limits.h>
+
 struct source {
     const char *path;
     const char *bytes; // NULL for an empty file
@@ -13,6 +15,13 @@ struct source {
 // Maps `source->path`. Unmapping a source that failed to map does nothing.
 nib_status nib_source_map(nib_context *context, struct source *source);
 void nib_source_unmap(const struct source *source);
+
+// Joins the first `folder_length` bytes of `folder` and a name.
+nib_status nib_join(nib_context *context, const char *folder, size_t folder_length,
+                    const char *name, char path[PATH_MAX]);
+
+// Takes the pages that hold some bytes of a source out of resident memory. They stay readable.
+void nib_release_pages(const void *data, size_t bytes);
 
 // Leaves "path: message" in the context, with all but printable ASCII escaped.
 __attribute__((format(printf, 3, 4))) void nib_blame(nib_context *context, const char *path,

@@ -17,29 +17,41 @@ static nib_status out_of_memory(nib_context *context) {
 
 static void unmap_entry(struct lh_entry *entry) { nib_source_unmap(lh_entry_v(entry)); }
 
-static void *look_up(struct lh_table *table, const char *key) {
+void *nib_look_up(struct lh_table *table, const char *key) {
     void *value = NULL;
     lh_table_lookup_ex(table, key, &value);
     return value;
 }
 
+nib_status nib_store_table(nib_context *context, struct lh_table **table) {
+    *table = lh_kchar_table_new(FIRST_CAPACITY, NULL);
+    return *table ? NIB_OK : out_of_memory(context);
+}
+
+nib_status nib_store_index(nib_context *context, struct lh_table *table, const char *key,
+                           void *value) {
+    return lh_table_insert(table, key, value) == 0 ? NIB_OK : out_of_memory(context);
+}
+
 nib_status nib_store_create(nib_context *context, nib_checkpoint **checkpoint) {
-    nib_allocator allocator = context->allocator;
+    nib_allocator allocator = context->host_allocator;
     nib_checkpoint *made = allocator.allocate(allocator.state, sizeof *made, _Alignof(max_align_t));
     *checkpoint = made;
     if (!made) return out_of_memory(context);
     *made = (nib_checkpoint){
         .allocator = allocator,
         .sources = lh_kchar_table_new(FIRST_CAPACITY, unmap_entry),
-        .by_name = lh_kchar_table_new(FIRST_CAPACITY, NULL),
     };
-    return made->sources && made->by_name ? NIB_OK : out_of_memory(context);
+    TRY(nib_store_table(context, &made->tensors.by_name));
+    TRY(nib_store_table(context, &made->layers.by_name));
+    return made->sources ? NIB_OK : out_of_memory(context);
 }
 
 void nib_checkpoint_close(nib_checkpoint *checkpoint) {
     if (!checkpoint) return;
     if (checkpoint->sources) lh_table_free(checkpoint->sources);
-    if (checkpoint->by_name) lh_table_free(checkpoint->by_name);
+    if (checkpoint->tensors.by_name) lh_table_free(checkpoint->tensors.by_name);
+    if (checkpoint->layers.by_name) lh_table_free(checkpoint->layers.by_name);
     nib_allocator allocator = checkpoint->allocator;
     while (checkpoint->allocations) {
         struct allocation *last = checkpoint->allocations;
@@ -61,9 +73,8 @@ void *nib_store_allocate(nib_context *context, nib_checkpoint *checkpoint, size_
     return made->contents;
 }
 
-// Allocates `bytes` followed by a copy of `text`.
-static void *allocate_named(nib_context *context, nib_checkpoint *checkpoint, size_t bytes,
-                            const char *text) {
+void *nib_store_named(nib_context *context, nib_checkpoint *checkpoint, size_t bytes,
+                      const char *text) {
     size_t text_bytes = strlen(text) + 1;
     char *memory = nib_store_allocate(context, checkpoint, bytes + text_bytes);
     if (memory) memcpy(memory + bytes, text, text_bytes);
@@ -71,29 +82,31 @@ static void *allocate_named(nib_context *context, nib_checkpoint *checkpoint, si
 }
 
 const struct source *nib_store_source(const nib_checkpoint *checkpoint, const char *path) {
-    return look_up(checkpoint->sources, path);
+    return nib_look_up(checkpoint->sources, path);
 }
 
 nib_status nib_store_map(nib_context *context, nib_checkpoint *checkpoint, const char *path,
                          const struct source **source) {
-    struct source *made = allocate_named(context, checkpoint, sizeof *made, path);
+    struct source *made = nib_store_named(context, checkpoint, sizeof *made, path);
     if (!made) return NIB_OUT_OF_MEMORY;
     *made = (struct source){.path = (const char *)(made + 1)};
-    if (lh_table_insert(checkpoint->sources, made->path, made) != 0) return out_of_memory(context);
+    TRY(nib_store_index(context, checkpoint->sources, made->path, made));
     *source = made;
     return nib_source_map(context, made);
 }
 
-static nib_status make_room(nib_context *context, nib_checkpoint *checkpoint) {
-    if (checkpoint->count < checkpoint->capacity) return NIB_OK;
-    size_t capacity = checkpoint->capacity ? 2 * checkpoint->capacity : FIRST_CAPACITY;
-    nib_tensor **tensors =
-        (nib_tensor **)nib_store_allocate(context, checkpoint, capacity * sizeof(nib_tensor *));
-    if (!tensors) return NIB_OUT_OF_MEMORY;
-    for (size_t i = 0; i < checkpoint->count; i++) tensors[i] = checkpoint->tensors[i];
-    checkpoint->tensors = tensors;
-    checkpoint->capacity = capacity;
-    return NIB_OK;
+nib_status nib_store_append(nib_context *context, nib_checkpoint *checkpoint, struct list *list,
+                            const char *name, void *item) {
+    if (list->count == list->capacity) {
+        size_t capacity = list->capacity ? 2 * list->capacity : FIRST_CAPACITY;
+        void **items = (void **)nib_store_allocate(context, checkpoint, capacity * sizeof(void *));
+        if (!items) return NIB_OUT_OF_MEMORY;
+        for (size_t i = 0; i < list->count; i++) items[i] = list->items[i];
+        list->items = items;
+        list->capacity = capacity;
+    }
+    list->items[list->count++] = item;
+    return nib_store_index(context, list->by_name, name, item);
 }
 
 nib_status nib_store_add(nib_context *context, nib_checkpoint *checkpoint,
@@ -103,31 +116,31 @@ nib_status nib_store_add(nib_context *context, nib_checkpoint *checkpoint,
         return FAIL_IN(context, tensor->file, NIB_BAD_FILE, "tensor " QUOTED " is also in %s",
                        tensor->name, earlier->file);
 
-    TRY(make_room(context, checkpoint));
-    nib_tensor *copy = allocate_named(context, checkpoint, sizeof *copy, tensor->name);
+    nib_tensor *copy = nib_store_named(context, checkpoint, sizeof *copy, tensor->name);
     if (!copy) return NIB_OUT_OF_MEMORY;
     *copy = *tensor;
     copy->name = (const char *)(copy + 1);
-    if (lh_table_insert(checkpoint->by_name, copy->name, copy) != 0) return out_of_memory(context);
-    checkpoint->tensors[checkpoint->count++] = copy;
-    return NIB_OK;
+    return nib_store_append(context, checkpoint, &checkpoint->tensors, copy->name, copy);
 }
 
-void nib_store_sort(nib_checkpoint *checkpoint, size_t first,
-                    int (*compare)(const void *, const void *)) {
-    if (first == checkpoint->count) return;
-    qsort((void *)(checkpoint->tensors + first), checkpoint->count - first, sizeof(nib_tensor *),
-          compare);
+void nib_store_sort(struct list *list, size_t first, int (*compare)(const void *, const void *)) {
+    if (first < list->count)
+        qsort((void *)(list->items + first), list->count - first, sizeof(void *), compare);
+}
+
+const nib_config *nib_checkpoint_config(const nib_checkpoint *checkpoint) {
+    return checkpoint ? &checkpoint->config : NULL;
 }
 
 size_t nib_checkpoint_tensor_count(const nib_checkpoint *checkpoint) {
-    return checkpoint ? checkpoint->count : 0;
+    return checkpoint ? checkpoint->tensors.count : 0;
 }
 
 const nib_tensor *nib_checkpoint_tensor_at(const nib_checkpoint *checkpoint, size_t index) {
-    return checkpoint && index < checkpoint->count ? checkpoint->tensors[index] : NULL;
+    return index < nib_checkpoint_tensor_count(checkpoint) ? checkpoint->tensors.items[index]
+                                                           : NULL;
 }
 
 const nib_tensor *nib_checkpoint_tensor(const nib_checkpoint *checkpoint, const char *name) {
-    return checkpoint && name ? look_up(checkpoint->by_name, name) : NULL;
+    return checkpoint && name ? nib_look_up(checkpoint->tensors.by_name, name) : NULL;
 }

@@ -249,10 +249,6 @@ static nib_status import_window(nib_context *context, struct import *import,
     return NIB_OK;
 }
 
-static nib_range within(nib_range range, nib_range window) {
-    return (nib_range){range.begin - window.begin, range.end - window.begin};
-}
-
 nib_status nib_import(nib_context *context, const nib_stored *stored, const nib_part *part,
                       void *memory, size_t memory_bytes, nib_quantized *quantized) {
     REQUIRE_CONTEXT(context);

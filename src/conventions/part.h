@@ -17,6 +17,11 @@ static inline nib_status nib_require_host(nib_context *context) {
 
 static inline int64_t length_of(nib_range range) { return range.end - range.begin; }
 
+// The range as counted from the start of a window around it.
+static inline nib_range within(nib_range range, nib_range window) {
+    return (nib_range){range.begin - window.begin, range.end - window.begin};
+}
+
 static inline nib_status resolve_range(nib_context *context, const char *name, int64_t length,
                                        nib_range *range) {
     if (!range->begin && !range->end) range->end = length;

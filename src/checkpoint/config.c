@@ -1,0 +1,173 @@
+// Finds the quantization settings among a checkpoint's configuration files.
+#include "checkpoint/settings.h"
+
+#include <errno.h>
+#include <json_tokener.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { FIRST_STEPS = 20000000 };
+
+static const char BYTE_ORDER_MARK[] = "\xEF\xBB\xBF";
+
+static const char METHODS[] = "gptq, awq, compressed-tensors, modelopt, fp8, mxfp4, quark, mlx";
+enum method { GPTQ, AWQ, COMPRESSED_TENSORS, MODELOPT, FP8, GPT_OSS, QUARK, MLX, UNNAMED };
+static method_reader *const READERS[] = {
+    nib_read_gptq,     nib_read_awq, nib_read_compressed_tensors,
+    nib_read_modelopt, nib_read_fp8, nib_read_gpt_oss,
+    nib_read_quark,    nib_read_mlx};
+
+static nib_status keep_text(struct settings *settings, const struct source *source, char **text) {
+    if (source->size > NIB_MAX_CONFIG_BYTES)
+        return MISCONFIGURED(settings, NIB_UNSUPPORTED, "%zu bytes are past the limit of %d",
+                             source->size, NIB_MAX_CONFIG_BYTES);
+    if (!source->size) return MISCONFIGURED(settings, NIB_BAD_FILE, "the file is empty");
+    if (memchr(source->bytes, '\0', source->size))
+        return MISCONFIGURED(settings, NIB_BAD_FILE,
+                             "the file holds a NUL; if it is UTF-16, save it as UTF-8");
+    size_t mark = strlen(BYTE_ORDER_MARK);
+    size_t skipped =
+        source->size >= mark && memcmp(source->bytes, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
+    *text = nib_store_allocate(settings->context, settings->checkpoint, source->size - skipped + 1);
+    if (!*text) return NIB_OUT_OF_MEMORY;
+    memcpy(*text, source->bytes + skipped, source->size - skipped);
+    (*text)[source->size - skipped] = '\0';
+    return NIB_OK;
+}
+
+// As Python does, json-c takes Infinity and NaN, and the last of two equal keys.
+static nib_status parse(struct settings *settings, const char *text, json_object **object) {
+    json_tokener *tokener = json_tokener_new_ex(NIB_MAX_CONFIG_DEPTH + 1);
+    if (!tokener) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    *object = json_tokener_parse_ex(tokener, text, (int)strlen(text) + 1);
+    enum json_tokener_error error = json_tokener_get_error(tokener);
+    size_t end = json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (error == json_tokener_error_depth)
+        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
+                             "it is past the limit of %d levels of nesting", NIB_MAX_CONFIG_DEPTH);
+    if (error != json_tokener_success || end < strlen(text))
+        return MISCONFIGURED(settings, NIB_BAD_FILE, "invalid JSON at byte %zu: %s", end,
+                             error ? json_tokener_error_desc(error) : "text follows the object");
+    if (json_object_is_type(*object, json_type_object)) return NIB_OK;
+    return MISCONFIGURED(settings, NIB_BAD_FILE, "the file must hold a JSON object");
+}
+
+// Leaves `object` NULL if there is no such file. Put it whatever the result.
+static nib_status read_file(struct settings *settings, const char *name, json_object **object,
+                            const char **text) {
+    char path[PATH_MAX], *kept = NULL;
+    const char *folder = settings->checkpoint->config.folder;
+    TRY(nib_join(settings->context, folder, strlen(folder), name, path));
+    struct stat entry; // a link to nothing is an error, since a download may have been cut short
+    if (lstat(path, &entry) != 0 && errno == ENOENT) return NIB_OK;
+
+    const struct source *source = NULL;
+    TRY(nib_store_map(settings->context, settings->checkpoint, path, &source));
+    settings->path = source->path;
+    TRY(keep_text(settings, source, &kept));
+    TRY(parse(settings, kept, object));
+    if (text) *text = kept;
+    return NIB_OK;
+}
+
+// Adds the members that `object` lacks. Those that decide how bytes are read must agree.
+static nib_status merge(struct settings *settings, json_object *object, json_object *more) {
+    if (!json_object_is_type(more, json_type_object)) return NIB_OK;
+    json_object_object_foreach(more, key, value) {
+        json_object *known = nib_member(object, key);
+        if (!known && json_object_object_add(object, key, json_object_get(value)) != 0)
+            return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+        if (known && value && nib_find_choice("bits, group_size, checkpoint_format", key) >= 0 &&
+            !json_object_equal(known, value))
+            return MISCONFIGURED(
+                settings, NIB_BAD_FILE, "\"%s\" is %.40s, but %.40s in config.json", key,
+                json_object_to_json_string(value), json_object_to_json_string(known));
+    }
+    return NIB_OK;
+}
+
+// `within` names the member that holds the settings, if the file has it.
+static nib_status merge_file(struct settings *settings, json_object *object, const char *name,
+                             const char *within) {
+    json_object *file = NULL;
+    const char *path = settings->path;
+    bool had_settings = !nib_is_blank(object);
+    nib_status status = read_file(settings, name, &file, NULL);
+    json_object *inner = within ? nib_member(file, within) : NULL;
+    if (status == NIB_OK) status = merge(settings, object, inner ? inner : file);
+    json_object_put(file);
+    if (had_settings) settings->path = path;
+    return status;
+}
+
+static nib_status find_in_model(struct settings *settings, json_object **found) {
+    json_object *model = settings->model;
+    TRY(nib_read_object(settings, model, "compression_config", found));
+    TRY(nib_read_object(settings, nib_member(model, "text_config"), "quantization_config", found));
+    return nib_read_object(settings, model, "quantization_config", found);
+}
+
+// Gathers the settings in `object`. Older files name no method, but their keys tell it.
+static nib_status gather(struct settings *settings, json_object *object, int *method) {
+    json_object *found = NULL, *mlx = nib_member(settings->model, "quantization");
+    TRY(find_in_model(settings, &found));
+    if (nib_member(mlx, "bits")) {
+        *method = MLX;
+        return merge(settings, object, mlx);
+    }
+    TRY(merge(settings, object, found));
+    TRY(nib_read_choice(settings, object, "quant_method", METHODS, method));
+    if (*method == MODELOPT || *method == UNNAMED)
+        TRY(merge_file(settings, object, "hf_quant_config.json", "quantization"));
+    if (*method == UNNAMED && json_object_object_get_ex(object, "quant_algo", NULL))
+        *method = MODELOPT;
+    if (*method != GPTQ && *method != AWQ && *method != UNNAMED) return NIB_OK;
+
+    bool unnamed_in_model = *method == UNNAMED && !nib_is_blank(object);
+    TRY(merge_file(settings, object, "quantize_config.json", NULL));
+    TRY(merge_file(settings, object, "quant_config.json", NULL));
+    TRY(nib_read_choice(settings, object, "quant_method", METHODS, method));
+    if (*method != UNNAMED || nib_is_blank(object)) return NIB_OK;
+    if (unnamed_in_model) return nib_require_member(settings, object, "quant_method");
+    *method = nib_member(object, "w_bit") || nib_member(object, "zero_point") ? AWQ : GPTQ;
+    return NIB_OK;
+}
+
+static nib_status keep_string(struct settings *settings, const char *text, const char **kept) {
+    *kept = text ? nib_store_named(settings->context, settings->checkpoint, 0, text) : NULL;
+    return *kept || !text ? NIB_OK : NIB_OUT_OF_MEMORY;
+}
+
+static nib_status follow(struct settings *settings, json_object *object) {
+    int method = UNNAMED;
+    TRY(gather(settings, object, &method));
+    if (method == UNNAMED) return NIB_OK;
+    TRY(keep_string(settings,
+                    json_object_to_json_string_ext(object, JSON_C_TO_STRING_PLAIN |
+                                                               JSON_C_TO_STRING_NOSLASHESCAPE),
+                    &settings->checkpoint->config.quantization));
+    return READERS[method](settings, object);
+}
+
+nib_status nib_read_settings(struct settings *settings) {
+    nib_config *config = &settings->checkpoint->config;
+    config->convention = "float";
+    settings->path = config->folder;
+    settings->budget = FIRST_STEPS;
+    TRY(nib_store_table(settings->context, &settings->exact_rules));
+    TRY(read_file(settings, "config.json", &settings->model, &config->text));
+    TRY(keep_string(settings, json_object_get_string(nib_member(settings->model, "model_type")),
+                    &config->model_type));
+
+    json_object *object = json_object_new_object();
+    if (!object) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    nib_status status = follow(settings, object);
+    json_object_put(object);
+    return status;
+}
+
+void nib_close_settings(struct settings *settings) {
+    json_object_put(settings->model);
+    if (settings->exact_rules) lh_table_free(settings->exact_rules);
+}

@@ -1,0 +1,40 @@
+// The layer table: how tensors are gathered into layers, and what each layer turns out to be.
+#ifndef NIB_CHECKPOINT_LAYER_H
+#define NIB_CHECKPOINT_LAYER_H
+
+#include "checkpoint/settings.h"
+
+// A tensor with a longer name belongs to no layer.
+enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
+
+struct layer {
+    nib_layer public;
+    nib_status status; // of its fault
+    bool quantized, unpacked, zeros_borrow;
+    bool may_be_faulty; // a stack whose experts are sound, but unlike each other
+    char format[FORMAT_BYTES];
+};
+
+static inline struct layer *layer_of(const nib_layer *layer) { return (struct layer *)layer; }
+
+// Adds a layer that has only a name, which must be new.
+nib_status nib_add_layer(nib_context *context, nib_checkpoint *checkpoint, const char *name,
+                         struct layer **layer);
+
+// Keeps the layer's first fault. It fails only when memory runs out.
+__attribute__((format(printf, 4, 5))) nib_status nib_fault(const struct settings *settings,
+                                                           struct layer *layer, nib_status status,
+                                                           const char *format, ...);
+
+// The steps of building the table, in order.
+nib_status nib_gather_layers(const struct settings *settings);
+nib_status nib_identify_layer(struct settings *settings, struct layer *layer);
+nib_status nib_find_axes(const struct settings *settings);
+nib_status nib_stack_experts(const struct settings *settings);
+
+// The layer's tensors, for nib_import.
+nib_stored nib_stored_of(const struct layer *layer);
+
+bool nib_ends_with(const char *text, const char *ending);
+
+#endif

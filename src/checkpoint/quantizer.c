@@ -1,0 +1,94 @@
+#include "checkpoint/quantizer.h"
+
+#include "cpu/tier.h"
+#include "runtime/arena.h"
+
+#include <string.h>
+
+nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer) {
+    if (!is_integer(quantizer->format.element)) return NIB_F32;
+    return (nib_dtype)nib_find_choice("f32, f16, bf16", layer->format);
+}
+
+static bool is_scaled_whole(const nib_format *format) {
+    return format->has_global_scale || (format->scale == NIB_SCALE_FLOAT && !format->block_rows);
+}
+
+// N and K of the whole layer, with its axes as the piece takes them.
+static int64_t axis_length(const struct selection *piece, bool inputs) {
+    const nib_tensor *tensor = piece->layer->tensors[NIB_CODES];
+    return tensor->shape[tensor->rank - (inputs != piece->transposed ? 1 : 2)];
+}
+
+nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection *piece) {
+    nib_context *context = quantizer->context;
+    bool global = quantizer->format.has_global_scale;
+    if (!is_scaled_whole(&quantizer->format)) return NIB_OK;
+    nib_matrix all;
+    TRY(nib_tensor_matrix(context, piece->layer->tensors[NIB_CODES], &all));
+    all.stride = piece->layer->rows * piece->layer->columns;
+    int32_t bits = context->tier->largest_magnitude(matrix_at(&all, piece->part.experts.begin, 0),
+                                                    all.dtype, all.stride, global);
+    memcpy(&quantizer->largest, &bits, sizeof bits);
+    return NIB_OK;
+}
+
+static void carve(struct arena *arena, const nib_plane_sizes *sizes, nib_quantized *quantized) {
+    int64_t blocks = sizes->scale_rows * sizes->scale_columns;
+    quantized->codes.data = take(arena, quantized->rows, (size_t)sizes->code_row_bytes);
+    if (sizes->scale_bytes)
+        quantized->scales.data = take(arena, blocks, (size_t)sizes->scale_bytes);
+    if (sizes->zero_bytes) quantized->zeros.data = take(arena, blocks, (size_t)sizes->zero_bytes);
+}
+
+static nib_status make_planes(struct quantizer *quantizer, nib_quantized *quantized) {
+    nib_plane_sizes sizes;
+    struct arena measured = {0};
+    TRY(nib_quantized_sizes(quantizer->context, quantized, &sizes));
+    carve(&measured, &sizes, quantized);
+    TRY(nib_grow(quantizer->context, &quantizer->planes, measured.used));
+    carve(&(struct arena){.memory = quantizer->planes.memory}, &sizes, quantized);
+    return NIB_OK;
+}
+
+// The whole blocks that a range touches. A block of 0 is the whole axis.
+static nib_range whole_blocks(nib_range range, int64_t block, int64_t length) {
+    if (!block) return (nib_range){0, length};
+    return (nib_range){range.begin - range.begin % block,
+                       smaller(round_up(range.end, block), length)};
+}
+
+nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selection *piece,
+                              nib_quantized *quantized) {
+    nib_context *context = quantizer->context;
+    const nib_format *format = &quantizer->format;
+    struct selection window = *piece;
+    window.part.rows =
+        whole_blocks(piece->part.rows, larger(format->block_rows, 1), axis_length(piece, false));
+    window.part.columns =
+        whole_blocks(piece->part.columns, format->block_columns, axis_length(piece, true));
+    nib_matrix floats;
+    TRY(nib_read_floats(context, &window, &quantizer->floats, &floats));
+
+    nib_quantized whole = {.format = quantizer->name,
+                           .rows = floats.rows,
+                           .columns = floats.columns,
+                           .scale_dtype = nib_quantizer_scale_dtype(quantizer, piece->layer),
+                           .global_scale =
+                               format->has_global_scale ? &quantizer->global_scale : NULL};
+    nib_quantize_options options = {.size = sizeof options,
+                                    .rounding = quantizer->rounding,
+                                    .largest =
+                                        is_scaled_whole(format) ? &quantizer->largest : NULL};
+    TRY(make_planes(quantizer, &whole));
+    TRY(nib_blame_layer(context, piece->layer, nib_quantize(context, &floats, &whole, &options)));
+    whole.row_origin = window.part.rows.begin;
+    whole.column_origin = window.part.columns.begin;
+    return nib_shard(context, &whole, within(piece->part.rows, window.part.rows),
+                     within(piece->part.columns, window.part.columns), quantized);
+}
+
+void nib_close_quantizer(struct quantizer *quantizer) {
+    nib_drop(quantizer->context, &quantizer->floats);
+    nib_drop(quantizer->context, &quantizer->planes);
+}

@@ -1,0 +1,28 @@
+// Quantizes a float layer a piece at a time, to the values that it would get all at once.
+#ifndef NIB_CHECKPOINT_QUANTIZER_H
+#define NIB_CHECKPOINT_QUANTIZER_H
+
+#include "checkpoint/read.h"
+
+struct quantizer {
+    nib_context *context;
+    const char *name;
+    nib_format format;
+    nib_rounding rounding;
+    float largest, global_scale; // of the expert, for the formats that scale it as a whole
+    struct buffer floats, planes;
+};
+
+// The dtype of the scales that a layer gets.
+nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer);
+
+// Comes before each expert's pieces.
+nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection *piece);
+
+// The result lasts until the next call.
+nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selection *piece,
+                              nib_quantized *quantized);
+
+void nib_close_quantizer(struct quantizer *quantizer);
+
+#endif

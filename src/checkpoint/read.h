@@ -1,0 +1,45 @@
+// What reading, expanding and packing layers share.
+#ifndef NIB_CHECKPOINT_READ_H
+#define NIB_CHECKPOINT_READ_H
+
+#include "checkpoint/layer.h"
+#include "conventions/part.h"
+
+// A checked part of a sound layer.
+struct selection {
+    const nib_layer *layer;
+    nib_part part;
+    bool transposed;
+    bool act_order; // give each expert its g_idx, even if that one reorders nothing
+};
+
+// `axes` may be NIB_AXES_UNKNOWN, for the layer's own.
+nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_part *part,
+                      nib_axes axes, struct selection *selection);
+
+// Some rows of one expert, in the layer that holds its tensors.
+struct selection nib_narrow(const struct selection *selection, int64_t expert, nib_range rows);
+
+// Puts the layer's name before the message of a call that failed.
+nib_status nib_blame_layer(nib_context *context, const nib_layer *layer, nib_status status);
+
+// Memory from the context's allocator, which grows on demand.
+struct buffer {
+    void *memory;
+    size_t bytes;
+};
+
+nib_status nib_grow(nib_context *context, struct buffer *buffer, size_t bytes);
+void nib_drop(nib_context *context, struct buffer *buffer);
+
+nib_status nib_read_selection(nib_context *context, const struct selection *selection,
+                              struct buffer *buffer, nib_quantized *quantized);
+
+// Views one expert of a float layer, by way of the buffer if it is stored transposed.
+nib_status nib_read_floats(nib_context *context, const struct selection *piece,
+                           struct buffer *buffer, nib_matrix *floats);
+
+// The next rows of the selection to work on, from `begin`. They end on a whole block.
+nib_range nib_next_band(const struct selection *selection, int64_t begin);
+
+#endif
