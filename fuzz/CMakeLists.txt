@@ -1,0 +1,22 @@
+add_library(fuzz_support STATIC folder.c support.c)
+target_link_libraries(fuzz_support PUBLIC nibblas_checkpoint m)
+target_compile_definitions(fuzz_support PUBLIC _GNU_SOURCE)
+if(NIBBLAS_FUZZ)
+  # Tracing the loops over every value would take most of the time, and teach the fuzzer nothing.
+  file(GLOB tiers ${PROJECT_SOURCE_DIR}/src/cpu/tiers/*.c)
+  set_property(SOURCE ${tiers} TARGET_DIRECTORY nibblas_objects
+               APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+  target_compile_options(fuzz_support PRIVATE -O2 -fno-sanitize=fuzzer-no-link)
+endif()
+
+foreach(target header index layers conventions layouts)
+  if(NIBBLAS_FUZZ)
+    add_executable(fuzz_${target} ${target}.c)
+    target_link_libraries(fuzz_${target} PRIVATE fuzz_support -fsanitize=fuzzer)
+  else()
+    add_executable(replay_${target} ${target}.c replay.c)
+    target_link_libraries(replay_${target} PRIVATE fuzz_support)
+    file(GLOB inputs CONFIGURE_DEPENDS seeds/${target}/* findings/${target}/*)
+    add_test(NAME replay_${target} COMMAND replay_${target} ${inputs})
+  endif()
+endforeach()
