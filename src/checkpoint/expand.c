@@ -28,7 +28,7 @@ static nib_status expand_piece(nib_context *context, const struct selection *pie
         return nib_dequantize(context, &quantized, weights);
     }
     nib_matrix floats;
-    TRY(nib_read_floats(context, piece, buffer, &floats));
+    TRY(nib_view_floats(context, piece, buffer, &floats));
     return convert(context, &floats, weights);
 }
 

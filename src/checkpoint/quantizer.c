@@ -68,7 +68,7 @@ nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selectio
     window.part.columns =
         whole_blocks(piece->part.columns, format->block_columns, axis_length(piece, true));
     nib_matrix floats;
-    TRY(nib_read_floats(context, &window, &quantizer->floats, &floats));
+    TRY(nib_view_floats(context, &window, &quantizer->floats, &floats));
 
     nib_quantized whole = {.format = quantizer->name,
                            .rows = floats.rows,

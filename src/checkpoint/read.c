@@ -92,7 +92,7 @@ static nib_status transpose_into(nib_context *context, const struct selection *p
     return nib_transpose_matrix(context, &stored, floats);
 }
 
-nib_status nib_read_floats(nib_context *context, const struct selection *piece,
+nib_status nib_view_floats(nib_context *context, const struct selection *piece,
                            struct buffer *buffer, nib_matrix *floats) {
     if (!piece->transposed) return stored_floats(context, piece, floats);
     TRY(nib_grow(context, buffer, transposed_bytes(piece)));

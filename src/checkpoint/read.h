@@ -36,7 +36,7 @@ nib_status nib_read_selection(nib_context *context, const struct selection *sele
                               struct buffer *buffer, nib_quantized *quantized);
 
 // Views one expert of a float layer, by way of the buffer if it is stored transposed.
-nib_status nib_read_floats(nib_context *context, const struct selection *piece,
+nib_status nib_view_floats(nib_context *context, const struct selection *piece,
                            struct buffer *buffer, nib_matrix *floats);
 
 // The next rows of the selection to work on, from `begin`. They end on a whole block.

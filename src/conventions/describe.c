@@ -4,7 +4,7 @@
 static const char *const FLOAT_NAMES[] = {
     [NIB_F32] = "F32", [NIB_F16] = "F16", [NIB_BF16] = "BF16"};
 
-int nib_float_dtype(const char *name) {
+int nib_dtype_named(const char *name) {
     for (size_t i = 0; name && i < COUNT(FLOAT_NAMES); i++)
         if (strcmp(name, FLOAT_NAMES[i]) == 0) return (int)i;
     return -1;

@@ -21,7 +21,7 @@ static bool has(const struct import *import, nib_role role) {
 
 static bool has_e8m0_for_floats(const struct scheme *scheme) {
     return scheme->whole.format.scale == NIB_SCALE_FLOAT &&
-           nib_float_dtype(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
+           nib_dtype_named(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
 }
 
 static nib_range groups_of(const struct import *import, bool reordered) {
@@ -217,7 +217,7 @@ static bool import_global_scale(const void *argument, int64_t expert) {
     nib_plane stored = stored_plane(job->import, NIB_GLOBAL_SCALE, 0, 0);
     float *scale = &job->import->global_scale[expert];
     job->tier->convert(scale, NIB_F32, plane_row(&stored, expert, 0),
-                       (nib_dtype)nib_float_dtype(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype),
+                       (nib_dtype)nib_dtype_named(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype),
                        1);
     if (scheme->divides) *scale = 1 / *scale;
     return true;
