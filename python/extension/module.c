@@ -269,10 +269,12 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(F32),          CONSTANT(F16),          CONSTANT(BF16),        CONSTANT(ELEMENT_INT8),
-    CONSTANT(ELEMENT_E4M3), CONSTANT(ELEMENT_BF16), CONSTANT(ELEMENT_F16), CONSTANT(SCALE_NONE),
-    CONSTANT(SCALE_E8M0),   CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT), CONSTANT(ZERO_POINT),
-    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1), CONSTANT(BIAS),
+    CONSTANT(F32),          CONSTANT(F16),          CONSTANT(BF16),         CONSTANT(ELEMENT_INT8),
+    CONSTANT(ELEMENT_E4M3), CONSTANT(ELEMENT_BF16), CONSTANT(ELEMENT_F16),  CONSTANT(SCALE_NONE),
+    CONSTANT(SCALE_E8M0),   CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT),  CONSTANT(ZERO_POINT),
+    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1), CONSTANT(BIAS),         CONSTANT(CODES),
+    CONSTANT(SCALES),       CONSTANT(ZEROS),        CONSTANT(GLOBAL_SCALE), CONSTANT(G_IDX),
+    CONSTANT(SHAPE),        CONSTANT(ROLES),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {
@@ -282,7 +284,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     bool ok = module && PyModule_AddStringConstant(module, "VERSION", nib_version()) == 0;
     for (size_t i = 0; ok && i < sizeof constants / sizeof *constants; i++)
         ok = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
-    PyMethodDef *others[] = {layout_methods};
+    PyMethodDef *others[] = {convention_methods, checkpoint_methods, layout_methods};
     for (size_t i = 0; ok && i < sizeof others / sizeof *others; i++)
         ok = PyModule_AddFunctions(module, others[i]) == 0;
     if (!ok) Py_CLEAR(module);

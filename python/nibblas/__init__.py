@@ -11,6 +11,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _core
+from ._catalog import Layer
+from ._checkpoint import Checkpoint, open_checkpoint
+from ._conventions import Stored, conventions, export_layer, import_layer
 from ._formats import formats
 from ._heads import repeat_heads
 from ._matmul import matmul, matmul_scratch_size
@@ -32,10 +35,16 @@ _SUBMODULES = ("distributed", "hf", "layouts", "nn", "ops")
 __version__ = _core.VERSION
 
 __all__ = [
+    "Checkpoint",
+    "Layer",
     "Quantized",
+    "Stored",
     "Weight",
     "available_isas",
+    "conventions",
+    "export_layer",
     "formats",
+    "import_layer",
     "isa",
     "matmul",
     "matmul_experts",
@@ -43,6 +52,7 @@ __all__ = [
     "matmul_scratch_size",
     "moe",
     "moe_scratch_size",
+    "open_checkpoint",
     "pack",
     "quantize",
     "repeat_heads",

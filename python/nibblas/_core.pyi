@@ -3,14 +3,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ._arrays import Array, Matrix, Shape
+from ._conventions import Description
 from ._devices import Arguments, Result
 from ._planes import View
+from ._stored import Borrowed, Part
 
 _Handle: TypeAlias = object
 _Routing: TypeAlias = tuple[Array, Array | None]
 
 VERSION: str
-BIAS: int
 F32: int
 F16: int
 BF16: int
@@ -25,6 +26,14 @@ SCALE_E4M3: int
 SCALE_FLOAT: int
 ZERO_POINT: int
 ZERO_OFFSET: int
+BIAS: int
+CODES: int
+SCALES: int
+ZEROS: int
+GLOBAL_SCALE: int
+G_IDX: int
+SHAPE: int
+ROLES: int
 
 def set_threads(threads: int, /) -> None: ...
 def threads() -> int: ...
@@ -122,3 +131,40 @@ def marlin_supports_moe(
 ) -> bool: ...
 def marlin_fp8_scales(back: bool, scales: Array, dtype: int, /) -> None: ...
 def marlin_nvfp4_scales(back: bool, scales: Array, global_scale: Array, dtype: int, /) -> None: ...
+
+# checkpoint.h
+
+_Entry: TypeAlias = tuple[_Handle, str]
+_Names: TypeAlias = list[str | None]
+
+def checkpoint_open(path: bytes, /) -> _Handle: ...
+def checkpoint_describe(
+    checkpoint: _Handle, /
+) -> tuple[bytes, str, bytes | None, bytes | None, int, int]: ...
+def tensor_name_at(checkpoint: _Handle, index: int, /) -> str: ...
+def tensor_describe(tensor: _Entry, /) -> tuple[str, int, list[int], Any] | None: ...
+def release(entry: _Entry, /) -> bool: ...
+def layer_name_at(checkpoint: _Handle, index: int, /) -> str: ...
+def layer_describe(
+    layer: _Entry, /
+) -> (
+    tuple[str, str, tuple[int, int, int], int, int, _Names, _Names, list[str], str | None] | None
+): ...
+def layer_read(layer: _Entry, part: Part, /) -> Borrowed: ...
+def layer_expand(layer: _Entry, part: Part, weights: Matrix, /) -> None: ...
+def layers_pack(
+    layers: tuple[tuple[_Entry, Part], ...],
+    format: str | None,
+    rounding: str | int | None,
+    axes: int,
+    /,
+) -> _Handle: ...
+
+# conventions.h
+
+def convention_at(index: int, /) -> str | None: ...
+def stored_plan(
+    layer: Description, /
+) -> tuple[str, int, list[tuple[str, str, list[int]] | None]]: ...
+def import_part(layer: Description, part: Part, /) -> Borrowed: ...
+def export_whole(view: View, layer: Description, /) -> None: ...

@@ -19,6 +19,8 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 NUMPY_DTYPES = {d: _numpy_dtype(d) for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
+_NOWHERE = 256  # an empty tensor's address; C would take torch's null for "not given"
+_FX_TRACING = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -95,7 +97,12 @@ class TensorArray:
     def layout(self) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...]]:
         """For the extension. It is asked at each call, since a tensor's storage can move."""
         tensor = self.tensor
-        return tensor.data_ptr(), tensor.get_device(), self.itemsize, self.shape, tensor.stride()
+        address, item_bytes = tensor.data_ptr(), self.dtype.itemsize
+        if address == tensor.storage_offset() * item_bytes or not address:
+            if 0 not in self.shape:
+                raise ValueError(f"a tensor of shape {self.shape} has no memory behind it")
+            address = _NOWHERE
+        return address, tensor.get_device(), item_bytes, self.shape, tensor.stride()
 
     def is_compact(self) -> bool:
         return bool(self.tensor.is_contiguous())
@@ -137,7 +144,9 @@ def _why_unreadable(tensor: torch.Tensor) -> str | None:
         return "is a sparse or nested tensor, but must be a dense one"
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return f"is a {type(tensor).__name__}, but must be a plain tensor"
-    if torch._C._is_tracing():
+    if torch._C._is_tracing() or (
+        torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FX_TRACING)
+    ):
         return "is being traced, which would not record this call; use nibblas.nn or nibblas.ops"
     return None
 

@@ -10,6 +10,7 @@ from reference import BF16, E4M3, E8M0, FLOATS
 from samples import FORMATS, arrays_of, assert_same_bits, gaussian, random_arrays, random_weight
 from tensors import assert_holds, tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import nibblas
 from nibblas import Quantized
@@ -191,6 +192,25 @@ def test_autograd_notices_that_out_was_overwritten(weight):
         loss.backward()
 
 
+def test_empty_batches_and_empty_arguments(rng):
+    stack, x = nibblas.pack(random_weight(rng, "mxfp4", (4, 32, 32))), torch.ones(0, 32)
+    ids, weights = nibblas.route(torch.ones(0, 4), 2)
+    assert nibblas.matmul_experts(x, stack, ids).shape == (0, 2, 32)
+    assert nibblas.moe(x, stack, stack, ids, weights, "relu2").shape == (0, 32)
+    with pytest.raises(ValueError, match="bias"):
+        nibblas.matmul_experts(x, stack, ids, bias=torch.ones(0))
+
+
+def test_tracing_is_refused(weight):
+    with pytest.raises(ValueError, match="x is being traced"):
+        make_fx(lambda x: nibblas.matmul(x, weight))(torch.ones(2, 96))
+
+
+def freed(x):
+    x.untyped_storage().resize_(0)
+    return x
+
+
 def fake(x):
     return torch._subclasses.FakeTensorMode().from_tensor(x)
 
@@ -201,6 +221,8 @@ def fake(x):
         (lambda x: {"x": x.double()}, "x has dtype float64"),
         (lambda x: {"x": x.to("meta")}, "x is on meta"),
         (lambda x: {"x": x.to_sparse()}, "x is a sparse"),
+        (lambda x: {"x": freed(x[1:])}, "(1, 96) has no memory"),
+        (lambda x: {"x": x, "bias": freed(torch.ones(40))}, "(40,) has no memory"),
         (lambda x: {"x": fake(x)}, "x is a FakeTensor"),
         (lambda x: {"x": x, "out": torch.empty(40).expand(2, 40)}, "out has strides (0, 1)"),
         (lambda x: {"x": x, "out": x[:, :40]}, "overlap"),

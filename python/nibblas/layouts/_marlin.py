@@ -193,7 +193,7 @@ def _new_plain(head: tuple[Any, ...], groups: int, bias_dtype: int | None) -> tu
 
 def _as_linear(marlin: MarlinLinear, view: View, bias: tuple[Array, int] | None) -> Linear:
     like = as_array("codes", marlin.codes)
-    view = view.with_planes(lambda plane: alike(like, on_host(plane)))
+    view = view.with_planes(lambda plane: alike(like, plane))
     weight = Quantized._from_view(view, stacked=len(marlin.shape) == 3)
     if bias is None:
         return Linear(weight, None)

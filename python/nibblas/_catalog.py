@@ -1,0 +1,122 @@
+"""What a checkpoint holds: its stored tensors, and the layers that they make up."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+from ._arrays import Shape
+from ._stored import DTYPES, shape_of
+
+Axes: TypeAlias = Literal["unknown", "standard", "transposed"]
+AXES: tuple[Axes, ...] = ("unknown", "standard", "transposed")  # as in nib_axes
+Entry = TypeVar("Entry")
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A quantized weight of a checkpoint, or any float tensor of two or three axes.
+
+    Attributes:
+        name: The module's path, or a tensor's name if that does not end in ".weight".
+        format: A format's name, or "f32", which can only be expanded or quantized.
+        convention: How it is stored; "float" if it is not quantized.
+        shape: (N, K) or (E, N, K), even if it is stored transposed.
+        axes: Whether a float tensor is stored [N, K] or [K, N]. "unknown" is read as "standard".
+        nbytes: The size of `tensors`.
+        tensors: The names of the tensors that hold the weight; for a stack, all its members'.
+        extras: Those of the tensors beside it: the bias, and activation and KV-cache scales.
+        bias: That of the bias, or None.
+        members: For a stack of experts that are stored one each, their layers' names, in order.
+        stack: The name of the stack that it is a member of, or None.
+    """
+
+    name: str
+    format: str
+    convention: str
+    shape: Shape
+    axes: Axes
+    nbytes: int
+    tensors: tuple[str, ...]
+    extras: tuple[str, ...]
+    bias: str | None
+    members: tuple[str, ...]
+    stack: str | None
+
+
+class Handle:
+    """An open nib_checkpoint. Arrays hold the capsule itself, and so outlive `close`."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    @property
+    def capsule(self) -> object:
+        if (capsule := self._capsule) is None:
+            raise ValueError("the checkpoint is closed")
+        return capsule
+
+    def close(self) -> None:
+        self._capsule = None
+
+
+def find_layer(capsule: object, name: str) -> Layer | None:
+    if (found := _core.layer_describe((capsule, name))) is None:
+        return None
+    format, convention, extent, axes, nbytes, tensors, extras, members, stack = found
+    bias = extras[_core.BIAS]
+    for member in filter(None, (find_layer(capsule, member) for member in members)):
+        tensors += member.tensors
+        extras += member.extras
+    return Layer(
+        name,
+        format,
+        convention,
+        shape_of(*extent),
+        AXES[axes],
+        nbytes,
+        tuple(tensor for tensor in tensors if tensor is not None),
+        tuple(tensor for tensor in extras if tensor is not None),
+        bias,
+        tuple(members),
+        stack,
+    )
+
+
+def find_tensor(capsule: object, name: str) -> NDArray[Any] | None:
+    if (found := _core.tensor_describe((capsule, name))) is None:
+        return None
+    dtype, bits, shape, buffer = found
+    if bits >= 8:
+        return np.ndarray(shape, DTYPES[dtype], buffer)
+    # NumPy has no dtypes under a byte, and a row of them need not end on one.
+    *outer, last = shape if shape[-1] * bits % 8 == 0 else [math.prod(shape)]
+    return np.ndarray((*outer, last * bits // 8), np.uint8, buffer)
+
+
+class Catalog(Mapping[str, Entry]):
+    """Looks entries up as they are asked for, since there may be a hundred thousand."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        count: int,
+        name_at: Callable[[object, int], str],
+        find: Callable[[object, str], Entry | None],
+    ) -> None:
+        self._handle, self._count, self._name_at, self._find = handle, count, name_at, find
+
+    def __getitem__(self, name: str) -> Entry:
+        if (entry := self._find(self._handle.capsule, name)) is None:
+            raise KeyError(name)
+        return entry
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._name_at(self._handle.capsule, index) for index in range(self._count))
+
+    def __len__(self) -> int:
+        return self._count
