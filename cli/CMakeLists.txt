@@ -1,7 +1,8 @@
 add_subdirectory(ceilings)
 
 add_executable(nibblas_cli
-  main.c settings.c output.c info.c inspect.c
+  main.c settings.c output.c info.c
+  inspect.c rewrite.c progress.c summary.c
   matrix.c layer.c problem.c reference.c trial.c
   check.c check_products.c check_quantizers.c
   bench.c bench_report.c model.c timing.c)

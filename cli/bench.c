@@ -107,9 +107,9 @@ static void bench_dense(struct bench *bench, struct section *section, const stru
         const struct linear *linear = &layers[i];
         add_name(section, linear->name);
         section->transposed_layers += linear->is_transposed;
-        nib_matrix weights = linear->is_transposed ? transposed(&linear->stored) : linear->stored;
+        nib_matrix weights = weights_of(bench->context, linear);
         problem.layers[0] = measure_quantizing(bench, section, &weights, 1);
-        if (linear->is_transposed) free(weights.data);
+        if (weights.data != linear->stored.data) free(weights.data);
 
         struct packed packed = pack_problem(bench->context, &problem);
         measure_errors(bench, &problem, &packed, worst);
@@ -277,6 +277,7 @@ static exit_code run_bench(nib_context *context, const struct settings *given) {
         if (settings->rows[i] > bench.most_rows) bench.most_rows = settings->rows[i];
 
     struct model model = settings->path ? open_model(context, settings->path) : (struct model){0};
+    if (model.format && !given->format_count) bench.settings.formats[0] = model.format;
     bench.machine = measure_machine(context);
     begin_report(&bench.report, &bench.machine, &model);
     for (size_t i = 0; i < settings->format_count; i++) {
@@ -302,7 +303,8 @@ const struct command BENCH = {
             "share\n"
             "reached of this machine's measured ceiling: reading memory or multiplying, whichever\n"
             "binds. Exits with 1 if an error is over the promised one.\n\n"
-            "  --format LIST    formats, separated by commas, or all (default: mxfp4)\n"
+            "  --format LIST    formats, separated by commas, or all (default: a quantized\n"
+            "                   model's own, or else mxfp4)\n"
             "  --rounding RULE  default, search, or for the MX formats floor, rceil, even or ceil\n"
             "  --shape NxK      outputs by inputs (default: 4096x4096); with --experts, the\n"
             "                   intermediate by the hidden size (default: 768x2048)\n"

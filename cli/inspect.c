@@ -1,6 +1,6 @@
+#include "progress.h"
 #include "settings.h"
-
-#include <nibblas/checkpoint.h>
+#include "summary.h"
 
 #include <string.h>
 
@@ -55,7 +55,7 @@ static void print_tensors(const nib_checkpoint *checkpoint, const struct totals 
     putchar('\n');
     for (size_t i = 0; i < totals->dtypes; i++)
         print_total(totals->by_dtype[i].dtype, &totals->by_dtype[i]);
-    if (totals->dtypes != 1) print_total("total", &totals->all);
+    putchar('\n');
 }
 
 static void write_total(struct json *json, const char *key, const struct total *total) {
@@ -66,57 +66,85 @@ static void write_total(struct json *json, const char *key, const struct total *
     json_close(json, '}');
 }
 
-static void write_tensors(const nib_checkpoint *checkpoint, const struct totals *totals) {
-    struct json json = {0};
-    json_open(&json, NULL, '{');
-    json_open(&json, "tensors", '[');
+static void write_tensors(struct json *json, const nib_checkpoint *checkpoint,
+                          const struct totals *totals) {
+    json_open(json, "tensors", '[');
     for (size_t i = 0; i < nib_checkpoint_tensor_count(checkpoint); i++) {
         const nib_tensor *tensor = nib_checkpoint_tensor_at(checkpoint, i);
-        json_open(&json, NULL, '{');
-        json_string(&json, "name", tensor->name);
-        json_string(&json, "dtype", tensor->dtype);
-        json_open(&json, "shape", '[');
+        json_open(json, NULL, '{');
+        json_string(json, "name", tensor->name);
+        json_string(json, "dtype", tensor->dtype);
+        json_open(json, "shape", '[');
         for (size_t axis = 0; axis < tensor->rank; axis++)
-            json_integer(&json, NULL, tensor->shape[axis]);
-        json_close(&json, ']');
-        json_integer(&json, "bytes", tensor->bytes);
-        json_string(&json, "file", tensor->file);
-        json_close(&json, '}');
+            json_integer(json, NULL, tensor->shape[axis]);
+        json_close(json, ']');
+        json_integer(json, "bytes", tensor->bytes);
+        json_string(json, "file", tensor->file);
+        json_close(json, '}');
     }
-    json_close(&json, ']');
-    json_open(&json, "dtypes", '{');
+    json_close(json, ']');
+    json_open(json, "dtypes", '{');
     for (size_t i = 0; i < totals->dtypes; i++)
-        write_total(&json, totals->by_dtype[i].dtype, &totals->by_dtype[i]);
-    json_close(&json, '}');
-    write_total(&json, "total", &totals->all);
-    json_close(&json, '}');
+        write_total(json, totals->by_dtype[i].dtype, &totals->by_dtype[i]);
+    json_close(json, '}');
+    write_total(json, "total", &totals->all);
+}
+
+static void show(const struct settings *settings, const nib_checkpoint *checkpoint,
+                 const nib_report *report) {
+    struct totals totals = {0};
+    add_up(checkpoint, &totals);
+    if (settings->json) {
+        struct json json = {0};
+        json_open(&json, NULL, '{');
+        write_report(&json, report);
+        write_tensors(&json, checkpoint, &totals);
+        json_close(&json, '}');
+        return;
+    }
+    bool is_plain = strcmp(report->convention, "float") == 0 && !settings->against;
+    bool lists_tensors = settings->tensors || is_plain || !report->layer_count;
+    if (!lists_tensors) print_layers(report, settings->against != NULL);
+    if (lists_tensors) print_tensors(checkpoint, &totals);
+    if (report->layer_count) print_formats(report);
+    print_total("total", &totals.all);
+    print_findings(report);
 }
 
 static exit_code run_inspect(nib_context *context, const struct settings *settings) {
     if (!settings->path) DIE(EXIT_USAGE, "inspect needs a PATH; see nibblas inspect --help");
     nib_checkpoint *checkpoint = NULL;
-    if (nib_checkpoint_open(context, settings->path, &checkpoint) != NIB_OK) {
-        complain("%s", nib_last_error(context));
-        return EXIT_TROUBLE;
-    }
-    struct totals totals = {0};
-    add_up(checkpoint, &totals);
-    (settings->json ? write_tensors : print_tensors)(checkpoint, &totals);
+    if (nib_checkpoint_survey(context, settings->path, &checkpoint) != NIB_OK)
+        DIE(EXIT_TROUBLE, "%s", nib_last_error(context));
+    struct progress progress = begin_progress("inspecting");
+    nib_inspect_options options = {sizeof options, settings->against, show_progress, &progress};
+    nib_report *report = NULL;
+    end_progress(&progress, context,
+                 nib_inspect_checkpoint(context, settings->path, &options, &report));
+    show(settings, checkpoint, report);
+    exit_code code = report->problem_count ? EXIT_WRONG_RESULT : EXIT_OK;
+    nib_report_destroy(report);
     nib_checkpoint_close(checkpoint);
-    return EXIT_OK;
+    return code;
 }
 
 const struct command INSPECT = {
     .name = "inspect",
-    .summary = "list the tensors of a safetensors checkpoint",
-    .help = "usage: nibblas inspect PATH [--json]\n\n"
-            "Checks the headers of a checkpoint, and lists each tensor's dtype, shape and size.\n"
+    .summary = "describe and check a checkpoint, or compare it with its original",
+    .help = "usage: nibblas inspect PATH [options]\n\n"
+            "Shows a checkpoint's convention, and its layers' formats, shapes, sizes and bits per\n"
+            "weight. Exits with 1 if it finds a problem: a scale that is NaN, a tensor that is\n"
+            "missing or inconsistent, or fused projections whose global scales differ.\n"
             "PATH is a .safetensors file, a .json index of shards, or a folder with either.\n\n"
-            "  --json  print one JSON object\n\n"
+            "  --against ORIGINAL  give each layer's error from this checkpoint, worst first\n"
+            "  --tensors           list tensors instead of layers, as for a float checkpoint\n"
+            "  --threads N         (default: the CPUs that this process may use)\n"
+            "  --json              print one JSON object, with every layer and tensor\n\n"
             "examples:\n"
-            "  nibblas inspect models/SmolLM2-135M\n"
-            "  nibblas inspect model.safetensors --json | jq .total\n",
-    .options = "",
+            "  nibblas inspect models/Qwen3-8B-AWQ\n"
+            "  nibblas inspect Qwen3-8B-nvfp4 --against models/Qwen3-8B | head\n"
+            "  nibblas inspect model.safetensors --json | jq .formats\n",
+    .options = "against tensors threads",
     .takes_path = true,
     .run = run_inspect,
 };

@@ -1,9 +1,11 @@
 #include "settings.h"
 
 #include <locale.h>
+#include <stdlib.h>
 #include <string.h>
 
-static const struct command *const COMMANDS[] = {&INFO, &INSPECT, &CHECK, &BENCH};
+static const struct command *const COMMANDS[] = {&INFO,    &INSPECT, &QUANTIZE,
+                                                 &CONVERT, &CHECK,   &BENCH};
 
 static void print_overview(FILE *stream) {
     (void)fputs("nibblas multiplies by quantized LLM weights while they stay packed.\n\n"
@@ -13,9 +15,11 @@ static void print_overview(FILE *stream) {
         (void)fprintf(stream, "  %-9s %s\n", COMMANDS[i]->name, COMMANDS[i]->summary);
     (void)fputs("\nEvery command takes --help and --json. nibblas --version prints the version.\n\n"
                 "examples:\n"
-                "  nibblas inspect models/SmolLM2-135M\n"
+                "  nibblas quantize models/SmolLM2-135M -o SmolLM2-nvfp4 --format nvfp4\n"
+                "  nibblas inspect SmolLM2-nvfp4 --against models/SmolLM2-135M\n"
                 "  nibblas bench models/SmolLM2-135M --format mxfp4\n\n"
-                "exit status: 0 success, 1 a wrong result, 2 bad arguments,\n"
+                "exit status: 0 success, 1 a wrong result or a problem found, 2 bad arguments or a "
+                "refusal,\n"
                 "             3 a bad or unreadable file, or too little memory\n",
                 stream);
 }
@@ -24,11 +28,13 @@ static exit_code run_command(const struct command *command, int count, char **ar
     struct settings settings;
     if (!parse_settings(command, count, arguments, &settings)) {
         printf("%s", command->help);
+        free((void *)settings.ignore);
         return EXIT_OK;
     }
     nib_context *context = create_context(settings.isa, settings.threads);
     exit_code code = command->run(context, &settings);
     nib_context_destroy(context);
+    free((void *)settings.ignore);
     return code;
 }
 

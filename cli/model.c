@@ -1,6 +1,7 @@
-// A linear layer is a float matrix named "*.weight" that is not an embedding. Most are stored as
-// [outputs, inputs], but GPT-2's Conv1D is the other way round. Names do not tell the two apart,
-// since other models use the same ones. Biases do: a Conv1D always has one, as long as its outputs.
+// A linear layer is a quantized matrix, or a float one named "*.weight", that is not an embedding.
+// Most float ones are stored as [outputs, inputs], but GPT-2's Conv1D is the other way round. Names
+// do not tell the two apart, since other models use the same ones. Biases do: a Conv1D always has
+// one, as long as its outputs.
 #include "model.h"
 
 #include "matrix.h"
@@ -16,8 +17,13 @@ static const char *const EMBEDDINGS[] = {"*embed*",     "*emb.weight",    "*wte.
 // The axes of a weight that may be its outputs, as a set.
 enum { FIRST_AXIS = 1, SECOND_AXIS = 2, EITHER_AXIS = 3 };
 
+static bool is_quantized(const nib_tensor *tensor) {
+    return tensor->layer && tensor->layer->tensors[NIB_CODES] == tensor &&
+           strcmp(tensor->layer->convention, "float") != 0;
+}
+
 static bool is_weight(const nib_tensor *tensor) {
-    return tensor->rank >= 2 && fnmatch("*.weight", tensor->name, 0) == 0;
+    return is_quantized(tensor) || (tensor->rank >= 2 && fnmatch("*.weight", tensor->name, 0) == 0);
 }
 
 static const nib_tensor *bias_of(const nib_checkpoint *checkpoint, const nib_tensor *weight) {
@@ -40,7 +46,7 @@ static int usual_output_axes(const nib_checkpoint *checkpoint) {
     int seen = 0;
     for (size_t i = 0; i < nib_checkpoint_tensor_count(checkpoint); i++) {
         const nib_tensor *tensor = nib_checkpoint_tensor_at(checkpoint, i);
-        if (!is_weight(tensor) || tensor->rank != 2) continue;
+        if (!is_weight(tensor) || tensor->rank != 2 || is_quantized(tensor)) continue;
         const nib_tensor *bias = bias_of(checkpoint, tensor);
         if (bias && output_axes(tensor, bias) != EITHER_AXIS) seen |= output_axes(tensor, bias);
     }
@@ -52,6 +58,11 @@ static const char *read_layer(nib_context *context, const nib_checkpoint *checkp
                               const nib_tensor *weight, int usual_axes, struct linear *layer) {
     for (size_t i = 0; i < COUNT(EMBEDDINGS); i++)
         if (fnmatch(EMBEDDINGS[i], weight->name, 0) == 0) return "an embedding";
+    if (is_quantized(weight) && !weight->layer->experts) {
+        *layer = (struct linear){weight->name, .quantized = weight->layer,
+                                 .outputs = weight->layer->rows, .inputs = weight->layer->columns};
+        return NULL;
+    }
     if (weight->rank != 2) return "not a matrix";
     if (weight->elements == 0) return "empty";
     if (nib_tensor_matrix(context, weight, &layer->stored) != NIB_OK) return "not F32, F16 or BF16";
@@ -97,7 +108,16 @@ struct model open_model(nib_context *context, const char *path) {
         DIE(EXIT_TROUBLE, "%s: no linear layer in F32, F16 or BF16 among its %s", path,
             counted((int64_t)tensors, "tensor").text);
     qsort(model.layers, model.layer_count, sizeof *model.layers, by_shape);
+    for (size_t i = 0; i < model.layer_count; i++)
+        if (model.layers[i].quantized) model.format = model.layers[i].quantized->format;
     return model;
+}
+
+nib_matrix weights_of(nib_context *context, const struct linear *layer) {
+    if (!layer->quantized) return layer->is_transposed ? transposed(&layer->stored) : layer->stored;
+    nib_matrix weights = new_matrix(NIB_BF16, layer->outputs, layer->inputs);
+    must(context, nib_layer_expand(context, layer->quantized, NULL, &weights));
+    return weights;
 }
 
 void close_model(const struct model *model) {

@@ -7,7 +7,8 @@
 struct linear {
     const char *name;
     nib_matrix stored;
-    bool is_transposed; // stored as [inputs, outputs]
+    const nib_layer *quantized; // in place of `stored`, or NULL
+    bool is_transposed;         // stored as [inputs, outputs]
     int64_t outputs, inputs;
 };
 
@@ -21,10 +22,15 @@ struct model {
     size_t layer_count;
     struct skipped *skipped; // the weights of two or more axes that are not among the layers
     size_t skipped_count;
+    const char *format; // of the quantized layer with the most outputs, or NULL
 };
 
 // Ends the command if the checkpoint does not open, or has no linear layer.
 struct model open_model(nib_context *context, const char *path);
+
+// The layer's weights as [outputs, inputs]. Their data is for free(), unless it is `stored`'s.
+nib_matrix weights_of(nib_context *context, const struct linear *layer);
+
 void close_model(const struct model *model);
 
 #endif

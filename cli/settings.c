@@ -4,6 +4,7 @@
 #include <getopt.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { MAX_THREADS = 1024, MAX_ROWS = 1 << 20, MAX_EXPERTS = 1 << 20 };
 
@@ -23,6 +24,13 @@ static const struct option OPTIONS[] = {
     {"rounding", required_argument, NULL, 'r'},
     {"experts", required_argument, NULL, 'e'},
     {"top-k", required_argument, NULL, 'k'},
+    {"output", required_argument, NULL, 'o'},
+    {"to", required_argument, NULL, 'T'},
+    {"against", required_argument, NULL, 'a'},
+    {"ignore", required_argument, NULL, 'I'},
+    {"shard-size", required_argument, NULL, 'S'},
+    {"force", no_argument, NULL, 'F'},
+    {"tensors", no_argument, NULL, 'n'},
     {0},
 };
 
@@ -55,6 +63,29 @@ static void add_rows(struct settings *settings, char *list) {
         if (settings->row_count == MAX_LIST) DIE(EXIT_USAGE, "more than %d row counts", MAX_LIST);
         settings->rows[settings->row_count++] = parse_count("rows", strsep(&list, ","), MAX_ROWS);
     }
+}
+
+// A regular expression may hold commas, so it runs to the end.
+static void add_ignored(struct settings *settings, char *list) {
+    while (list) {
+        size_t bytes = (settings->ignore_count + 1) * sizeof *settings->ignore;
+        const char **longer = (const char **)realloc((void *)settings->ignore, bytes);
+        if (!longer) DIE(EXIT_TROUBLE, "out of memory");
+        settings->ignore = longer;
+        longer[settings->ignore_count++] = strsep(&list, strncmp(list, "re:", 3) == 0 ? "" : ",");
+    }
+}
+
+static int64_t parse_size(const char *text) {
+    static const char *const UNITS[] = {"B", "kB", "MB", "GB", "TB"};
+    char *unit = NULL;
+    double bytes = strtod(text, &unit);
+    size_t power = 0;
+    for (; *unit && power < COUNT(UNITS) && strcasecmp(unit, UNITS[power]) != 0; power++)
+        bytes *= 1000;
+    if (power == COUNT(UNITS) || !(bytes >= 1 && bytes < 1e18))
+        DIE(EXIT_USAGE, "--shard-size takes a size such as 500MB or 5GB, not \"%s\"", text);
+    return (int64_t)bytes;
 }
 
 static void set_shape(struct settings *settings, char *text) {
@@ -90,6 +121,13 @@ static void set_option(struct settings *settings, const struct option *option, c
     switch (option->val) {
     case 'i': settings->isa = value; break;
     case 'r': settings->rounding = value; break;
+    case 'o': settings->output = value; break;
+    case 'T': settings->target = value; break;
+    case 'a': settings->against = value; break;
+    case 'F': settings->force = true; break;
+    case 'n': settings->tensors = true; break;
+    case 'I': add_ignored(settings, value); break;
+    case 'S': settings->shard_bytes = parse_size(value); break;
     case 'f': add_formats(settings, value); break;
     case 'm': add_rows(settings, value); break;
     case 's': set_shape(settings, value); break;
@@ -105,12 +143,17 @@ static _Noreturn void refuse(const struct command *command, const char *what, co
     DIE(EXIT_USAGE, "%s \"%s\"; see nibblas %s --help", what, word, command->name);
 }
 
+static bool takes(const struct command *command, const char *name) {
+    char words[256];
+    (void)snprintf(words, sizeof words, " %s ", command->options);
+    return strstr(words, phrase(" %s ", name).text) != NULL;
+}
+
 bool parse_settings(const struct command *command, int count, char **arguments,
                     struct settings *settings) {
     *settings = (struct settings){.last_precision = NIB_FAST, .dtype = NIB_BF16};
     for (;;) {
-        int index = 0;
-        int code = getopt_long(count, arguments, ":h", OPTIONS, &index);
+        int code = getopt_long(count, arguments, ":ho:", OPTIONS, NULL);
         if (code == -1) break;
         if (code == 'h') return false;
         if (code == ':') refuse(command, "no value for", arguments[optind - 1]);
@@ -119,12 +162,14 @@ bool parse_settings(const struct command *command, int count, char **arguments,
             refuse(command, "unknown option",
                    is_long ? arguments[optind - 1] : phrase("-%c", optopt).text);
         }
+        const struct option *option = OPTIONS;
+        while (option->val != code) option++;
         if (code == 'j')
             settings->json = true;
-        else if (strstr(command->options, OPTIONS[index].name))
-            set_option(settings, &OPTIONS[index], optarg);
+        else if (takes(command, option->name))
+            set_option(settings, option, optarg);
         else
-            refuse(command, "this command does not take", phrase("--%s", OPTIONS[index].name).text);
+            refuse(command, "this command does not take", phrase("--%s", option->name).text);
     }
     if (command->takes_path && optind < count) settings->path = arguments[optind++];
     if (optind < count) refuse(command, "unexpected argument", arguments[optind]);

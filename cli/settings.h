@@ -11,8 +11,11 @@ extern const char *const DTYPE_NAMES[DTYPES];
 
 // A number is zero, and a pointer null, where the command line said nothing.
 struct settings {
-    const char *path, *isa, *rounding;
-    bool json;
+    const char *path, *isa, *rounding, *output, *target, *against;
+    bool json, force, tensors;
+    const char **ignore; // from malloc
+    size_t ignore_count;
+    int64_t shard_bytes;
     int threads;
     const char *formats[MAX_LIST];
     size_t format_count;
@@ -30,7 +33,7 @@ struct command {
     exit_code (*run)(nib_context *context, const struct settings *settings);
 };
 
-extern const struct command INFO, INSPECT, CHECK, BENCH;
+extern const struct command INFO, INSPECT, QUANTIZE, CONVERT, CHECK, BENCH;
 
 // `arguments` begins with the command's name. Returns false when they ask for help.
 bool parse_settings(const struct command *command, int count, char **arguments,

@@ -43,7 +43,7 @@ typedef struct nib_finding {
 
 // Describes the checkpoint that a call wrote or inspected. It owns all that it points to.
 typedef struct nib_report {
-    const char *convention;         // such as "gptq"; "none" if no layer is quantized
+    const char *convention;         // such as "gptq"; "float" if no layer is quantized
     const nib_layer_report *layers; // by name; compared with an original, the worst error first
     size_t layer_count;
     const nib_format_report *formats; // the most weights first

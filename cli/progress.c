@@ -1,0 +1,69 @@
+#include "progress.h"
+
+#include "clock.h"
+#include "output.h"
+
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+static const int ENDING_SIGNALS[] = {SIGINT, SIGTERM, SIGHUP};
+static volatile sig_atomic_t received;
+
+static void remember(int number) { received = number; }
+
+struct progress begin_progress(const char *label) {
+    // A second signal is not caught, so a call that is stuck on its disk can still be ended.
+    struct sigaction once = {.sa_handler = remember, .sa_flags = (int)SA_RESETHAND | SA_RESTART};
+    for (size_t i = 0; i < COUNT(ENDING_SIGNALS); i++) {
+        struct sigaction before;
+        sigaction(ENDING_SIGNALS[i], NULL, &before);
+        if (before.sa_handler != SIG_IGN) sigaction(ENDING_SIGNALS[i], &once, NULL);
+    }
+    (void)signal(SIGXFSZ, SIG_IGN); // a limit on file sizes is then an error like a full disk
+    return (struct progress){label, isatty(STDERR_FILENO), .began = seconds_now()};
+}
+
+static struct phrase on_the_clock(double seconds) {
+    int64_t whole = (int64_t)(seconds + 0.999), minutes = whole / 60;
+    if (minutes < 60) return phrase("%" PRId64 ":%02" PRId64, minutes, whole % 60);
+    return phrase("%" PRId64 ":%02" PRId64 ":%02" PRId64, minutes / 60, minutes % 60, whole % 60);
+}
+
+// A line that wrapped could not be drawn over.
+static int line_width(void) {
+    struct winsize window = {0};
+    return ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col - 1 : 79;
+}
+
+static void draw(const struct progress *progress, double share) {
+    enum { MOST_CELLS = 40, BESIDE_CELLS = 36 };
+    int width = line_width();
+    int cells = width > MOST_CELLS + BESIDE_CELLS ? MOST_CELLS : width - BESIDE_CELLS;
+    char bar[MOST_CELLS + 1] = {0}, line[128];
+    for (int i = 0; i < cells; i++) bar[i] = i < (int)(share * cells) ? '#' : '-';
+    double spent = progress->drawn - progress->began;
+    (void)snprintf(line, sizeof line, "%s [%s] %3d%%  %s left", progress->label, bar,
+                   (int)(100 * share),
+                   share > 0 ? on_the_clock(spent / share - spent).text : "-:--");
+    (void)fprintf(stderr, "\r%.*s\x1b[K", width, line);
+}
+
+bool show_progress(void *state, int64_t done, int64_t total) {
+    static const double FRAME_SECONDS = 0.1;
+    struct progress *progress = state;
+    if (progress->is_shown && total &&
+        (done == total || seconds_now() > progress->drawn + FRAME_SECONDS)) {
+        progress->drawn = seconds_now();
+        draw(progress, (double)done / (double)total);
+    }
+    return !received;
+}
+
+double end_progress(const struct progress *progress, const nib_context *context,
+                    nib_status status) {
+    if (progress->drawn > 0) (void)fputs("\r\x1b[K", stderr);
+    if (status == NIB_CANCELLED) (void)raise(received);
+    must(context, status);
+    return seconds_now() - progress->began;
+}

@@ -1,0 +1,149 @@
+#include "rewrite/activations.h"
+
+#include "rewrite/names.h"
+
+#include <json_object.h>
+#include <json_tokener.h>
+#include <linkhash.h>
+#include <math.h>
+
+static const char INPUT_SCALES[] = "*input_scale *input_global_scale";
+static const char OTHER_SCALES[] = "*.input_zero_point *.output_scale *.output_zero_point "
+                                   "*.output_global_scale *_proj.[kv]_bias *.prob_output_scale";
+static const char ATTENTION_SCALES[] = "[qkv]_scale kv_scale prob_scale [qkv]_zero_point";
+
+static json_object *member(json_object *object, const char *key) {
+    return json_object_object_get(object, key);
+}
+
+static bool says(json_object *object, const char *key, const char *patterns) {
+    const char *value = json_object_get_string(member(object, key));
+    return value && is_among(value, patterns);
+}
+
+struct declared nib_read_declared(const nib_config *config) {
+    json_object *whole = config->quantization ? json_tokener_parse(config->quantization) : NULL;
+    json_object *top = member(whole, "quantization") ? member(whole, "quantization") : whole;
+    json_object *groups = member(top, "config_groups"), *cache = member(top, "kv_cache_scheme");
+    struct declared declared = {
+        .activations = member(top, "activation_scheme") ||
+                       member(member(top, "global_quant_config"), "input_tensors") ||
+                       says(top, "quant_algo", "FP8 NVFP4 MXFP8 FP8_PER_CHANNEL_PER_TOKEN MIXED*"),
+        .kv_cache = cache || member(top, "kv_cache_quant_algo"),
+        .fp8_kv_cache = says(top, "kv_cache_quant_algo", "FP8") ||
+                        says(top, "kv_cache_scheme", "FP8") ||
+                        (says(cache, "type", "float") && says(cache, "num_bits", "8")) ||
+                        same(config->convention, "fp8"),
+    };
+    if (json_object_is_type(groups, json_type_object)) {
+        json_object_object_foreach(groups, name, group) {
+            declared.activations |= name && member(group, "input_activations");
+        }
+    }
+    json_object_put(whole);
+    return declared;
+}
+
+bool nib_is_activation_tensor(const nib_tensor *tensor, const struct declared *declared) {
+    if (is_among(last_part(tensor->name, '.'), ATTENTION_SCALES))
+        return declared->kv_cache || tensor->elements == 1; // some models learn a vector so named
+    return is_among(tensor->name, INPUT_SCALES) || is_among(tensor->name, OTHER_SCALES);
+}
+
+static nib_status cannot_carry(const struct job *job, const nib_tensor *tensor) {
+    return REFUSE(job, tensor->name, "this activation or KV-cache scale cannot be carried into %s",
+                  job->convention);
+}
+
+static nib_status read_scalar(const struct job *job, const nib_tensor *tensor, float *value) {
+    if (tensor->elements != 1 || !is_among(tensor->dtype, "F32 F16 BF16"))
+        return cannot_carry(job, tensor);
+    if (same(tensor->dtype, "F32")) {
+        memcpy(value, tensor->data, sizeof *value);
+        return NIB_OK;
+    }
+    nib_quantized half = {same(tensor->dtype, "F16") ? "f16" : "bf16", 1, 1,
+                          .codes = {(void *)tensor->data}};
+    return nib_dequantize(job->context, &half, &(nib_matrix){value, NIB_F32, 1, 1, 0});
+}
+
+static nib_status add_scalar(struct job *job, const nib_tensor *source, const char *name,
+                             bool inverts) {
+    static const int64_t ONE = 1;
+    float *value = nib_pool_take(&job->pool, 1, sizeof *value);
+    NEED(value);
+    TRY(read_scalar(job, source, value));
+    if (inverts) *value = 1 / *value;
+    if (!isfinite(*value))
+        return FAIL_IN(job->context, source->name, NIB_BAD_FILE, "the scale would be %g",
+                       (double)*value);
+    nib_tensor tensor = {name,          .dtype = "F32", .bits = 32,
+                         .shape = &ONE, .bytes = 4,     .data = value};
+    tensor.rank = same(job->convention, "modelopt") ? 0 : 1;
+    return nib_add_copy(job, &tensor);
+}
+
+// Dynamic quantization has no tensors, and ModelOpt implies it by the weights' format.
+static enum activations dynamic_activations(const struct job *job, struct target *target,
+                                            const struct declared *declared) {
+    char *format = target->stored.format;
+    const char *source = target->source.layer->convention;
+    if (same(job->convention, "modelopt")) {
+        // Its FP8 for a whole tensor needs a static input scale, but its FP8 per channel does not.
+        if (same(format, "fp8-tensor")) memcpy(format, "fp8-channel", sizeof "fp8-channel");
+    } else if (!declared->activations || !is_among(source, "modelopt fp8")) {
+        return ACTIVATIONS_FLOAT;
+    }
+    if (same(format, "mxfp8")) return ACTIVATIONS_MXFP8;
+    if (is_among(format, "fp8-tensor fp8-channel")) return ACTIVATIONS_FP8_TOKEN;
+    bool in_groups = same(source, "fp8") && !same(job->convention, "modelopt");
+    return in_groups && same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FLOAT;
+}
+
+nib_status nib_carry_input_scale(struct job *job, struct target *target,
+                                 const struct declared *declared) {
+    const nib_layer *layer = target->source.layer;
+    const nib_tensor *divisor = layer->extras[NIB_INPUT_GLOBAL_SCALE];
+    const nib_tensor *scale = layer->extras[NIB_INPUT_SCALE];
+    if (!scale && !divisor) {
+        target->activations = dynamic_activations(job, target, declared);
+        return NIB_OK;
+    }
+    bool to_modelopt = same(job->convention, "modelopt");
+    const char *suffix = "input_scale";
+    if (same(layer->format, "nvfp4") && (same(layer->convention, "modelopt") ? !divisor : !scale)) {
+        target->activations = ACTIVATIONS_NVFP4;
+        if (!to_modelopt) suffix = "input_global_scale";
+    } else if (!divisor && is_among(layer->format, to_modelopt ? "fp8-tensor" : "fp8-*")) {
+        target->activations = ACTIVATIONS_FP8_STATIC;
+    }
+    if (!target->activations || !is_among(job->convention, "modelopt compressed-tensors"))
+        return cannot_carry(job, scale ? scale : divisor);
+    bool inverts = target->activations == ACTIVATIONS_NVFP4 && to_modelopt == (divisor != NULL);
+    return add_scalar(job, scale ? scale : divisor,
+                      nib_pool_print(&job->pool, "%s.%s", target->source.name, suffix), inverts);
+}
+
+// ModelOpt names a KV scale after its projection, and compressed-tensors after the attention.
+nib_status nib_carry_tensor(struct job *job, const nib_tensor *tensor,
+                            const struct declared *declared) {
+    const nib_layer *layer = tensor->layer;
+    if (layer && !same(layer->convention, "float") &&
+        (tensor == layer->extras[NIB_INPUT_SCALE] ||
+         tensor == layer->extras[NIB_INPUT_GLOBAL_SCALE]))
+        return NIB_OK;
+    const char *own = last_part(tensor->name, '.');
+    if (!is_among(own, "[kv]_scale") || !declared->fp8_kv_cache ||
+        !is_among(job->convention, "modelopt compressed-tensors"))
+        return cannot_carry(job, tensor);
+
+    int attention = parent_length(tensor->name);
+    if (is_among(tensor->name, "*.[kv]_proj.?_scale")) attention -= (int)strlen("k_proj.");
+    const char *projection = !same(job->convention, "modelopt") ? ""
+                             : own[0] == 'k'                    ? "k_proj."
+                                                                : "v_proj.";
+    job->has_kv_scales = true;
+    return add_scalar(
+        job, tensor,
+        nib_pool_print(&job->pool, "%.*s%s%s", attention, tensor->name, projection, own), false);
+}

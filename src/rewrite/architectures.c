@@ -1,0 +1,173 @@
+#include "rewrite/architectures.h"
+
+#include "rewrite/names.h"
+#include "runtime/context.h"
+#include "runtime/numbers.h"
+
+#include <inttypes.h>
+
+const char nib_tower_words[] = "vision|visual|image|img|video|audio|speech|sound|projector|"
+                               "connector|resampler|perceiver|qformer|merger|aligner";
+
+// The names that are a linear layer, stored as [N, K], in every model that uses them.
+static const char PROJECTIONS[] =
+    "[qkvo]_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj w[123] fc[12] dense "
+    "query key value query_key_value dense_h_to_4h dense_4h_to_h q_[ab]_proj kv_a_proj_with_mqa "
+    "kv_b_proj w[qkvo] [wW]qkv W_pack W[io] fc_in fc_out [qkvo] wi wi_[01] [qkv]_lin out_lin "
+    "lin[12] in_proj in_proj_qkv in_proj_z in_proj_qkvz input_linear output_linear";
+
+// These are Conv1D in some models and linear layers in others.
+static const char CONV1D_NAMES[] = "c_attn q_attn c_proj c_fc";
+static const char MODELS_WITH_CONV1D[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer";
+
+static const char *const FUSED[] = {
+    "[qkv]_proj",      "gate_proj up_proj",
+    "w1 w3",           "q_a_proj kv_a_proj_with_mqa",
+    "query key value", "w[qkv]",
+    "wi_[01]",         "in_proj_qkv in_proj_z",
+};
+
+// Models whose gate_up_proj has all gate rows first, and whose loaders also read one tensor for
+// each expert, under these names. Shapes cannot tell the first: gpt-oss alternates gate and up.
+static const struct split {
+    const char *models, *gate, *up, *down;
+} SPLITS[] = {
+    {"qwen2_moe qwen3_moe qwen3_next qwen3_5_moe* qwen3_omni_moe* deepseek_v2 deepseek_v3 "
+     "deepseek_v32 glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa olmoe flex_olmo dots1 afmoe "
+     "ernie4_5_moe exaone_moe hunyuan_v1_moe cohere2_moe solar_open jamba llama4 llama4_text",
+     "gate_proj", "up_proj", "down_proj"},
+    {"mixtral phimoe minimax minimax_m2 lfm2_moe", "w1", "w3", "w2"},
+};
+
+static bool is_model(const nib_checkpoint *checkpoint, const char *models) {
+    const char *type = nib_checkpoint_config(checkpoint)->model_type;
+    return type && is_among(type, models);
+}
+
+nib_part nib_matrix_part(const struct matrix *matrix, nib_range rows) {
+    nib_part part = {.rows = {matrix->first_row + rows.begin, matrix->first_row + rows.end}};
+    if (matrix->layer->experts) part.experts = (nib_range){matrix->expert, matrix->expert + 1};
+    return part;
+}
+
+bool nib_is_weight(const nib_tensor *tensor) {
+    for (int role = 0; tensor->layer && role < NIB_ROLES; role++)
+        if (tensor->layer->tensors[role] == tensor) return true;
+    return false;
+}
+
+bool nib_is_in_tower(const char *name) {
+    for (const char *word = nib_tower_words; *word; word += *word == '|') {
+        char alone[16] = {0};
+        for (size_t length = 0; *word && *word != '|'; word++) alone[length++] = *word;
+        if (strstr(name, alone)) return true;
+    }
+    return false;
+}
+
+bool nib_is_embedding(const char *name) {
+    return !nib_is_head(name) &&
+           is_among(last_part(name, '.'), "*embed* *emb wte wpe shared *attention_bias");
+}
+
+bool nib_is_head(const char *name) {
+    return is_among(name,
+                    "*lm_head* *embed_out output *.head head score classifier* mtp.* *.mtp.*");
+}
+
+bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    return is_model(checkpoint, MODELS_WITH_CONV1D) &&
+           is_among(last_part(layer->name, '.'), CONV1D_NAMES);
+}
+
+bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    if (!layer->experts) return nib_is_conv1d(checkpoint, layer);
+    return is_among(layer->name, "*.experts.gate_up_proj *.experts.down_proj") &&
+           (same(layer->convention, "gpt-oss") || is_model(checkpoint, "gpt_oss llama4*"));
+}
+
+static const struct split *split_of(const nib_checkpoint *checkpoint) {
+    for (size_t i = 0; i < COUNT(SPLITS); i++)
+        if (is_model(checkpoint, SPLITS[i].models)) return &SPLITS[i];
+    return NULL;
+}
+
+static const nib_layer *sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
+                                const char *name) {
+    char whole[512];
+    int length =
+        snprintf(whole, sizeof whole, "%.*s%s", parent_length(layer->name), layer->name, name);
+    return length < (int)sizeof whole ? nib_checkpoint_layer(checkpoint, whole) : NULL;
+}
+
+// No shapes fit both [2I, H] with [H, I] and their transposes, so these also prove the axes.
+bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack) {
+    if (!split_of(checkpoint) || !nib_experts_prefix(stack->name)) return false;
+    const nib_layer *gate_up = sibling(checkpoint, stack, "gate_up_proj");
+    const nib_layer *down = sibling(checkpoint, stack, "down_proj");
+    if (!gate_up || !down || (stack != gate_up && stack != down)) return false;
+    return !gate_up->members && !down->members && !gate_up->extras[NIB_BIAS] &&
+           !down->extras[NIB_BIAS] && gate_up->experts == down->experts && down->bytes > 0 &&
+           gate_up->rows == 2 * down->columns && gate_up->columns == down->rows;
+}
+
+bool nib_must_split(const nib_checkpoint *checkpoint) { return is_model(checkpoint, "llama4*"); }
+
+static bool is_in_block(const char *name) { return is_among(name, "*.[0-9]*.*"); }
+
+const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    const char *name = layer->name, *own = last_part(name, '.');
+    if (nib_is_in_tower(name)) return "part of a vision or audio tower";
+    if (nib_is_head(name)) return "an output head";
+    if (nib_is_embedding(name)) return "an embedding";
+    if (is_among(name, "*.gate *router* *expert_gate *.gate.*")) return "a router";
+    if (layer->experts && !nib_experts_prefix(name) && !is_among(own, "*_linear *_proj"))
+        return "not a matrix";
+    if (layer->experts)
+        return nib_can_split(checkpoint, layer)
+                   ? NULL
+                   : "stacked experts that transformers cannot load quantized";
+    if (nib_is_conv1d(checkpoint, layer))
+        return "a transposed Conv1D, which compressed-tensors cannot hold";
+    bool is_known = is_among(own, PROJECTIONS) ||
+                    (is_among(own, CONV1D_NAMES) && layer->axes != NIB_AXES_UNKNOWN);
+    const nib_tensor *bias = layer->extras[NIB_BIAS];
+    if (!is_known || !is_in_block(name) || is_among(name, "*.indexer.* *adapter* *lora*") ||
+        !is_among(layer->tensors[NIB_CODES]->name, "*.weight"))
+        return "not known as a linear layer";
+    if (layer->axes == NIB_AXES_TRANSPOSED || (bias && bias->elements != layer->rows))
+        return "stored transposed, which compressed-tensors cannot hold";
+    return layer->bytes ? NULL : "empty";
+}
+
+nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint,
+                             const nib_layer *layer, struct list *matrices) {
+    if (!layer->experts) {
+        NEED(APPEND(pool, matrices, struct matrix, layer->name, layer, .rows = layer->rows));
+        return NIB_OK;
+    }
+    const struct split *split = split_of(checkpoint);
+    bool is_down = same(last_part(layer->name, '.'), "down_proj");
+    int64_t rows = is_down ? layer->rows : layer->rows / 2;
+    for (int64_t expert = 0; expert < layer->experts; expert++)
+        for (int64_t first = 0; first < layer->rows; first += rows) {
+            const char *own = is_down ? split->down : first ? split->up : split->gate;
+            const char *name = nib_pool_print(pool, "%.*s%" PRId64 ".%s",
+                                              parent_length(layer->name), layer->name, expert, own);
+            NEED(name && APPEND(pool, matrices, struct matrix, name, layer, expert, first, rows));
+        }
+    return NIB_OK;
+}
+
+nib_status nib_fusion_key(struct pool *pool, const char *name, const char **key) {
+    *key = NULL;
+    for (size_t i = 0; i < COUNT(FUSED) && !*key; i++)
+        if (is_among(last_part(name, '.'), FUSED[i]))
+            NEED(*key = nib_pool_print(pool, "%.*s%s", parent_length(name), name, FUSED[i]));
+    return NIB_OK;
+}
+
+int nib_experts_prefix(const char *name) {
+    const char *found = strstr(name, ".experts.");
+    return found ? (int)(found - name + (int)strlen(".experts")) : 0;
+}

@@ -1,0 +1,54 @@
+// What a layer is, from its name and its model's type. Whatever is not known here stays float.
+#ifndef NIB_REWRITE_ARCHITECTURES_H
+#define NIB_REWRITE_ARCHITECTURES_H
+
+#include "rewrite/pool.h"
+
+#include <nibblas/checkpoint.h>
+
+// Some rows of a layer, or of one expert in a stack, as a module of its own.
+struct matrix {
+    const char *name;
+    const nib_layer *layer;
+    int64_t expert, first_row, rows;
+};
+
+// The part of its layer that holds these rows of a matrix.
+nib_part nib_matrix_part(const struct matrix *matrix, nib_range rows);
+
+// The words in the names of the parts of a model that do not handle text, between bars.
+extern const char nib_tower_words[];
+
+// Whether the tensor is part of a layer's weight, and not a bias or anything else beside it.
+bool nib_is_weight(const nib_tensor *tensor);
+
+bool nib_is_in_tower(const char *name);
+bool nib_is_embedding(const char *name);
+bool nib_is_head(const char *name);
+
+// Whether the layer is GPT-2's Conv1D, which loaders hold as [K, N] and cannot compress.
+bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
+// Whether the model's loaders expect this layer, as a float tensor, with its inputs first.
+bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
+// Why a float layer must not be quantized; NULL for a linear layer or a stack of them.
+const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
+// Whether the model's loaders take quantized experts one by one, in place of this stack.
+bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack);
+
+// Whether they then take float experts only in that way too.
+bool nib_must_split(const nib_checkpoint *checkpoint);
+
+// Appends a dense layer as one matrix, or the matrices of a stack that can be split.
+nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint,
+                             const nib_layer *layer, struct list *matrices);
+
+// Names what engines fuse a projection into, such as q, k and v. `*key` is NULL if there is none.
+nib_status nib_fusion_key(struct pool *pool, const char *name, const char **key);
+
+// The length of "….experts" at the start of a routed expert's name, or 0.
+int nib_experts_prefix(const char *name);
+
+#endif

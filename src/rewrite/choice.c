@@ -1,0 +1,120 @@
+#include "rewrite/choice.h"
+
+#include "checkpoint/pattern.h"
+#include "rewrite/names.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+// A shell pattern may match any run of whole parts, such as "layers.0" or "down_proj".
+static bool matches(const char *pattern, const char *name, int64_t *budget) {
+    if (strncmp(pattern, "re:", 3) == 0) return nib_pattern_matches(pattern + 3, name, budget);
+    char loose[MOST_PATTERN_BYTES], dotted[MOST_PATTERN_BYTES];
+    (void)snprintf(loose, sizeof loose, "*.%s.*", pattern);
+    (void)snprintf(dotted, sizeof dotted, ".%s.weight.", name);
+    return fnmatch(loose, dotted, 0) == 0;
+}
+
+static nib_status ignore_matches(struct job *job, const char *pattern, struct list *choices) {
+    enum { STEPS_PER_NAME = 100000 };
+    REQUIRE(job->context, pattern, "a pattern to ignore is null");
+    const char *fault = strncmp(pattern, "re:", 3) == 0 ? nib_pattern_check(pattern + 3) : NULL;
+    bool matched = false;
+    for (size_t i = 0; i < choices->count && !fault; i++) {
+        struct choice *choice = (struct choice *)choices->items + i;
+        const char *name = choice->matrix.name, *stack = choice->matrix.layer->name;
+        int64_t budget = STEPS_PER_NAME;
+        if (matches(pattern, name, &budget) ||
+            (stack != name && matches(pattern, stack, &budget))) {
+            matched = true;
+            if (!choice->reason) choice->reason = "ignored as asked";
+        }
+        if (budget < 0) fault = "it takes too long to match";
+    }
+    if (fault)
+        return FAIL_IN(job->context, pattern, NIB_INVALID_ARGUMENT, "bad regular expression: %s",
+                       fault);
+    if (matched || same(pattern, "lm_head")) return NIB_OK; // which a tied model does not store
+    return nib_report_note(job->report, pattern, "this pattern to ignore matches no layer");
+}
+
+static nib_status check_shape(struct job *job, const nib_format *format, struct choice *choice) {
+    int64_t rows = choice->matrix.rows, columns = choice->matrix.layer->columns;
+    bool is_packed = format->element == NIB_ELEMENT_INT4 || format->element == NIB_ELEMENT_INT8;
+    int64_t per_word = is_packed ? 32 / format->bits : 1;
+    int64_t row_step = format->zero == NIB_ZERO_NONE ? 1 : per_word;
+    int64_t column_step = format->block_columns ? format->block_columns : per_word;
+    if (format->block_rows > 1) { // edge blocks may be short, but not where another layer follows
+        bool is_last = !choice->fusion || is_among(choice->matrix.name, "*.kv_a_proj_with_mqa");
+        row_step = is_last ? 1 : format->block_rows;
+        column_step = 1;
+    }
+    if (columns % column_step == 0 && rows % row_step == 0) return NIB_OK;
+    bool inputs = columns % column_step != 0;
+    NEED(choice->reason = nib_pool_print(
+             &job->pool, "%" PRId64 " %s are not a multiple of %" PRId64, inputs ? columns : rows,
+             inputs ? "inputs" : "outputs", inputs ? column_step : row_step));
+    return NIB_OK;
+}
+
+static int by_fusion(const void *left, const void *right) {
+    const struct choice *a = left, *b = right;
+    int order = strcmp(a->fusion, b->fusion);
+    return order ? order : strcmp(a->matrix.name, b->matrix.name);
+}
+
+// An engine runs fused projections, and all the experts of a block, as one module in one format.
+static bool are_one_module(const struct choice *one, const struct choice *other) {
+    size_t prefix = (size_t)nib_experts_prefix(one->fusion);
+    return prefix ? strncmp(one->fusion, other->fusion, prefix + 1) == 0
+                  : same(one->fusion, other->fusion);
+}
+
+static void keep_modules_whole(struct choice *choices, size_t count) {
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        bool is_float = false;
+        for (; end < count && are_one_module(&choices[first], &choices[end]); end++)
+            is_float |= choices[end].reason != NULL;
+        for (size_t i = first; i < end && is_float; i++)
+            if (!choices[i].reason) choices[i].reason = "fused with a layer that stays float";
+    }
+}
+
+static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_format *format,
+                            struct list *choices) {
+    if (!same(layer->convention, "float"))
+        return REFUSE(job, job->input,
+                      "it is already quantized (%s): convert it, or expand it to bf16 first",
+                      layer->convention);
+    const char *reason = nib_why_float(job->checkpoint, layer);
+    struct matrix whole = {layer->name, layer, .rows = layer->rows};
+    struct list matrices = {&whole, 1, 1};
+    if (layer->experts && !reason) {
+        matrices = (struct list){0};
+        TRY(nib_list_matrices(&job->pool, job->checkpoint, layer, &matrices));
+    }
+    for (size_t i = 0; i < matrices.count; i++) {
+        struct choice choice = {((struct matrix *)matrices.items)[i], .reason = reason};
+        TRY(nib_fusion_key(&job->pool, choice.matrix.name, &choice.fusion));
+        if (!reason) TRY(check_shape(job, format, &choice));
+        if (!choice.fusion) choice.fusion = choice.matrix.name;
+        NEED(nib_pool_append(&job->pool, choices, &choice, sizeof choice));
+    }
+    return NIB_OK;
+}
+
+nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices) {
+    nib_format described;
+    TRY(nib_format_describe(job->context, format, &described));
+    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
+        if (!layer->members) TRY(add_layer(job, layer, &described, choices));
+    }
+    REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
+            "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);
+    for (size_t i = 0; i < job->options.ignore_count; i++)
+        TRY(ignore_matches(job, job->options.ignore[i], choices));
+    if (choices->count) qsort(choices->items, choices->count, sizeof(struct choice), by_fusion);
+    keep_modules_whole(choices->items, choices->count);
+    return NIB_OK;
+}

@@ -1,0 +1,16 @@
+// Chooses the matrices of a float checkpoint to quantize.
+#ifndef NIB_REWRITE_CHOICE_H
+#define NIB_REWRITE_CHOICE_H
+
+#include "rewrite/job.h"
+
+struct choice {
+    struct matrix matrix;
+    const char *reason; // why it stays float, or NULL
+    const char *fusion; // the same for projections that engines fuse
+};
+
+// Lists every layer, with stacks split where they can be, and each fusion's members together.
+nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices);
+
+#endif

@@ -1,0 +1,177 @@
+#include "rewrite/activations.h"
+#include "rewrite/measure.h"
+#include "rewrite/names.h"
+#include "runtime/numbers.h"
+
+// GPTQ and AWQ spread a piece over every line of a tensor, so theirs are larger.
+enum { PIECE_WEIGHTS = 2 << 20, SPREAD_PIECE_BYTES = 8 << 20 };
+
+static nib_status convert_piece(struct worker *worker, struct piece *piece) {
+    const struct target *target = piece->subject;
+    const nib_layer *layer = target->source.layer;
+    nib_part part = nib_matrix_part(&target->source, piece->range);
+    nib_quantized rows;
+    TRY(nib_read_part(worker, layer, &part, &rows));
+    rows.row_origin = 0; // a piece begins where a block does
+    int64_t bad_scales = 0;
+    TRY(nib_count_bad_scales(worker->context, &rows, &bad_scales));
+    if (bad_scales)
+        return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, "a scale is NaN or infinite");
+    TRY(nib_write_rows(worker, target, piece->range.begin, &rows));
+    nib_forget_part(layer, &part);
+    return NIB_OK;
+}
+
+static nib_status has_act_order(struct job *job, const struct matrix *matrix, bool *act_order) {
+    if (!matrix->layer->tensors[NIB_G_IDX]) return NIB_OK;
+    struct worker worker = {.context = job->context};
+    nib_part part = nib_matrix_part(matrix, (nib_range){0, 1});
+    nib_quantized row = {0};
+    nib_status status = nib_read_part(&worker, matrix->layer, &part, &row);
+    *act_order = row.g_idx != NULL;
+    nib_worker_release(&worker);
+    return status;
+}
+
+static nib_status add_matrix(struct job *job, const struct matrix *matrix,
+                             const struct declared *declared) {
+    const nib_layer *layer = matrix->layer;
+    struct target *target = nib_pool_take(&job->pool, 1, sizeof *target);
+    NEED(target);
+    target->source = *matrix;
+    nib_stored *stored = &target->stored;
+    *stored = (nib_stored){job->convention, .rows = matrix->rows, .columns = layer->columns,
+                           .scale_dtype = layer->scale_dtype};
+    (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
+    TRY(has_act_order(job, matrix, &stored->act_order));
+    TRY(nib_carry_input_scale(job, target, declared));
+    TRY(nib_about(job->context, matrix->name, nib_stored_plan(job->context, stored)));
+    TRY(nib_add_target(job, target));
+    if (matrix->first_row % larger(target->format.block_rows, 1))
+        return REFUSE(job, layer->name, "a block of scales spans the gate and the up projection");
+
+    bool is_spread =
+        is_among(job->convention, "gptq* awq") || is_among(layer->convention, "gptq* awq");
+    int64_t weights = is_spread ? SPREAD_PIECE_BYTES * 8 / target->format.bits : PIECE_WEIGHTS;
+    struct piece piece = {convert_piece, target, .bytes = stored->tensors[NIB_CODES].bytes};
+    return nib_add_pieces(&job->pool, &job->pieces, piece, matrix->rows,
+                          nib_rows_for(weights, layer->columns, &target->format));
+}
+
+static nib_status convert_layer(struct job *job, const nib_layer *layer,
+                                const struct declared *declared) {
+    const char *obstacle = NULL;
+    if (nib_is_embedding(layer->name)) obstacle = "a quantized embedding";
+    if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
+        obstacle = "a quantized Conv1D";
+    if (layer->experts && !nib_can_split(job->checkpoint, layer))
+        obstacle = "this model's stacked experts";
+    if (obstacle)
+        return REFUSE(job, layer->name, "loaders of %s do not read %s; bf16 can hold it",
+                      job->convention, obstacle);
+    struct list matrices = {0};
+    TRY(nib_list_matrices(&job->pool, job->checkpoint, layer, &matrices));
+    for (size_t i = 0; i < matrices.count; i++)
+        TRY(add_matrix(job, (struct matrix *)matrices.items + i, declared));
+    return NIB_OK;
+}
+
+static nib_status expand_layer(struct job *job, const nib_layer *layer) {
+    bool is_module = !is_among(layer->name, "*_weight") &&
+                     layer->tensors[NIB_CODES]->name[strlen(layer->name)] == '.';
+    TRY(nib_add_expansion(job,
+                          nib_pool_print(&job->pool, is_module ? "%s.weight" : "%s", layer->name),
+                          (struct matrix){layer->name, layer, .rows = layer->rows}, layer->experts,
+                          NIB_BF16, nib_is_stored_transposed(job->checkpoint, layer)));
+    nib_layer_report described = nib_describe_layer(layer);
+    described.format = "bf16";
+    described.bytes = 2 * larger(layer->experts, 1) * layer->rows * layer->columns;
+    return nib_report_layer(job->report, described, NULL);
+}
+
+static nib_status add_layers(struct job *job, const struct declared *declared) {
+    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
+        if (layer->members) continue;
+        if (job->keeps_config || same(layer->convention, "float"))
+            TRY(nib_add_float(job, layer, NULL));
+        else if (same(job->convention, "float"))
+            TRY(expand_layer(job, layer));
+        else
+            TRY(convert_layer(job, layer, declared));
+    }
+    return NIB_OK;
+}
+
+static nib_status add_other_tensors(struct job *job, const struct declared *declared,
+                                    bool *drops_scales) {
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++) {
+        const nib_tensor *tensor = nib_checkpoint_tensor_at(job->checkpoint, i);
+        bool is_weight = nib_is_weight(tensor);
+        if (job->keeps_config || (is_weight ? same(tensor->layer->convention, "float")
+                                            : !nib_is_activation_tensor(tensor, declared)))
+            TRY(nib_add_copy(job, tensor));
+        else if (!is_weight && same(job->convention, "float"))
+            *drops_scales = true;
+        else if (!is_weight)
+            TRY(nib_carry_tensor(job, tensor, declared));
+    }
+    return NIB_OK;
+}
+
+static nib_status note_activations(struct job *job, const struct declared *declared,
+                                   bool drops_scales) {
+    bool quantizes = false;
+    for (size_t i = 0; i < job->targets.count; i++)
+        quantizes |= ((struct target **)job->targets.items)[i]->activations != ACTIVATIONS_FLOAT;
+    const char *note = NULL;
+    if (drops_scales)
+        note =
+            "activation and KV-cache scales were left out, since a float model has no use for them";
+    else if (declared->activations && !quantizes)
+        note = "the input has activations quantized on the fly; the output leaves them float";
+    else if (!declared->activations && quantizes)
+        note = "ModelOpt has no weight-only form of this format: engines will quantize activations";
+    if (note) TRY(nib_report_note(job->report, NULL, note));
+    if (!declared->kv_cache || job->has_kv_scales || drops_scales) return NIB_OK;
+    return nib_report_note(job->report, NULL,
+                           "the input asks for a quantized KV cache without storing scales; the "
+                           "output does not");
+}
+
+// GPTQ's first version cannot store a zero point of 0, so only symmetric models get it.
+static const char *convention_for(const nib_checkpoint *checkpoint, const char *target) {
+    if (same(target, "bf16")) return "float";
+    if (!same(target, "gptq")) return target;
+    const char *source = nib_checkpoint_config(checkpoint)->convention;
+    if (is_among(source, "gptq*")) return source;
+    for (size_t i = 0; i < nib_checkpoint_layer_count(checkpoint); i++)
+        if (is_among(nib_checkpoint_layer_at(checkpoint, i)->format, "uint*")) return "gptq-v2";
+    return target;
+}
+
+static nib_status plan_converting(struct job *job, const char *target) {
+    REQUIRE(job->context, is_among(target, "gptq awq compressed-tensors modelopt bf16"),
+            "unknown target \"%.64s\": expected gptq, awq, compressed-tensors, modelopt or bf16",
+            target);
+    REQUIRE(job->context, !job->options.rounding && !job->options.ignore_count,
+            "options.rounding and options.ignore are for quantizing, not converting");
+    if (same(job->config->convention, "float"))
+        return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
+    job->convention = convention_for(job->checkpoint, target);
+    job->keeps_config = same(job->convention, job->config->convention);
+
+    struct declared declared = nib_read_declared(job->config);
+    bool drops_scales = false;
+    TRY(add_layers(job, &declared));
+    if (!job->keeps_config && !job->targets.count && !same(job->convention, "float"))
+        return REFUSE(job, job->input, "none of its layers is quantized");
+    TRY(add_other_tensors(job, &declared, &drops_scales));
+    return job->keeps_config ? NIB_OK : note_activations(job, &declared, drops_scales);
+}
+
+nib_status nib_convert_checkpoint(nib_context *context, const char *input, const char *output,
+                                  const char *target, const nib_rewrite_options *options,
+                                  nib_report **report) {
+    return nib_rewrite(context, input, output, plan_converting, target, options, report);
+}

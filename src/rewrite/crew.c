@@ -1,0 +1,127 @@
+#include "rewrite/crew.h"
+
+#include "runtime/numbers.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+// More threads than this only wait for the disk, and each holds a few pieces' worth of memory.
+enum { MOST_WORKERS = 32 };
+
+static const double ROUND_SECONDS = 0.05; // between calls for progress
+
+struct crew {
+    struct member {
+        struct worker worker;
+        nib_status status;
+        size_t last_piece;
+    } members[MOST_WORKERS];
+    int count;
+    struct piece *pieces;
+    atomic_size_t next;
+    size_t end; // of this round
+    double deadline;
+};
+
+nib_status nib_add_pieces(struct pool *pool, struct list *pieces, struct piece piece, int64_t count,
+                          int64_t step) {
+    int64_t bytes_each = count ? piece.bytes / count : 0;
+    for (int64_t first = 0; first < count; first += step) {
+        piece.range = (nib_range){first, smaller(first + step, count)};
+        piece.bytes = bytes_each * (piece.range.end - first);
+        NEED(nib_pool_append(pool, pieces, &piece, sizeof piece));
+        piece.waits = false;
+    }
+    return NIB_OK;
+}
+
+int64_t nib_rows_for(int64_t weights, int64_t columns, const nib_format *format) {
+    enum { BAND = 16 }; // the rows that a quantizer takes at once; whole words in every convention
+    return round_up(divide_up(weights, larger(columns, 1)), larger(format->block_rows, BAND));
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+void *nib_worker_take(struct worker *worker, int64_t bytes) {
+    if (worker->buffers_taken == COUNT(worker->buffers)) return NULL;
+    struct buffer *buffer = &worker->buffers[worker->buffers_taken++];
+    if (!buffer->memory || buffer->bytes < (size_t)bytes) {
+        free(buffer->memory);
+        buffer->bytes = (size_t)round_up(bytes + 1, CACHE_LINE);
+        buffer->memory = aligned_alloc(CACHE_LINE, buffer->bytes);
+    }
+    return buffer->memory;
+}
+
+void nib_worker_release(struct worker *worker) {
+    for (size_t i = 0; i < COUNT(worker->buffers); i++) free(worker->buffers[i].memory);
+}
+
+static void work(void *argument, int index) {
+    struct crew *crew = argument;
+    struct member *member = &crew->members[index];
+    do {
+        member->last_piece = atomic_fetch_add(&crew->next, 1);
+        if (member->last_piece >= crew->end) return;
+        struct piece *piece = &crew->pieces[member->last_piece];
+        member->worker.buffers_taken = 0;
+        member->status = piece->run(&member->worker, piece);
+    } while (member->status == NIB_OK && now() < crew->deadline);
+}
+
+static nib_status first_failure(nib_context *context, const struct crew *crew) {
+    const struct member *first = NULL;
+    for (const struct member *one = crew->members; one < crew->members + crew->count; one++)
+        if (one->status != NIB_OK && (!first || one->last_piece < first->last_piece)) first = one;
+    return first ? FAIL(context, first->status, "%s", nib_last_error(first->worker.context))
+                 : NIB_OK;
+}
+
+static nib_status run_rounds(nib_context *context, struct crew *crew, size_t count,
+                             nib_progress *progress, void *progress_state) {
+    int64_t done = 0, total = 0;
+    for (size_t i = 0; i < count; i++) total += crew->pieces[i].bytes;
+    for (size_t first = 0;;) {
+        if (progress && !progress(progress_state, done, total))
+            return FAIL(context, NIB_CANCELLED, "cancelled");
+        if (first == count) return NIB_OK;
+        if (crew->end == first) do
+                crew->end++;
+            while (crew->end < count && !crew->pieces[crew->end].waits);
+        crew->next = first;
+        crew->deadline = now() + ROUND_SECONDS;
+        TRY(nib_run_tasks(context, crew->count, work, crew));
+        TRY(first_failure(context, crew));
+        for (; first < crew->next && first < crew->end; first++) {
+            const struct piece *piece = &crew->pieces[first];
+            done += piece->bytes;
+            if (!piece->sum) continue;
+            piece->sum->error += piece->energy.error;
+            piece->sum->total += piece->energy.total;
+        }
+    }
+}
+
+nib_status nib_run_pieces(nib_context *context, const struct list *pieces, nib_progress *progress,
+                          void *progress_state) {
+    struct crew crew = {.count = (int)smaller(nib_threads(context), MOST_WORKERS),
+                        .pieces = pieces->items};
+    nib_context_options options = {.size = sizeof options, .threads = 1, .isa = nib_isa(context)};
+    nib_status status = NIB_OK;
+    for (int i = 0; i < crew.count && status == NIB_OK; i++)
+        status = nib_context_create(&options, &crew.members[i].worker.context);
+    if (status == NIB_OK)
+        status = run_rounds(context, &crew, pieces->count, progress, progress_state);
+    for (int i = 0; i < crew.count; i++) {
+        struct worker *worker = &crew.members[i].worker;
+        nib_context_destroy(worker->context);
+        nib_worker_release(worker);
+    }
+    return status;
+}

@@ -1,0 +1,260 @@
+#include "checkpoint/source.h"
+#include "rewrite/architectures.h"
+#include "rewrite/measure.h"
+#include "rewrite/names.h"
+#include "rewrite/report.h"
+#include "runtime/numbers.h"
+#include "runtime/options.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20 };
+
+struct inspected {
+    const nib_layer *layer;
+    const char *fusion;
+    struct matrix original; // its `layer` is NULL if there is nothing to compare with
+    struct energy energy;
+    float global_scale;
+    _Atomic int64_t bad_scales;
+    _Atomic(char *) fault; // why its contents cannot be read, from malloc
+};
+
+struct inspection {
+    nib_context *context;
+    struct pool pool;
+    nib_checkpoint *checkpoint, *original;
+    struct report *report;
+    struct inspected *layers;
+    size_t count;
+    struct list originals; // of struct matrix: the experts of the original's stacks, by name
+    struct list pieces;
+};
+
+// ---- Reading the layers ----------------------------------------------------------------------
+
+static nib_status compare(struct worker *worker, struct piece *piece) {
+    const struct inspected *inspected = piece->subject;
+    const nib_layer *layer = inspected->layer;
+    struct matrix own = {.layer = layer, .expert = piece->expert}, original = inspected->original;
+    original.expert += piece->expert;
+    int64_t step = nib_rows_for(COMPARED_WEIGHTS, layer->columns, &(nib_format){0});
+    size_t buffers = worker->buffers_taken;
+    nib_part part, other;
+    for (int64_t first = piece->range.begin; first < piece->range.end; first += step) {
+        nib_range rows = {first, smaller(first + step, piece->range.end)};
+        part = nib_matrix_part(&own, rows);
+        other = nib_matrix_part(&original, rows);
+        nib_matrix values, originals;
+        worker->buffers_taken = buffers;
+        TRY(nib_part_floats(worker, layer, &part, NIB_F32, &values));
+        TRY(nib_part_floats(worker, original.layer, &other, NIB_F32, &originals));
+        nib_add_energy(&piece->energy, &values, &originals);
+    }
+    other = nib_matrix_part(&original, piece->range);
+    nib_forget_part(original.layer, &other);
+    return NIB_OK;
+}
+
+static nib_status check_scales(struct worker *worker, struct piece *piece, const nib_part *part) {
+    struct inspected *inspected = piece->subject;
+    nib_quantized quantized;
+    int64_t bad_scales = 0;
+    TRY(nib_read_part(worker, inspected->layer, part, &quantized));
+    if (quantized.global_scale && piece->expert == 0 && piece->range.begin == 0)
+        inspected->global_scale = *quantized.global_scale;
+    TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
+    inspected->bad_scales += bad_scales;
+    return bad_scales ? NIB_OK : nib_quantized_check(worker->context, &quantized);
+}
+
+static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
+    struct inspected *inspected = piece->subject;
+    const nib_layer *layer = inspected->layer;
+    nib_part part =
+        nib_matrix_part(&(struct matrix){.layer = layer, .expert = piece->expert}, piece->range);
+    nib_status status = NIB_OK;
+    if (!same(layer->convention, "float")) status = check_scales(worker, piece, &part);
+    if (status == NIB_OK && inspected->original.layer) status = compare(worker, piece);
+    nib_forget_part(layer, &part);
+    if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
+    char *fault = strdup(nib_last_error(worker->context));
+    NEED(fault);
+    free(atomic_exchange(&inspected->fault, fault));
+    return NIB_OK;
+}
+
+static nib_status add_pieces(struct inspection *all, struct inspected *inspected) {
+    const nib_layer *layer = inspected->layer;
+    if (!layer->bytes || (same(layer->convention, "float") && !inspected->original.layer))
+        return NIB_OK;
+    int64_t experts = larger(layer->experts, 1);
+    int64_t step = nib_rows_for(PIECE_WEIGHTS, layer->columns, &(nib_format){.block_rows = 128});
+    struct piece piece = {inspect_piece, inspected, .bytes = layer->bytes / experts,
+                          .sum = &inspected->energy};
+    for (; piece.expert < experts; piece.expert++)
+        TRY(nib_add_pieces(&all->pool, &all->pieces, piece, layer->rows, step));
+    return NIB_OK;
+}
+
+// ---- Pairing them with the original's --------------------------------------------------------
+
+static int by_name(const void *left, const void *right) {
+    return strcmp(((const struct matrix *)left)->name, ((const struct matrix *)right)->name);
+}
+
+static nib_status list_originals(struct inspection *all) {
+    for (size_t i = 0; i < nib_checkpoint_layer_count(all->original); i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(all->original, i);
+        bool may_be_absent = layer->members || layer->stack || nib_is_head(layer->name);
+        if (layer->experts && nib_can_split(all->original, layer))
+            TRY(nib_list_matrices(&all->pool, all->original, layer, &all->originals));
+        else if (!may_be_absent && !nib_checkpoint_layer(all->checkpoint, layer->name))
+            TRY(nib_report_problem(all->report, layer->name, "only the original has this layer"));
+    }
+    if (all->originals.count)
+        qsort(all->originals.items, all->originals.count, sizeof(struct matrix), by_name);
+    return NIB_OK;
+}
+
+static nib_status find_original(struct inspection *all, struct inspected *inspected) {
+    const nib_layer *layer = inspected->layer;
+    const nib_layer *namesake = nib_checkpoint_layer(all->original, layer->name);
+    struct matrix whole = {layer->name, namesake, .rows = namesake ? namesake->rows : 0};
+    const struct matrix *found = &whole;
+    if (!namesake)
+        found = all->originals.count ? bsearch(&whole, all->originals.items, all->originals.count,
+                                               sizeof whole, by_name)
+                                     : NULL;
+    if (!found) return nib_report_note(all->report, layer->name, "the original has no such layer");
+    int64_t experts = namesake ? namesake->experts : 0;
+    if (found->rows == layer->rows && found->layer->columns == layer->columns &&
+        experts == layer->experts) {
+        inspected->original = *found;
+        return NIB_OK;
+    }
+    const char *message = nib_pool_print(
+        &all->pool, "the original has another shape: %" PRId64 " of %" PRId64 " x %" PRId64,
+        larger(experts, 1), found->rows, found->layer->columns);
+    NEED(message);
+    return nib_report_problem(all->report, layer->name, message);
+}
+
+// ---- Judging them ----------------------------------------------------------------------------
+
+static nib_status report_layer(struct inspection *all, const struct inspected *inspected) {
+    const nib_layer *layer = inspected->layer;
+    const char *fault = inspected->fault;
+    if (fault) TRY(nib_report_problem(all->report, layer->name, fault));
+    if (inspected->bad_scales) {
+        const char *message =
+            nib_pool_print(&all->pool, "scales that are NaN or infinite: %" PRId64,
+                           (int64_t)inspected->bad_scales);
+        NEED(message);
+        TRY(nib_report_problem(all->report, layer->name, message));
+    }
+    bool is_measured = inspected->original.layer && !fault;
+    return nib_report_layer(all->report, nib_describe_layer(layer),
+                            is_measured ? &inspected->energy : NULL);
+}
+
+static bool have_one_order(const nib_layer *one, const nib_layer *other) {
+    const nib_tensor *a = one->tensors[NIB_G_IDX], *b = other->tensors[NIB_G_IDX];
+    return !a || !b || a->bytes != b->bytes || memcmp(a->data, b->data, (size_t)a->bytes) == 0;
+}
+
+static nib_status check_fusion(struct inspection *all, const struct inspected *first,
+                               const struct inspected *other) {
+    const char *name = other->layer->name, *partner = last_part(first->layer->name, '.');
+    bool is_problem = false;
+    const char *message = NULL;
+    if (!same(first->layer->format, other->layer->format)) {
+        NEED(message = nib_pool_print(&all->pool, "engines fuse it with %s, which is %s", partner,
+                                      first->layer->format));
+    } else if (first->global_scale != other->global_scale) {
+        is_problem = true;
+        NEED(message = nib_pool_print(
+                 &all->pool, "its global scale is %.9g, but engines fuse it with %s, whose is %.9g",
+                 (double)other->global_scale, partner, (double)first->global_scale));
+    } else if (!have_one_order(first->layer, other->layer)) {
+        NEED(message = nib_pool_print(&all->pool,
+                                      "engines fuse it with %s, whose act-order differs", partner));
+    }
+    if (!message) return NIB_OK;
+    return (is_problem ? nib_report_problem : nib_report_note)(all->report, name, message);
+}
+
+static int by_fusion(const void *left, const void *right) {
+    const struct inspected *a = *(struct inspected *const *)left;
+    const struct inspected *b = *(struct inspected *const *)right;
+    int order = strcmp(a->fusion, b->fusion);
+    return order ? order : strcmp(a->layer->name, b->layer->name);
+}
+
+static nib_status check_fusions(struct inspection *all) {
+    struct inspected **fused =
+        (struct inspected **)nib_pool_take(&all->pool, all->count, sizeof(void *));
+    NEED(fused);
+    size_t count = 0;
+    for (struct inspected *one = all->layers; one < all->layers + all->count; one++) {
+        TRY(nib_fusion_key(&all->pool, one->layer->name, &one->fusion));
+        if (one->fusion && !one->layer->fault && !one->fault && !one->bad_scales)
+            fused[count++] = one;
+    }
+    qsort((void *)fused, count, sizeof(void *), by_fusion);
+    for (size_t first = 0, i = 1; i < count; i++)
+        if (same(fused[i]->fusion, fused[first]->fusion))
+            TRY(check_fusion(all, fused[first], fused[i]));
+        else
+            first = i;
+    return NIB_OK;
+}
+
+static nib_status inspect(struct inspection *all, const char *path,
+                          const nib_inspect_options *options) {
+    NEED(all->report);
+    TRY(nib_checkpoint_survey(all->context, path, &all->checkpoint));
+    const nib_config *config = nib_checkpoint_config(all->checkpoint);
+    if (config->fault) TRY(nib_report_problem(all->report, NULL, config->fault));
+    if (options->against) {
+        TRY(nib_checkpoint_open(all->context, options->against, &all->original));
+        TRY(list_originals(all));
+    }
+
+    size_t layers = nib_checkpoint_layer_count(all->checkpoint);
+    NEED(all->layers = nib_pool_take(&all->pool, layers, sizeof *all->layers));
+    for (size_t i = 0; i < layers; i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(all->checkpoint, i);
+        if (layer->fault) TRY(nib_report_problem(all->report, layer->name, layer->fault));
+        if (!layer->tensors[NIB_CODES] && (layer->members || layer->experts)) continue;
+        struct inspected *inspected = &all->layers[all->count++];
+        inspected->layer = layer;
+        if (layer->fault) continue;
+        if (all->original) TRY(find_original(all, inspected));
+        TRY(add_pieces(all, inspected));
+    }
+    TRY(nib_run_pieces(all->context, &all->pieces, options->progress, options->progress_state));
+
+    for (size_t i = 0; i < all->count; i++) TRY(report_layer(all, &all->layers[i]));
+    TRY(check_fusions(all));
+    all->report->shown.bytes = nib_tensor_bytes(all->checkpoint);
+    all->report->shown.original_bytes = nib_tensor_bytes(all->original);
+    return nib_report_sort(all->report, config->convention, all->original != NULL);
+}
+
+nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
+                                  const nib_inspect_options *options, nib_report **report) {
+    if (report) *report = NULL;
+    if (!context) return NIB_INVALID_ARGUMENT;
+    nib_inspect_options chosen;
+    TRY(read_options(context, options, &chosen, sizeof chosen));
+    struct inspection all = {.context = context, .report = nib_report_create()};
+    nib_status status = inspect(&all, path, &chosen);
+    for (size_t i = 0; i < all.count; i++) free(all.layers[i].fault);
+    nib_checkpoint_close(all.checkpoint);
+    nib_checkpoint_close(all.original);
+    nib_pool_release(&all.pool);
+    return nib_report_deliver(context, status, all.report, report);
+}

@@ -1,0 +1,82 @@
+#include "rewrite/job.h"
+
+#include "rewrite/names.h"
+#include "rewrite/side_files.h"
+#include "runtime/options.h"
+
+#include <inttypes.h>
+
+static const int64_t USUAL_SHARD_BYTES = 5000000000;
+
+nib_status nib_about(nib_context *context, const char *name, nib_status status) {
+    return status == NIB_OK ? status : FAIL_IN(context, name, status, "%s", context->message);
+}
+
+static nib_status spare_inputs(const struct job *job) {
+    const char *file = NULL;
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++) {
+        const nib_tensor *tensor = nib_checkpoint_tensor_at(job->checkpoint, i);
+        if (tensor->file != file) TRY(nib_folder_spare(&job->folder, file = tensor->file));
+    }
+    return NIB_OK;
+}
+
+static nib_status report_targets(struct job *job) {
+    for (size_t i = 0; i < job->targets.count; i++) {
+        const struct target *target = ((struct target **)job->targets.items)[i];
+        const nib_stored *stored = &target->stored;
+        nib_layer_report layer = {target->source.name, stored->format, .rows = stored->rows,
+                                  .columns = stored->columns};
+        for (int role = 0; role < NIB_ROLES; role++)
+            if (target->entries[role]) layer.bytes += stored->tensors[role].bytes;
+        bool is_measured = same(target->source.layer->convention, "float");
+        TRY(nib_report_layer(job->report, layer, is_measured ? &target->energy : NULL));
+    }
+    job->report->shown.original_bytes = nib_tensor_bytes(job->checkpoint);
+    return nib_report_sort(job->report, job->convention, false);
+}
+
+static nib_status run_job(struct job *job, const char *output, planner *plan, const char *request) {
+    NEED(job->report);
+    TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
+    job->config = nib_checkpoint_config(job->checkpoint);
+    TRY(plan(job, request));
+    TRY(nib_note_loaders(job));
+
+    TRY(nib_folder_choose(&job->folder, output, job->input, job->options.force));
+    if (job->folder.replaces) TRY(spare_inputs(job));
+    TRY(nib_folder_begin(&job->folder));
+    TRY(nib_copy_side_files(job, job->keeps_config));
+    TRY(nib_write_headers(job));
+    TRY(nib_write_configs(job));
+    TRY(nib_run_pieces(job->context, &job->pieces, job->options.progress,
+                       job->options.progress_state));
+    TRY(report_targets(job));
+
+    // Hours may have passed, in which something may have been put there.
+    job->folder.replaces = false;
+    TRY(nib_folder_choose(&job->folder, job->folder.path, job->input, job->options.force));
+    return nib_folder_commit(&job->folder);
+}
+
+nib_status nib_rewrite(nib_context *context, const char *input, const char *output, planner *plan,
+                       const char *request, const nib_rewrite_options *options,
+                       nib_report **report) {
+    if (report) *report = NULL;
+    if (!context) return NIB_INVALID_ARGUMENT;
+    struct job job = {.context = context, .input = input};
+    TRY(read_options(context, options, &job.options, sizeof job.options));
+    REQUIRE(context, output && output[0], "the output is %s", output ? "empty" : "null");
+    REQUIRE(context, request, "the format or target is null");
+    REQUIRE(context, job.options.shard_bytes >= 0, "options.shard_bytes is %" PRId64,
+            job.options.shard_bytes);
+    if (!job.options.shard_bytes) job.options.shard_bytes = USUAL_SHARD_BYTES;
+
+    job.folder = (struct folder){.context = context, .pool = &job.pool};
+    job.report = nib_report_create();
+    nib_status status = run_job(&job, output, plan, request);
+    nib_folder_end(&job.folder);
+    nib_checkpoint_close(job.checkpoint);
+    nib_pool_release(&job.pool);
+    return nib_report_deliver(context, status, job.report, report);
+}

@@ -1,0 +1,104 @@
+// One rewrite. A planner lists the output's tensors and the pieces of work that fill them. Only
+// then is anything written, so every tensor has its place and pieces can finish in any order.
+#ifndef NIB_REWRITE_JOB_H
+#define NIB_REWRITE_JOB_H
+
+#include "rewrite/architectures.h"
+#include "rewrite/folder.h"
+#include "rewrite/report.h"
+
+// A tensor of the output.
+struct entry {
+    nib_tensor tensor; // its `file` is set with `offset`; its `data` is what a copy reads
+    int64_t offset;
+};
+
+// How an engine is told to quantize a layer's inputs.
+enum activations {
+    ACTIVATIONS_FLOAT,
+    ACTIVATIONS_FP8_STATIC,
+    ACTIVATIONS_FP8_TOKEN,
+    ACTIVATIONS_FP8_GROUP,
+    ACTIVATIONS_MXFP8,
+    ACTIVATIONS_NVFP4,
+};
+
+// A quantized layer of the output.
+struct target {
+    struct job *job;
+    struct matrix source;
+    nib_stored stored; // without data
+    nib_format format;
+    enum activations activations;
+    struct entry *entries[NIB_ROLES];
+    struct energy energy;
+};
+
+struct job {
+    nib_context *context;
+    struct pool pool;
+    nib_rewrite_options options;
+    const char *input;
+    nib_checkpoint *checkpoint;
+    const nib_config *config;
+    struct folder folder;
+    struct report *report;
+
+    const char *convention; // of the output
+    bool keeps_config;      // the input's description of its quantization is still true
+    bool has_kv_scales;
+    struct list entries, targets; // of pointers
+    struct list floats;           // of const char *: the modules that are not quantized
+    struct list pieces;
+};
+
+// `request` is the format or the convention that the caller asked for.
+typedef nib_status planner(struct job *job, const char *request);
+
+// The body of both public calls.
+nib_status nib_rewrite(nib_context *context, const char *input, const char *output, planner *plan,
+                       const char *request, const nib_rewrite_options *options,
+                       nib_report **report);
+
+// A refusal that concerns one layer or tensor.
+#define REFUSE(job, name, ...) FAIL_IN((job)->context, name, NIB_UNSUPPORTED, __VA_ARGS__)
+
+// Puts a layer's name before the message of a failing status.
+nib_status nib_about(nib_context *context, const char *name, nib_status status);
+
+// ---- For planners ----------------------------------------------------------------------------
+
+// All that `tensor` points to must outlive the job.
+nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entry);
+nib_status nib_add_copy(struct job *job, const nib_tensor *tensor);
+
+// Records a layer that stays as it is. Its tensors are copied one by one.
+nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *reason);
+
+// Takes a target whose source and `stored` are filled in and planned, and gives it its tensors.
+nib_status nib_add_target(struct job *job, struct target *target);
+
+// Adds the values of a matrix, or of `experts` of them, as the float tensor `name`.
+nib_status nib_add_expansion(struct job *job, const char *name, struct matrix matrix,
+                             int64_t experts, nib_dtype dtype, bool transposed);
+
+// ---- For pieces ------------------------------------------------------------------------------
+
+nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
+                           struct place place, const void *data);
+
+// Writes the target's rows from `first_row` on.
+nib_status nib_write_rows(struct worker *worker, const struct target *target, int64_t first_row,
+                          const nib_quantized *rows);
+
+// ---- The steps of nib_rewrite ----------------------------------------------------------------
+
+// Deals the entries into safetensors files, and writes their headers and index.
+nib_status nib_write_headers(struct job *job);
+
+nib_status nib_write_configs(struct job *job);
+
+// Notes what transformers will make of the output.
+nib_status nib_note_loaders(struct job *job);
+
+#endif

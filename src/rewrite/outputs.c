@@ -1,0 +1,125 @@
+// The output's tensors: adding them to the plan, and writing parts of them.
+#include "rewrite/job.h"
+
+#include "rewrite/names.h"
+#include "runtime/numbers.h"
+
+enum { COPY_BYTES = 4 << 20 };
+
+nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entry) {
+    NEED(tensor.name);
+    NEED(*entry = nib_pool_take(&job->pool, 1, sizeof **entry));
+    (*entry)->tensor = tensor;
+    job->report->shown.bytes += tensor.bytes;
+    NEED(APPEND(&job->pool, &job->entries, struct entry *, *entry));
+    return NIB_OK;
+}
+
+nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
+                           struct place place, const void *data) {
+    place.offset += entry->offset;
+    return nib_folder_write(worker->context, &job->folder, entry->tensor.file, place, data);
+}
+
+// ---- Tensors that are copied -----------------------------------------------------------------
+
+struct copy {
+    const struct job *job;
+    struct entry *entry;
+    bool is_mapped;
+};
+
+static nib_status copy_bytes(struct worker *worker, struct piece *piece) {
+    const struct copy *copy = piece->subject;
+    const char *data = (const char *)copy->entry->tensor.data + piece->range.begin;
+    struct place place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
+    TRY(nib_write_entry(worker, copy->job, copy->entry, place, data));
+    if (copy->is_mapped) nib_release_pages(data, (size_t)place.bytes);
+    return NIB_OK;
+}
+
+nib_status nib_add_copy(struct job *job, const nib_tensor *tensor) {
+    struct copy *copy = nib_pool_take(&job->pool, 1, sizeof *copy);
+    NEED(copy);
+    *copy = (struct copy){job, .is_mapped = tensor->file != NULL};
+    TRY(nib_add_entry(job, *tensor, &copy->entry));
+    struct piece piece = {copy_bytes, copy, .bytes = tensor->bytes};
+    return nib_add_pieces(&job->pool, &job->pieces, piece, tensor->bytes, COPY_BYTES);
+}
+
+nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *reason) {
+    // Engines ask about a stack of experts by its parent's name, or by its first expert's.
+    static const char *const STACK_NAMES[] = {"", ".0.gate_proj", ".0.up_proj", ".0.down_proj"};
+    if (!layer->experts) NEED(APPEND(&job->pool, &job->floats, const char *, layer->name));
+    if (layer->experts && is_among(layer->name, "*.down_proj *.output_linear"))
+        for (size_t i = 0; i < COUNT(STACK_NAMES); i++) {
+            const char *own = is_among(layer->name, "*.experts.*") ? "" : ".experts";
+            const char *name =
+                nib_pool_print(&job->pool, "%.*s%s%s", parent_length(layer->name) - 1, layer->name,
+                               own, STACK_NAMES[i]);
+            NEED(name && APPEND(&job->pool, &job->floats, const char *, name));
+        }
+    nib_layer_report described = nib_describe_layer(layer);
+    described.reason = reason;
+    return nib_report_layer(job->report, described, NULL);
+}
+
+// ---- Quantized layers ------------------------------------------------------------------------
+
+nib_status nib_add_target(struct job *job, struct target *target) {
+    target->job = job;
+    TRY(nib_format_describe(job->context, target->stored.format, &target->format));
+    for (int role = 0; role < NIB_ROLES; role++) {
+        const nib_array *array = &target->stored.tensors[role];
+        if (!array->dtype) continue;
+        nib_tensor tensor = {
+            .name = nib_pool_print(&job->pool, "%s%s", target->source.name, array->suffix),
+            .dtype = array->dtype,
+            .rank = array->rank,
+            .shape = array->shape,
+            .bytes = array->bytes,
+            .elements = 1,
+        };
+        for (size_t axis = 0; axis < array->rank; axis++) tensor.elements *= array->shape[axis];
+        tensor.bits = (int)(8 * tensor.bytes / tensor.elements);
+        TRY(nib_add_entry(job, tensor, &target->entries[role]));
+    }
+    NEED(APPEND(&job->pool, &job->targets, struct target *, target));
+    return NIB_OK;
+}
+
+static nib_status plan_rows(nib_context *context, const struct target *target, int64_t rows,
+                            nib_stored *stored) {
+    *stored = target->stored;
+    stored->rows = rows;
+    return nib_stored_plan(context, stored);
+}
+
+// The rows are exported as a small layer of their own. Each of its tensors then follows what the
+// rows before it would make: along the first axis, or the last in GPTQ and AWQ.
+nib_status nib_write_rows(struct worker *worker, const struct target *target, int64_t first_row,
+                          const nib_quantized *rows) {
+    const nib_stored *whole = &target->stored;
+    nib_stored before = {0}, own;
+    if (first_row) TRY(plan_rows(worker->context, target, first_row, &before));
+    TRY(plan_rows(worker->context, target, rows->rows, &own));
+    for (int role = 0; role < NIB_ROLES; role++)
+        if (own.tensors[role].dtype)
+            NEED(own.tensors[role].data = nib_worker_take(worker, own.tensors[role].bytes));
+    TRY(nib_about(worker->context, target->source.name,
+                  nib_export(worker->context, rows, &own, 0, 0)));
+
+    int64_t shape[] = {whole->rows, whole->columns};
+    own.tensors[NIB_SHAPE].data = shape;
+    bool outputs_last = is_among(whole->convention, "gptq* awq");
+    for (int role = 0; role < NIB_ROLES; role++) {
+        const nib_array *array = &whole->tensors[role];
+        if (!array->dtype || before.tensors[role].bytes == array->bytes) continue;
+        int64_t lines = outputs_last && array->rank == 2 ? array->shape[0] : 1;
+        struct place place = {before.tensors[role].bytes / lines, own.tensors[role].bytes, lines,
+                              array->bytes / lines};
+        TRY(nib_write_entry(worker, target->job, target->entries[role], place,
+                            own.tensors[role].data));
+    }
+    return NIB_OK;
+}
