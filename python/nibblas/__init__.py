@@ -20,6 +20,7 @@ from ._matmul import matmul, matmul_scratch_size
 from ._moe import matmul_experts, matmul_experts_scratch_size, moe, moe_scratch_size, route
 from ._quantize import quantize
 from ._quantized import Quantized
+from ._rewrite import Report, convert_checkpoint, inspect_checkpoint, quantize_checkpoint
 from ._settings import available_isas, isa, set_isa, set_threads, threads
 from ._weight import Weight, pack
 
@@ -38,13 +39,16 @@ __all__ = [
     "Checkpoint",
     "Layer",
     "Quantized",
+    "Report",
     "Stored",
     "Weight",
     "available_isas",
     "conventions",
+    "convert_checkpoint",
     "export_layer",
     "formats",
     "import_layer",
+    "inspect_checkpoint",
     "isa",
     "matmul",
     "matmul_experts",
@@ -55,6 +59,7 @@ __all__ = [
     "open_checkpoint",
     "pack",
     "quantize",
+    "quantize_checkpoint",
     "repeat_heads",
     "route",
     "set_isa",

@@ -6,6 +6,7 @@ from ._arrays import Array, Matrix, Shape
 from ._conventions import Description
 from ._devices import Arguments, Result
 from ._planes import View
+from ._rewrite import Progress
 from ._stored import Borrowed, Part
 
 _Handle: TypeAlias = object
@@ -168,3 +169,31 @@ def stored_plan(
 ) -> tuple[str, int, list[tuple[str, str, list[int]] | None]]: ...
 def import_part(layer: Description, part: Part, /) -> Borrowed: ...
 def export_whole(view: View, layer: Description, /) -> None: ...
+
+# rewrite.h
+
+def inspect_checkpoint(
+    path: bytes, against: bytes | None, progress: Progress | None, /
+) -> tuple[Any, ...]: ...
+def quantize_checkpoint(
+    path: bytes,
+    output: bytes,
+    goal: str,
+    force: bool,
+    shard_bytes: int,
+    progress: Progress | None,
+    rounding: str | None,
+    ignore: tuple[str, ...],
+    /,
+) -> tuple[Any, ...]: ...
+def convert_checkpoint(
+    path: bytes,
+    output: bytes,
+    goal: str,
+    force: bool,
+    shard_bytes: int,
+    progress: Progress | None,
+    rounding: None,
+    ignore: tuple[()],
+    /,
+) -> tuple[Any, ...]: ...

@@ -1,6 +1,5 @@
 """Opening checkpoints. tests/conventions and tests/producers check each convention's values."""
 
-import gc
 import json
 import pickle
 
@@ -43,7 +42,6 @@ def checkpoint(model, tmp_path):
 
 
 def is_mapped(folder):
-    gc.collect()
     with open("/proc/self/maps") as maps:
         return str(folder) in maps.read()
 

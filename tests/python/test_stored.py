@@ -1,6 +1,5 @@
 """A convention's tensors in the caller's memory. tests/conventions checks their bytes."""
 
-import gc
 import re
 
 import numpy as np
@@ -38,7 +37,6 @@ def test_round_trip_in_any_layout(rng, convention, shape):
     whole = nibblas.import_layer(*stored._replace(tensors=tensors))
     shard = nibblas.import_layer(*stored[:3], tensors, rows=slice(3, 9), columns=slice(5, None))
     del tensors
-    gc.collect()
     assert_holds(shard.dequantize(), expected[..., 3:9, 5:])
     for name, again in nibblas.export_layer(whole, convention).tensors.items():
         assert_holds(again, stored.tensors[name])

@@ -1,0 +1,125 @@
+// rewrite.h.
+#include "context.h"
+#include "methods.h"
+#include "results.h"
+
+#include <nibblas/rewrite.h>
+
+// A long call. Python runs in the middle of it and may call nibblas, so it has its own context.
+struct job {
+    PyObject *progress; // a callable, or None
+    nib_context *context;
+    PyThreadState *suspended;
+    bool raised;
+    nib_report *report;
+};
+
+static bool show_progress(void *state, int64_t done, int64_t total) {
+    struct job *job = state;
+    if (job->raised) return false;
+    PyEval_RestoreThread(job->suspended);
+    if (PyErr_CheckSignals() == 0 && job->progress != Py_None)
+        Py_XDECREF(PyObject_CallFunction(job->progress, "LL", done, total));
+    job->raised = PyErr_Occurred() != NULL;
+    job->suspended = PyEval_SaveThread();
+    return !job->raised;
+}
+
+static bool begin_job(struct job *job) {
+    const nib_context *usual = thread_context();
+    if (!usual) return false;
+    nib_context_options options = {sizeof options, .threads = nib_threads(usual), nib_isa(usual)};
+    nib_status status = nib_context_create(&options, &job->context);
+    if (!succeeded(job->context, status)) {
+        nib_context_destroy(job->context);
+        return false;
+    }
+    job->suspended = PyEval_SaveThread();
+    return true;
+}
+
+static PyObject *from_layer(const void *item) {
+    const nib_layer_report *layer = item;
+    return Py_BuildValue("Ns(LLL)LdN", from_name(layer->name), layer->format, layer->experts,
+                         layer->rows, layer->columns, layer->bytes, layer->error,
+                         from_name(layer->reason));
+}
+
+static PyObject *from_format(const void *item) {
+    const nib_format_report *format = item;
+    return Py_BuildValue("sLLL", format->format, format->layers, format->weights, format->bytes);
+}
+
+static PyObject *from_finding(const void *item) {
+    const nib_finding *finding = item;
+    return Py_BuildValue("NN", from_name(finding->name), from_name(finding->message));
+}
+
+static PyObject *from_report(const nib_report *report) {
+    return Py_BuildValue(
+        "NNNNNLLd", from_name(report->convention),
+        from_each(from_layer, report->layers, report->layer_count, sizeof *report->layers),
+        from_each(from_format, report->formats, report->format_count, sizeof *report->formats),
+        from_each(from_finding, report->problems, report->problem_count, sizeof(nib_finding)),
+        from_each(from_finding, report->notes, report->note_count, sizeof(nib_finding)),
+        report->bytes, report->original_bytes, report->error);
+}
+
+static PyObject *end_job(struct job *job, nib_status status) {
+    PyEval_RestoreThread(job->suspended);
+    bool ok = !job->raised && succeeded(job->context, status);
+    PyObject *result = ok ? from_report(job->report) : NULL;
+    nib_report_destroy(job->report);
+    nib_context_destroy(job->context);
+    return result;
+}
+
+static int to_path(PyObject *bytes_or_none, void *path) {
+    return bytes_or_none == Py_None || PyArg_Parse(bytes_or_none, "y", path);
+}
+
+static PyObject *inspect_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    struct job job = {0};
+    const char *path = NULL;
+    nib_inspect_options options = {sizeof options, .progress = show_progress, &job};
+    if (!PyArg_ParseTuple(arguments, "yO&O", &path, to_path, &options.against, &job.progress) ||
+        !begin_job(&job))
+        return NULL;
+    return end_job(&job, nib_inspect_checkpoint(job.context, path, &options, &job.report));
+}
+
+static PyObject *rewrite(__typeof__(nib_quantize_checkpoint) *function, PyObject *arguments) {
+    struct job job = {0};
+    const char *input = NULL, *output = NULL, *goal = NULL;
+    int force = 0;
+    PyObject *ignored = NULL;
+    nib_rewrite_options options = {sizeof options, .progress = show_progress, &job};
+    if (!PyArg_ParseTuple(arguments, "yyspLOzO!", &input, &output, &goal, &force,
+                          &options.shard_bytes, &job.progress, &options.rounding, &PyTuple_Type,
+                          &ignored))
+        return NULL;
+    options.force = force;
+    options.ignore_count = (size_t)PyTuple_Size(ignored);
+    const char **patterns = (const char **)PyMem_Calloc(options.ignore_count, sizeof(char *));
+    if (!patterns) return PyErr_NoMemory();
+    options.ignore = patterns;
+    bool ok = true;
+    for (size_t i = 0; ok && i < options.ignore_count; i++)
+        ok = PyArg_Parse(PyTuple_GetItem(ignored, (Py_ssize_t)i), "s", &patterns[i]);
+    PyObject *result = NULL;
+    if (ok && begin_job(&job))
+        result = end_job(&job, function(job.context, input, output, goal, &options, &job.report));
+    PyMem_Free((void *)patterns);
+    return result;
+}
+
+static PyObject *quantize_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return rewrite(nib_quantize_checkpoint, arguments);
+}
+
+static PyObject *convert_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return rewrite(nib_convert_checkpoint, arguments);
+}
+
+PyMethodDef rewrite_methods[] = {
+    METHOD(inspect_checkpoint), METHOD(quantize_checkpoint), METHOD(convert_checkpoint), {0}};
