@@ -12,3 +12,8 @@ target_link_libraries(multiply PRIVATE nibblas::nibblas m)
 
 add_executable(own_resources own_resources.c)
 target_link_libraries(own_resources PRIVATE nibblas::nibblas Threads::Threads)
+
+if(TARGET nibblas::checkpoint)
+  add_executable(run_layer run_layer.c)
+  target_link_libraries(run_layer PRIVATE nibblas::checkpoint)
+endif()
