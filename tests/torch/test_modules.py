@@ -143,6 +143,7 @@ def test_the_weight_can_be_looked_at(inference):
     [
         lambda layer: torch.nn.functional.linear(torch.ones(96), layer.weight),
         lambda layer: layer.weight.T,
+        lambda layer: layer.weight == 0,
         lambda layer: layer.weight[0],
         lambda layer: layer.weight.half(),
         lambda layer: layer.weight.data.zero_(),
@@ -153,7 +154,7 @@ def test_the_weight_can_be_looked_at(inference):
     ],
 )
 def test_the_weight_cannot_be_computed_with_or_changed(use):
-    with pytest.raises(TypeError, match=r"(?i)packed"):
+    with pytest.raises((RuntimeError, TypeError), match=r"has packed|is packed|new values"):
         use(linear()[0])
 
 

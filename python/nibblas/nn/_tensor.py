@@ -18,7 +18,7 @@ _COPIES = (
 class PackedTensor(Tensor):
     """A packed weight with a tensor's shape, dtype and device, but no values.
 
-    Computing with it, changing it or saving it raises TypeError. Its dtype is nominal: that of the
+    Computing with it, changing it or saving it is an error. Its dtype is nominal: that of the
     activations which the surrounding model passes.
 
     Attributes:
@@ -41,7 +41,7 @@ class PackedTensor(Tensor):
     ) -> Self:
         if func in _COPIES:
             return cls(args[0].packed, args[0].dtype)
-        raise TypeError(
+        raise RuntimeError(  # Tensor's operators would swallow a TypeError
             f"{func} needs the values of a weight that nibblas has packed, which has none to "
             "read or write. Call its module, or dequantize the Quantized that it came from."
         )
