@@ -40,7 +40,9 @@ def exact_moe(x, gate_up, down, ids, weights, **options):
         return value.detach().double().numpy() if isinstance(value, torch.Tensor) else value
 
     options = {name: plain(value) for name, value in options.items()}
-    decoded = reference.decode(gate_up), reference.decode(down)
+    decoded = (
+        plain(w) if isinstance(w, torch.Tensor) else reference.decode(w) for w in (gate_up, down)
+    )
     expected = reference.moe(plain(x), *decoded, ids.numpy(), plain(weights), **options)
     return torch.from_numpy(expected.rows)
 
