@@ -37,4 +37,4 @@ def write(folder, original):
 RECIPES = {"awq": {"original": "qwen2"}, "awq-moe": {"original": "mixtral"}}
 
 if __name__ == "__main__":
-    make(write, RECIPES)
+    make(write, RECIPES, decode=decode)

@@ -1,13 +1,17 @@
 """GPTQ and AWQ checkpoints, by GPTQModel."""
 
+import json
+
 import torch
 from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 from gptqmodel.nn_modules.qlinear import AWQuantLinear, BaseQuantLinear
 from keep import ORIGINALS, as_array, calibration_tokens, make
 
 
-def decode(folder, backend=BACKEND.TORCH):
+def decode(folder):
     """An AWQ layer has no method that decodes it, so it multiplies the identity."""
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    backend = BACKEND.TORCH_AWQ if config["quant_method"] == "awq" else BACKEND.TORCH
     model = GPTQModel.load(str(folder), backend=backend, device="cpu", dtype=torch.float16).model
     return {
         name: as_array(
@@ -29,7 +33,7 @@ def write(folder, original="llama", backend=BACKEND.TORCH, **options):
         backend=backend,
     )
     model.save(str(folder))
-    return decode(folder, backend)
+    return decode(folder)
 
 
 ACT_ORDER = {"desc_act": True, "act_group_aware": False}
@@ -57,4 +61,4 @@ RECIPES = {
 }
 
 if __name__ == "__main__":
-    make(write, RECIPES)
+    make(write, RECIPES, decode=decode)

@@ -6,16 +6,25 @@ from datasets import Dataset
 from keep import ORIGINALS, as_array, calibration_tokens, make
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig, PreTrainedTokenizerFast
 
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
-IGNORE = ["lm_head", "re:.*mlp.gate$", "re:.*block_sparse_moe.gate$"]
+INT8 = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+IGNORE = ["lm_head", "re:.*mlp.gate$", "re:.*router$"]
 
 
 def integers(bits, group_size=None, targets=("Linear",), **more):
     strategy = "group" if group_size else "channel"
     weights = {"num_bits": bits, "type": "int", "strategy": strategy, "group_size": group_size}
     return {"targets": list(targets), "weights": weights | more}
+
+
+def decode(folder):
+    """A dense model's projections, as transformers loads them."""
+    expanded = CompressedTensorsConfig(run_compressed=False)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=expanded)
+    modules = model.named_modules()
+    return {name: as_array(module.weight) for name, module in modules if name.endswith("_proj")}
 
 
 def write(folder, original, modifier=QuantizationModifier, shard_size="1GB", groups=(), **recipe):
@@ -48,6 +57,7 @@ RECIPES = {
     "ct-int4": {"original": "llama", "groups": [integers(4, 32)], "shard_size": "12KB"},
     "ct-uint4": {"original": "qwen2", "groups": [integers(4, 32, symmetric=False)]},
     "ct-w8a8": {"original": "llama", "scheme": "W8A8"},
+    "ct-w4a8": {"original": "llama", "groups": [integers(4, 32) | {"input_activations": INT8}]},
     "ct-fp8": {"original": "llama", "scheme": "FP8", "kv_cache_scheme": FP8_CACHE},
     "ct-fp8-block": {"original": "llama-ragged", "scheme": "FP8_BLOCK"},
     "ct-nvfp4": {"original": "llama", "scheme": "NVFP4"},
@@ -66,7 +76,8 @@ RECIPES = {
     "ct-int4-moe": {"original": "qwen3-moe", "groups": [integers(4, 32)]},
     "ct-nvfp4-moe": {"original": "qwen3-moe", "scheme": "NVFP4A16"},
     "ct-fp8-moe": {"original": "qwen3-moe", "scheme": "FP8_DYNAMIC"},
+    "ct-mxfp4-gpt-oss": {"original": "gpt-oss", "scheme": "MXFP4A16"},
 }
 
 if __name__ == "__main__":
-    make(write, RECIPES, rounds_often=["ct-nvfp4", "ct-nvfp4-moe"])
+    make(write, RECIPES, rounds_often=["ct-nvfp4", "ct-nvfp4-moe"], decode=decode)

@@ -1,6 +1,6 @@
 """compressed-tensors checkpoints with `weight_g_idx`, which later releases no longer write."""
 
-from by_llmcompressor import integers, write
+from by_llmcompressor import decode, integers, write
 from keep import make
 from llmcompressor.modifiers.quantization import GPTQModifier
 
@@ -14,4 +14,4 @@ RECIPES = {
 }
 
 if __name__ == "__main__":
-    make(write, RECIPES)
+    make(write, RECIPES, decode=decode)

@@ -63,8 +63,5 @@ RECIPES = {
 }
 
 if __name__ == "__main__":
-    make(
-        write,
-        RECIPES,
-        rounds_often=[name for name in RECIPES if "nvfp4" in name or "mixed" in name],
-    )
+    nvfp4 = ["modelopt-nvfp4", "modelopt-nvfp4-moe", "modelopt-mixed"]
+    make(write, RECIPES, rounds_often=nvfp4, decode=decode)

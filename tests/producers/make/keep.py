@@ -68,8 +68,14 @@ def keep(name, folder, decoded, rounds_once):
         np.savez_compressed(record.with_suffix(".npz"), **arrays)
 
 
-def make(write, recipes, rounds_often=()):
-    """Calls `write(folder, **recipe)` for each recipe, or those named on the command line."""
+def make(write, recipes, rounds_often=(), decode=None):
+    """Calls `write(folder, **recipe)` for each recipe, or those named on the command line.
+
+    Given `--decode FOLDER FILE` instead, it saves what `decode(folder)` finds.
+    """
+    if sys.argv[1:2] == ["--decode"]:
+        layers = decode(Path(sys.argv[2]))
+        np.savez(sys.argv[3], **{layer: values for layer, (values, _) in layers.items()})
     for name, recipe in recipes.items():
         if name in (sys.argv[1:] or recipes):
             with tempfile.TemporaryDirectory() as scratch:

@@ -1,0 +1,149 @@
+"""What nibblas does not read is refused by name, and so is what does not add up."""
+
+import numpy as np
+import pytest
+from dialects import DIALECTS, SPELLINGS
+from folders import EXPERTS, LAYER, STACK, example, refusal, save
+from reference import E4M3
+
+QUANTIZED = [spelling for spelling in SPELLINGS if spelling[0] != "float"]
+WEIGHTS = "config_groups.group_0.weights"
+QUARK = "global_quant_config.weight"
+
+
+def with_setting(config, path, value):
+    """`path` is dotted, within the quantization config."""
+    *parents, key = path.split(".")
+    settings = config["quantization_config"]
+    for parent in parents:
+        settings = settings[parent]
+    settings[key] = value
+    return config
+
+
+@pytest.mark.parametrize(
+    ("dialect", "format", "path", "values"),
+    [
+        ("gptq", "int4-g32", "quant_method", ["bitsandbytes", "hqq", "exl3", "qqq", "torchao"]),
+        ("gptq", "int4-g32", "bits", [2, 3, 5, 0, -4, 2**32 + 4, 4.5, "four"]),
+        ("gptq", "int4-g32", "group_size", [0, 24, -2, 2**40 + 1]),
+        ("gptq", "int4-g32", "checkpoint_format", ["marlin", "bitblas", "gptq_p", "gptq_v3"]),
+        ("gptq", "int4-g32", "pack_dtype", ["int16", "int64"]),
+        ("awq", "uint4-g32", "version", ["gemv", "gemv_fast", "marlin"]),
+        ("awq", "uint4-g32", "bits", [3, 8]),
+        ("ct-packed", "int4-g32", "format", ["marlin-24", "sparse-24-bitmask", "new-quantized"]),
+        ("ct-packed", "int4-g32", f"{WEIGHTS}.num_bits", [2, 3, 6]),
+        ("ct-packed", "int4-g32", f"{WEIGHTS}.strategy", ["token", "attn_head"]),
+        ("ct-packed", "int4-g32", f"{WEIGHTS}.type", ["codebook"]),
+        ("ct-float", "mxfp8", "format", ["mxfp6-pack-quantized"]),
+        ("modelopt", "nvfp4", "quant_algo", ["NVFP4_AWQ", "NVFP4_SVD", "W4A8_NVFP4_FP8"]),
+        ("modelopt", "fp8-tensor", "quant_algo", ["W4A16_AWQ", "W4A8_AWQ", "IQ2_XS"]),
+        ("fp8", "fp8-block", "fmt", ["e5m2"]),
+        ("quark", "mxfp4", f"{QUARK}.dtype", ["fp6_e2m3", "int4", "fp8_e5m2"]),
+        ("quark", "mxfp4", f"{QUARK}.scale_format", ["e5m3"]),
+        ("quark", "mxfp4", "export.weight_format", ["fake_quantized"]),
+        ("mlx", "uint4-g32-offset", "bits", [2, 3, 5, 6]),
+        ("mlx", "uint4-g32-offset", "mode", ["ternary"]),
+    ],
+)
+def test_a_setting_that_is_not_supported(tmp_path, dialect, format, path, values):
+    _, tensors, config = example(dialect, format)
+    for value in values:
+        assert str(value) in refusal(save(tmp_path, tensors, with_setting(config, path, value)))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "format", "path", "value", "cause"),
+    [
+        ("gptq", "int4-g32", "is_marlin_format", True, "marlin"),
+        ("gptq", "int4-g32", "dynamic", {"+:(": {"bits": 8}}, "("),
+        ("gptq", "int4-g32", "dynamic", {".*": {"bits": 3}}, "3"),
+        ("awq", "uint4-g32", "format", "llm-awq", "llm-awq"),
+        ("ct-packed", "int4-g32", "sparsity_config", {"format": "sparse-bitmask"}, "sparse"),
+        ("ct-packed", "int4-g32", "transform_config", {"config_groups": {"u": {}}}, "transform"),
+        # With one block in each layer, only the settings tell these from what is supported.
+        ("ct-float", "fp8-block", f"{WEIGHTS}.block_structure", [64, 64], "64"),
+        ("fp8", "fp8-block", "weight_block_size", [64, 64], "64"),
+    ],
+)
+def test_a_feature_that_is_not_supported(tmp_path, dialect, format, path, value, cause):
+    _, tensors, config = example(dialect, format)
+    assert cause in refusal(save(tmp_path, tensors, with_setting(config, path, value)))
+
+
+def test_modelopt_with_a_scale_on_the_inputs(tmp_path):
+    _, tensors, config = example("modelopt", "nvfp4")
+    tensors[f"{LAYER}.pre_quant_scale"] = np.ones(128, np.float32)
+    assert "pre_quant_scale" in refusal(save(tmp_path, tensors, config))
+
+
+def test_modelopt_experts_stored_transposed(tmp_path):
+    """It writes gpt-oss's so. A square one has nothing else to give it away."""
+    _, _, config = example("modelopt", "fp8-tensor")
+    tensors = {STACK: np.ones((2, 32, 32), E4M3), f"{STACK}_weight_scale": np.float32(1)}
+    assert STACK in refusal(save(tmp_path, tensors, config), STACK)
+
+
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name not in ("float", "gpt-oss")])
+def test_quantized_tensors_without_their_settings(tmp_path, dialect):
+    _, tensors, _ = example(dialect, DIALECTS[dialect].formats[0])
+    assert LAYER in refusal(save(tmp_path, tensors, {}))
+
+
+@pytest.mark.parametrize(("written", "stated"), [("gptq", "awq"), ("awq", "gptq")])
+def test_tensors_of_another_convention_with_the_same_names(tmp_path, written, stated):
+    tensors, config = example(written, "uint4-g32", (128, 128))[1], example(stated, "uint4-g32")[2]
+    assert LAYER in refusal(save(tmp_path, tensors, config))
+
+
+@pytest.mark.parametrize(("dialect", "format"), QUANTIZED)
+def test_a_missing_tensor(tmp_path, dialect, format):
+    act_order = DIALECTS[dialect].act_order and "-g" in format
+    _, tensors, config = example(dialect, format, (136, 256), act_order)
+    for missing in tensors:
+        if missing.endswith("shape") or (missing.endswith("g_idx") and not act_order):
+            continue
+        rest = {name: array for name, array in tensors.items() if name != missing}
+        assert LAYER in refusal(save(tmp_path, rest, config)), missing
+
+
+@pytest.mark.parametrize(("dialect", "format"), QUANTIZED)
+def test_a_tensor_of_the_wrong_shape_or_type(tmp_path, dialect, format):
+    act_order = DIALECTS[dialect].act_order and "-g" in format
+    _, tensors, config = example(dialect, format, (136, 256), act_order)
+    for name, array in tensors.items():
+        wrong = [np.zeros(array.shape, np.int16), np.zeros((0,), array.dtype)]
+        if len(array.shape) and not name.endswith(("weight", "weight_packed")):
+            wrong += [np.concatenate([array] * 3, axis) for axis in range(array.ndim)]
+        for replacement in wrong:
+            message = refusal(save(tmp_path, tensors | {name: replacement}, config))
+            assert LAYER in message, (name, replacement.dtype, replacement.shape)
+
+
+def test_scales_that_are_transposed(tmp_path):
+    _, tensors, config = example("fp8", "fp8-block", (256, 384))
+    tensors[f"{LAYER}.weight_scale_inv"] = tensors[f"{LAYER}.weight_scale_inv"].T
+    assert "weight_scale_inv" in refusal(save(tmp_path, tensors, config))
+
+
+@pytest.mark.parametrize("shape", [[24, 129], [24, 96], [128, 24], [-24, 128], [24, 2**62]])
+def test_a_recorded_shape_that_is_wrong(tmp_path, shape):
+    _, tensors, config = example("ct-packed", "int4-g32")
+    tensors[f"{LAYER}.weight_shape"] = np.int64(shape)
+    assert LAYER in refusal(save(tmp_path, tensors, config))
+
+
+def test_zero_points_that_the_settings_deny(tmp_path):
+    _, tensors, config = example("ct-packed", "uint4-g32")
+    config = with_setting(config, f"{WEIGHTS}.symmetric", True)
+    assert "zero_point" in refusal(save(tmp_path, tensors, config))
+
+
+@pytest.mark.parametrize("shapes", [{0: (8, 32), 2: (8, 32)}, {0: (8, 32), 1: (8, 64)}])
+def test_experts_that_make_no_stack(tmp_path, shapes):
+    """One that is missing or unlike the rest must not shift or spoil the others."""
+    tensors = {}
+    for expert, shape in shapes.items():
+        _, more, config = example("awq", "uint4-g32", shape, name=f"{EXPERTS}.{expert}.down_proj")
+        tensors |= more
+    assert EXPERTS in refusal(save(tmp_path, tensors, config), STACK)
