@@ -8,8 +8,6 @@
 
 enum { FIRST_STEPS = 20000000 };
 
-static const char BYTE_ORDER_MARK[] = "\xEF\xBB\xBF";
-
 static const char METHODS[] = "gptq, awq, compressed-tensors, modelopt, fp8, mxfp4, quark, mlx";
 enum method { GPTQ, AWQ, COMPRESSED_TENSORS, MODELOPT, FP8, GPT_OSS, QUARK, MLX, UNNAMED };
 static method_reader *const READERS[] = {
@@ -25,9 +23,7 @@ static nib_status keep_text(struct settings *settings, const struct source *sour
     if (memchr(source->bytes, '\0', source->size))
         return MISCONFIGURED(settings, NIB_BAD_FILE,
                              "the file holds a NUL; if it is UTF-16, save it as UTF-8");
-    size_t mark = strlen(BYTE_ORDER_MARK);
-    size_t skipped =
-        source->size >= mark && memcmp(source->bytes, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
+    size_t skipped = nib_byte_order_mark(source);
     *text = nib_store_allocate(settings->context, settings->checkpoint, source->size - skipped + 1);
     if (!*text) return NIB_OUT_OF_MEMORY;
     memcpy(*text, source->bytes + skipped, source->size - skipped);

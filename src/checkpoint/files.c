@@ -55,7 +55,8 @@ static nib_status read_index(nib_context *context, nib_checkpoint *checkpoint, c
     struct index index = {checkpoint, slash ? (size_t)(slash - path) + 1 : 0};
     const struct source *source = NULL;
     TRY(nib_store_map(context, checkpoint, path, &source));
-    TRY(nib_json_document(context, source, 0, source->size, read_index_member, &index));
+    size_t mark = nib_byte_order_mark(source);
+    TRY(nib_json_document(context, source, mark, source->size - mark, read_index_member, &index));
     if (checkpoint->tensors.count) return NIB_OK;
     return FAIL_IN(context, path, NIB_BAD_FILE, "the \"weight_map\" is missing or empty");
 }

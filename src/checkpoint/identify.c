@@ -116,6 +116,7 @@ static nib_status check_block_counts(nib_context *context, const nib_layer *laye
 
 // Gives the layer the recipe's format, and checks its tensors against that.
 static nib_status apply(nib_context *context, struct layer *layer, const struct recipe *recipe) {
+    if (recipe->refusal) return FAIL(context, NIB_UNSUPPORTED, "%s", recipe->refusal);
     nib_format format;
     memcpy(layer->format, recipe->format, sizeof layer->format);
     layer->unpacked = recipe->unpacked;

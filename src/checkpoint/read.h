@@ -9,6 +9,7 @@
 struct selection {
     const nib_layer *layer;
     nib_part part;
+    int64_t band_bytes; // how much to work on at a time
     bool transposed;
     bool act_order; // give each expert its g_idx, even if that one reorders nothing
 };

@@ -28,6 +28,8 @@ nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int6
 }
 
 static bool are_equal(const struct recipe *a, const struct recipe *b) {
+    if (a->refusal || b->refusal)
+        return a->refusal && b->refusal && strcmp(a->refusal, b->refusal) == 0;
     return strcmp(a->format, b->format) == 0 && a->unpacked == b->unpacked &&
            a->one_scale == b->one_scale && a->needs_g_idx == b->needs_g_idx;
 }
@@ -44,6 +46,16 @@ nib_status nib_add_recipe(struct settings *settings, const struct recipe *recipe
     settings->recipes[index].fallback |= recipe->fallback;
     if (added) *added = &settings->recipes[index];
     return NIB_OK;
+}
+
+nib_status nib_add_override(struct settings *settings, nib_status status,
+                            const struct recipe *recipe, struct recipe **added) {
+    if (status != NIB_UNSUPPORTED)
+        return status == NIB_OK ? nib_add_recipe(settings, recipe, added) : status;
+    nib_context *context = settings->context;
+    struct recipe refused = {
+        .refusal = nib_store_named(context, settings->checkpoint, 0, context->message)};
+    return refused.refusal ? nib_add_recipe(settings, &refused, added) : NIB_OUT_OF_MEMORY;
 }
 
 nib_status nib_add_fallback(struct settings *settings, const char *format) {
@@ -110,17 +122,20 @@ nib_status nib_choose_recipe(struct settings *settings, const char *name, const 
     const struct rule *best = nib_look_up(settings->exact_rules, name);
     const struct recipe *fallback = NULL;
     size_t fitting = 0;
+    bool any_refusal = false;
     for (size_t i = settings->recipe_count; i-- > 0;) {
+        any_refusal |= settings->recipes[i].refusal != NULL;
         if (!fits[i]) continue;
         fitting++;
         *recipe = &settings->recipes[i];
         if ((*recipe)->fallback) fallback = *recipe;
     }
-    if (fitting == 1 && (!best || best->recipe == *recipe)) return NIB_OK;
+    if (fitting == 1 && !any_refusal && (!best || best->recipe == *recipe)) return NIB_OK;
 
     settings->budget += STEPS_PER_LAYER;
     for (size_t i = 0; i < settings->recipe_count; i++)
-        if (fits[i]) TRY(match_patterns(settings, &settings->recipes[i], name, &best));
-    *recipe = best ? best->recipe : fallback;
+        if (fits[i] || settings->recipes[i].refusal)
+            TRY(match_patterns(settings, &settings->recipes[i], name, &best));
+    *recipe = best ? best->recipe : fitting == 1 ? *recipe : fallback;
     return NIB_OK;
 }

@@ -20,9 +20,10 @@ struct rule {
 struct recipe {
     char format[FORMAT_BYTES];
     bool unpacked;
-    bool one_scale;   // for the whole layer, though the format has more
-    bool needs_g_idx; // it has act-order
-    bool fallback;    // for layers that no rule names
+    bool one_scale;      // for the whole layer, though the format has more
+    bool needs_g_idx;    // it has act-order
+    bool fallback;       // for layers that no rule names
+    const char *refusal; // why nibblas cannot follow it, or NULL
     struct rule *patterns;
 };
 
@@ -91,6 +92,12 @@ nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int6
 // Finds or adds an equal recipe. `added` may be NULL.
 nib_status nib_add_recipe(struct settings *settings, const struct recipe *recipe,
                           struct recipe **added);
+
+// Adds an override, given the result of reading it. One that is unsupported becomes a recipe that
+// refuses only the layers that it names.
+nib_status nib_add_override(struct settings *settings, nib_status status,
+                            const struct recipe *recipe, struct recipe **added);
+
 nib_status nib_add_fallback(struct settings *settings, const char *format);
 
 nib_status nib_add_name(struct settings *settings, struct recipe *recipe, const char *name,

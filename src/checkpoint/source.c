@@ -35,6 +35,12 @@ void nib_source_unmap(const struct source *source) {
     if (source->bytes) munmap((void *)source->bytes, source->size);
 }
 
+size_t nib_byte_order_mark(const struct source *source) {
+    static const char MARK[] = "\xEF\xBB\xBF";
+    size_t length = strlen(MARK);
+    return source->size >= length && memcmp(source->bytes, MARK, length) == 0 ? length : 0;
+}
+
 nib_status nib_join(nib_context *context, const char *folder, size_t folder_length,
                     const char *name, char path[PATH_MAX]) {
     const char *slash = folder_length && folder[folder_length - 1] != '/' ? "/" : "";

@@ -16,6 +16,9 @@ struct source {
 nib_status nib_source_map(nib_context *context, struct source *source);
 void nib_source_unmap(const struct source *source);
 
+// The length of the UTF-8 byte-order mark that a text begins with, or 0.
+size_t nib_byte_order_mark(const struct source *source);
+
 // Joins the first `folder_length` bytes of `folder` and a name.
 nib_status nib_join(nib_context *context, const char *folder, size_t folder_length,
                     const char *name, char path[PATH_MAX]);

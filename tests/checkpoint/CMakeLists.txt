@@ -18,3 +18,8 @@ if(NIBBLAS_EXAMPLES)
            ${PROJECT_SOURCE_DIR}/tests/producers/fixtures/awq model.layers.0.mlp.down_proj)
   set_tests_properties(run_layer PROPERTIES PASS_REGULAR_EXPRESSION "^uint4-g32 in awq: y.0. is -?[0-9]")
 endif()
+
+if(NIBBLAS_OPENMP)
+  add_executable(checkpoint_speed EXCLUDE_FROM_ALL speed.c)
+  target_link_libraries(checkpoint_speed PRIVATE checkpoint_test_support OpenMP::OpenMP_C)
+endif()

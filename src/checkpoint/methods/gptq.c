@@ -24,17 +24,17 @@ static bool is_awq(const struct settings *settings) {
     return strcmp(settings->checkpoint->config.convention, "awq") == 0;
 }
 
-static nib_status add_grid(struct settings *settings, struct grid grid, bool fallback,
-                           struct recipe **added) {
+// Reads the members that an object has, on top of `grid`.
+static nib_status read_recipe(struct settings *settings, json_object *object, struct grid *grid,
+                              struct recipe *recipe) {
     bool awq = is_awq(settings);
-    if (awq && grid.bits == 8)
+    TRY(read_grid(settings, object, grid));
+    if (awq && grid->bits == 8)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "the weights have 8 bits, but nibblas reads AWQ only at 4");
-    struct recipe recipe = {.needs_g_idx = !awq && grid.act_order && grid.group != -1,
-                            .fallback = fallback};
-    TRY(nib_name_integers(settings, grid.symmetric && !awq ? NIB_ZERO_NONE : NIB_ZERO_POINT,
-                          grid.bits, grid.group, &recipe));
-    return nib_add_recipe(settings, &recipe, added);
+    recipe->needs_g_idx = !awq && grid->act_order && grid->group != -1;
+    return nib_name_integers(settings, grid->symmetric && !awq ? NIB_ZERO_NONE : NIB_ZERO_POINT,
+                             grid->bits, grid->group, recipe);
 }
 
 // The first key that matches a module wins. One that begins "-:" leaves it as floats.
@@ -44,11 +44,11 @@ static nib_status read_overrides(struct settings *settings, json_object *dynamic
     json_object_object_foreach(dynamic, key, value) {
         if (strncmp(key, "-:", 2) == 0) continue;
         struct grid grid = usual;
-        struct recipe *recipe = NULL;
+        struct recipe recipe = {0}, *added = NULL;
         TRY(nib_read_object(settings, dynamic, key, &value));
-        TRY(read_grid(settings, value, &grid));
-        TRY(add_grid(settings, grid, false, &recipe));
-        TRY(nib_add_pattern(settings, recipe, key + (strncmp(key, "+:", 2) == 0 ? 2 : 0), rank++));
+        TRY(nib_add_override(settings, read_recipe(settings, value, &grid, &recipe), &recipe,
+                             &added));
+        TRY(nib_add_pattern(settings, added, key + (strncmp(key, "+:", 2) == 0 ? 2 : 0), rank++));
     }
     return NIB_OK;
 }
@@ -59,8 +59,9 @@ static nib_status read_grids(struct settings *settings, json_object *object) {
     json_object *dynamic = NULL;
     if (!nib_member(object, "w_bit")) TRY(nib_require_member(settings, object, "bits"));
     TRY(nib_require_blank(settings, object, "rotation"));
-    TRY(read_grid(settings, object, &grid));
-    TRY(add_grid(settings, grid, true, NULL));
+    struct recipe usual = {.fallback = true};
+    TRY(read_recipe(settings, object, &grid, &usual));
+    TRY(nib_add_recipe(settings, &usual, NULL));
     TRY(nib_read_object(settings, object, "dynamic", &dynamic));
     return dynamic ? read_overrides(settings, dynamic, grid) : NIB_OK;
 }

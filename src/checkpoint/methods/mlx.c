@@ -34,8 +34,7 @@ nib_status nib_read_mlx(struct settings *settings, json_object *object) {
     json_object_object_foreach(object, name, override) {
         if (!json_object_is_type(override, json_type_object)) continue;
         struct recipe recipe = {0}, *added = NULL;
-        TRY(read_recipe(settings, override, &recipe));
-        TRY(nib_add_recipe(settings, &recipe, &added));
+        TRY(nib_add_override(settings, read_recipe(settings, override, &recipe), &recipe, &added));
         TRY(nib_add_name(settings, added, name, 0));
     }
     return NIB_OK;
