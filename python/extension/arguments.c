@@ -37,7 +37,8 @@ static bool read_buffer(PyObject *array, struct layout *layout) {
 // From TensorArray.layout().
 static bool read_tensor(PyObject *array, struct layout *layout) {
     static PyObject *method;
-    if (!method && !(method = PyUnicode_InternFromString("layout"))) return false;
+    if (!method) method = PyUnicode_InternFromString("layout");
+    if (!method) return false;
     PyObject *fields = PyObject_CallMethodObjArgs(array, method, NULL);
     PyObject *address = NULL, *shape = NULL, *strides = NULL;
     if (fields &&
@@ -66,7 +67,7 @@ static bool refuse_device(PyObject *array, int found, int wanted) {
 
 // Every pointer passes through here, so none reaches a device that it does not belong to.
 static bool read_layout_on(int device, PyObject *array, struct layout *layout) {
-    *layout = (struct layout){.outer = 1, .rows = 1, .columns = 1, .device = HOST};
+    *layout = (struct layout){.outer = 1, .rows = 1, .columns = 1, .item_bytes = 1, .device = HOST};
     if (array == Py_None) return true;
     if (!(PyObject_CheckBuffer(array) ? read_buffer : read_tensor)(array, layout)) return false;
     return layout->device == device || refuse_device(array, layout->device, device);

@@ -88,7 +88,11 @@ static PyObject *inspect_checkpoint(PyObject *Py_UNUSED(module), PyObject *argum
     return end_job(&job, nib_inspect_checkpoint(job.context, path, &options, &job.report));
 }
 
-static PyObject *rewrite(__typeof__(nib_quantize_checkpoint) *function, PyObject *arguments) {
+typedef nib_status rewriter(nib_context *context, const char *input, const char *output,
+                            const char *goal, const nib_rewrite_options *options,
+                            nib_report **report);
+
+static PyObject *rewrite(rewriter *function, PyObject *arguments) {
     struct job job = {0};
     const char *input = NULL, *output = NULL, *goal = NULL;
     int force = 0;

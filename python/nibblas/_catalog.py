@@ -53,6 +53,7 @@ class Handle:
 
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
+        self._layers: dict[str, Layer] = {}  # a stack's description takes as long as its members'
 
     @property
     def capsule(self) -> object:
@@ -63,13 +64,22 @@ class Handle:
     def close(self) -> None:
         self._capsule = None
 
+    def layer(self, name: str) -> Layer | None:
+        capsule = self.capsule
+        if name not in self._layers and (layer := _describe_layer(capsule, name)):
+            self._layers[name] = layer
+        return self._layers.get(name)
 
-def find_layer(capsule: object, name: str) -> Layer | None:
+    def tensor(self, name: str) -> NDArray[Any] | None:
+        return _view_tensor(self.capsule, name)
+
+
+def _describe_layer(capsule: object, name: str) -> Layer | None:
     if (found := _core.layer_describe((capsule, name))) is None:
         return None
     format, convention, extent, axes, nbytes, tensors, extras, members, stack = found
     bias = extras[_core.BIAS]
-    for member in filter(None, (find_layer(capsule, member) for member in members)):
+    for member in filter(None, (_describe_layer(capsule, member) for member in members)):
         tensors += member.tensors
         extras += member.extras
     return Layer(
@@ -87,7 +97,7 @@ def find_layer(capsule: object, name: str) -> Layer | None:
     )
 
 
-def find_tensor(capsule: object, name: str) -> NDArray[Any] | None:
+def _view_tensor(capsule: object, name: str) -> NDArray[Any] | None:
     if (found := _core.tensor_describe((capsule, name))) is None:
         return None
     dtype, bits, shape, buffer = found
@@ -106,12 +116,12 @@ class Catalog(Mapping[str, Entry]):
         handle: Handle,
         count: int,
         name_at: Callable[[object, int], str],
-        find: Callable[[object, str], Entry | None],
+        find: Callable[[str], Entry | None],
     ) -> None:
         self._handle, self._count, self._name_at, self._find = handle, count, name_at, find
 
     def __getitem__(self, name: str) -> Entry:
-        if (entry := self._find(self._handle.capsule, name)) is None:
+        if (entry := self._find(name)) is None:
             raise KeyError(name)
         return entry
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import _core
 from ._arrays import DTypeName, Shape
-from ._catalog import AXES, Catalog, Handle, Layer, find_layer, find_tensor
+from ._catalog import AXES, Catalog, Handle, Layer
 from ._devices import CPU, device_name
 from ._quantize import quantize, take_rounding
 from ._quantized import Quantized
@@ -61,9 +61,11 @@ class Checkpoint(Mapping[str, Quantized]):
         self._config, self._quantization = config, quantization
         self.folder = Path(os.fsdecode(folder))
         self.convention = convention
-        self.layers: Mapping[str, Layer] = Catalog(handle, layers, _core.layer_name_at, find_layer)
+        self.layers: Mapping[str, Layer] = Catalog(
+            handle, layers, _core.layer_name_at, handle.layer
+        )
         self.tensors: Mapping[str, NDArray[Any]] = Catalog(
-            handle, tensors, _core.tensor_name_at, find_tensor
+            handle, tensors, _core.tensor_name_at, handle.tensor
         )
 
     @cached_property
