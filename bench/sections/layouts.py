@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from bench.engines import ours
 from bench.plan import SQUARE, Plan
 from bench.sections.loading import LARGE, beside_memcpy
 from bench.targets import Result
-from bench.timing import Contender, race, rotation
+from bench.timing import Call, Contender, race, rotation
 from bench.workloads import Array, gaussian_weights
-from nibblas import layouts
+from nibblas import _core, layouts
 
 LAYER_FORMATS = "int4-g128", "uint4-g32", "int8-channel", "fp8-block", "mxfp4", "nvfp4"
 FUSED = (
@@ -27,6 +28,13 @@ FUSED = (
 def _require_same(name: str, got: Array, expected: Array) -> None:
     if not np.array_equal(got, expected):
         raise SystemExit(f"{name} gave the wrong bytes")
+
+
+def _last_call(name: str, public_call: Call) -> Call:
+    """As `ours.prepared`, for a public call that first asks the extension for shapes."""
+    with mock.patch.object(_core, name, wraps=getattr(_core, name)) as spy:
+        public_call()
+    return partial(getattr(_core, name), *spy.call_args.args)
 
 
 def _plain_array(layout: str) -> Array:
@@ -86,8 +94,8 @@ def convert(plan: Plan) -> Iterator[Result]:
         _require_same(name, layouts.from_marlin(marlin).weight.codes, q.codes)
         copy = np.ones(q.nbytes, np.uint8)
         for work, call in (
-            ("prepare", ours.prepared("marlin_prepare", partial(layouts.to_marlin, q))),
-            ("import", ours.prepared("marlin_import", partial(layouts.from_marlin, marlin))),
+            ("prepare", _last_call("marlin_prepare", partial(layouts.to_marlin, q))),
+            ("import", _last_call("marlin_import", partial(layouts.from_marlin, marlin))),
         ):
             case: dict[str, object] = {"layout": f"Marlin, {name}", "work": work}
             yield beside_memcpy(plan, case, call, None, q.nbytes, copy)

@@ -192,9 +192,10 @@ static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
 }
 
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
-                            const struct view *given, const nib_quantize_options *options,
+                            const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement) {
-    struct view view = *given, *target = &view;
+    struct view view = *target; // with the scales in scratch, if they have a layout
+    target = &view;
     const struct tier *tier = context->tier;
     const nib_quantized *arrays = &target->arrays;
     bool spans_rows = target->format.scale == NIB_SCALE_FLOAT && target->format.block_rows != 1;

@@ -157,6 +157,8 @@ struct tier {
                                  bool finite_only);
     float (*global_scale_for)(float largest_magnitude);
     const struct network *networks; // for layouts, from the shortest
+    void (*gather_inputs)(int bits, uint8_t *to, const uint8_t *from, const int32_t *order,
+                          int64_t inputs);
 
     void (*convert)(void *to, nib_dtype to_dtype, const void *from, nib_dtype from_dtype,
                     int64_t count);

@@ -105,14 +105,11 @@ nib_status nib_marlin_decode_fp8_scales(nib_context *context, const nib_grid *sc
 
 // ---- NVFP4 -----------------------------------------------------------------------------------
 
-static int8_t least(int8_t a, int8_t b) { return a < b ? a : b; }
-
 // The byte that a scale would have if E4M3 had no subnormals, and so went below 0.
 static int8_t normalized(uint8_t byte) {
-    int8_t small = least((int8_t)byte, BINADE);
-    return least(
-        (int8_t)(byte + small - BINADE),
-        (int8_t)(small < 4 ? least((int8_t)(4 * small - 16), (int8_t)(8 * small - 24)) : INT8_MAX));
+    int8_t twice = (int8_t)(2 * byte - BINADE), four_times = (int8_t)(2 * twice);
+    if (byte >= 8) return (int8_t)byte;
+    return (int8_t)(byte >= 4 ? twice : byte >= 2 ? four_times : -2 * BINADE);
 }
 
 static int global_exponent(nib_dtype dtype) { return dtype == NIB_F16 ? 7 : 119; }

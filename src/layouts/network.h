@@ -16,6 +16,7 @@ enum {
     POSITION_BITS = 5,
     MOST_SLOTS = 4,
     STEP_LETTERS = 3,
+    GATHERED_ROWS = 64, // the outputs that act-order moves at a time
     MOST_BLOCK_BYTES = 8 << 10,
     MOST_ROUNDS = MOST_BLOCK_BYTES / 16 / 4,
 };

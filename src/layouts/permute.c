@@ -6,18 +6,26 @@
 
 enum { LEAST_BYTES = 256 << 10 }; // worth a thread
 
+// Lines at an edge are too short to repay a call.
+static inline void copy_bytes(uint8_t *to, const uint8_t *from, int64_t bytes) {
+    for (; bytes >= 16; bytes -= 16, to += 16, from += 16) memcpy(to, from, 16);
+    if (bytes & 8) memcpy(to, from, 8);
+    if (bytes & 4) memcpy(to + (bytes & 8), from + (bytes & 8), 4);
+    if (bytes & 2) memcpy(to + (bytes & 12), from + (bytes & 12), 2);
+    if (bytes & 1) to[bytes - 1] = from[bytes - 1];
+}
+
 // Copies a line of `bits` bits on the side to or from its stage, which may have wider entries.
-static void copy_line(uint8_t *restrict to, int to_bits, const uint8_t *restrict from,
-                      int from_bits, int64_t bits) {
-    int64_t bytes = bits / 8;
-    if (from_bits < to_bits) {
+static inline void copy_line(uint8_t *restrict to, int to_bits, const uint8_t *restrict from,
+                             int from_bits, int64_t bits) {
+    int64_t bytes = bits >> 3;
+    if (from_bits == to_bits) {
+        copy_bytes(to, from, bytes);
+        if (bits & 4) to[bytes] = from[bytes] & 15;
+    } else if (from_bits < to_bits) {
         for (int64_t i = 0; i < bytes; i++) to[2 * i] = from[i] & 15, to[2 * i + 1] = from[i] >> 4;
-    } else if (from_bits > to_bits) {
-        for (int64_t i = 0; i < bytes; i++)
-            to[i] = (uint8_t)((from[2 * i] & 15) | from[2 * i + 1] << 4);
     } else {
-        memcpy(to, from, (size_t)bytes);
-        if (bits % 8) to[bytes] = from[bytes] & 15;
+        for (int64_t i = 0; i < bytes; i++) to[i] = (uint8_t)(from[2 * i] | from[2 * i + 1] << 4);
     }
 }
 
@@ -58,18 +66,18 @@ static struct stream stream_at(const struct cursor *cursor, uint8_t *stage) {
 }
 
 static void copy_stage(const struct cursor *cursor, uint8_t *stage, bool is_to_stage) {
-    const struct side *side = cursor->side, *staged = &cursor->footprint->stage;
-    struct place part = {smaller(cursor->left.row, staged->size.row),
-                         smaller(cursor->left.column, staged->size.column)};
+    const struct side side = *cursor->side, staged = cursor->footprint->stage;
+    struct place part = {smaller(cursor->left.row, staged.size.row),
+                         smaller(cursor->left.column, staged.size.column)};
     if (part.row <= 0 || part.column <= 0) return;
-    int64_t bits = line_bits_in(side, part), lines = lines_in(side, part);
-    for (int64_t i = 0; i < lines; i++, stage += staged->line_bytes) {
-        uint8_t *line =
-            side->data + cursor->offset + separated_row(side->gate_rows, i) * side->line_bytes;
+    int64_t bits = line_bits_in(&side, part), lines = lines_in(&side, part);
+    uint8_t *first = side.data + cursor->offset;
+    for (int64_t i = 0; i < lines; i++, stage += staged.line_bytes) {
+        uint8_t *line = first + separated_row(side.gate_rows, i) * side.line_bytes;
         if (is_to_stage)
-            copy_line(stage, staged->bits, line, side->bits, bits);
+            copy_line(stage, staged.bits, line, side.bits, bits);
         else
-            copy_line(line, side->bits, stage, staged->bits, bits);
+            copy_line(line, side.bits, stage, staged.bits, bits);
     }
 }
 

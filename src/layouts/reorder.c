@@ -5,9 +5,10 @@
 
 #include <inttypes.h>
 
-enum { STRIP_ROWS = 64, LEAST_CODES = 512 << 10 };
+enum { LEAST_CODES = 512 << 10 }; // worth a thread
 
 struct job {
+    const struct tier *tier;
     struct permutation in, out; // of one strip, with no data for the strip itself
     struct route in_route, out_route;
     const int32_t *order;
@@ -17,50 +18,27 @@ struct job {
 
 static struct side strip_for(const struct side *side) {
     return compact_side(side->bits == 4 ? GPTQ_4BIT : GPTQ_8BIT, side->bits,
-                        (struct place){STRIP_ROWS, side->size.column}, NULL);
-}
-
-static inline void gather_as(int bits, uint32_t *restrict to, const uint32_t *restrict from,
-                             const int32_t *order, int64_t columns) {
-    enum { MOST_FIELDS = 8 };
-    uint32_t fields = 32 / bits, top = ~0U << (32 - bits);
-    for (int64_t k = 0; k < columns; k += fields, to += STRIP_ROWS) {
-        const uint32_t *lines[MOST_FIELDS];
-        uint32_t lifts[MOST_FIELDS];
-        for (uint32_t i = 0; i < fields; i++) {
-            lines[i] = from + (int64_t)((uint32_t)order[k + i] / fields) * STRIP_ROWS;
-            lifts[i] = 32 - bits - (uint32_t)order[k + i] % fields * bits;
-        }
-        for (int n = 0; n < STRIP_ROWS; n++) {
-            uint32_t word = 0;
-            for (uint32_t i = 0; i < fields; i++)
-                word = word >> bits | (lines[i][n] << lifts[i] & top);
-            to[n] = word;
-        }
-    }
+                        (struct place){GATHERED_ROWS, side->size.column}, NULL);
 }
 
 static void reorder_strips(const void *argument, int worker, nib_range strips) {
     const struct job *job = argument;
     for (int64_t strip = strips.begin; strip < strips.end; strip++) {
         struct permutation in = job->in, out = job->out;
-        in.from = rows_of_side(in.from, strip * STRIP_ROWS, STRIP_ROWS);
-        out.to = rows_of_side(out.to, strip * STRIP_ROWS, STRIP_ROWS);
+        in.from = rows_of_side(in.from, strip * GATHERED_ROWS, GATHERED_ROWS);
+        out.to = rows_of_side(out.to, strip * GATHERED_ROWS, GATHERED_ROWS);
         in.to.data = job->scratch + worker * job->scratch_bytes;
         out.from.data = in.to.data + in.to.expert_bytes;
-        uint32_t *gathered = (uint32_t *)out.from.data, *words = (uint32_t *)in.to.data;
         nib_follow_route(&job->in_route, &in);
-        if (in.to.bits == 4)
-            gather_as(4, gathered, words, job->order, in.to.size.column);
-        else
-            gather_as(8, gathered, words, job->order, in.to.size.column);
+        job->tier->gather_inputs(in.to.bits, out.from.data, in.to.data, job->order,
+                                 in.to.size.column);
         nib_follow_route(&job->out_route, &out);
     }
 }
 
 static int workers_for(const nib_context *context, const struct side *to) {
     return (int)smaller(nib_workers_for(context, to->size.row * to->size.column, LEAST_CODES),
-                        divide_up(to->size.row, STRIP_ROWS));
+                        divide_up(to->size.row, GATHERED_ROWS));
 }
 
 size_t nib_reorder_scratch(const nib_context *context, const struct side *to) {
@@ -71,14 +49,15 @@ void nib_reorder_columns(const nib_context *context, const struct permutation *p
                          const int32_t *order, uint8_t *scratch) {
     const struct side *to = &permutation->to;
     struct side strip = strip_for(to);
-    struct job job = {.in = {permutation->from, strip, 1, 0},
+    struct job job = {.tier = context->tier,
+                      .in = {permutation->from, strip, 1, 0},
                       .out = {strip, *to, 1, 0},
                       .order = order,
                       .scratch = scratch,
                       .scratch_bytes = worker_stride(2 * strip.expert_bytes)};
     nib_plan_route(context->tier, &job.in, &job.in_route);
     nib_plan_route(context->tier, &job.out, &job.out_route);
-    nib_run_ranges(context, workers_for(context, to), divide_up(to->size.row, STRIP_ROWS),
+    nib_run_ranges(context, workers_for(context, to), divide_up(to->size.row, GATHERED_ROWS),
                    reorder_strips, &job);
 }
 

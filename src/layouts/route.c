@@ -7,7 +7,7 @@ enum { WITHIN_ENTRY = 2 * AXIS_BITS, SLOT = WITHIN_ENTRY + POSITION_BITS, FREE =
 enum {
     LEAST_BLOCK_BYTES = 2 << 10,
     LEAST_BLOCKS = 16, // along an axis, for a ragged one not to matter
-    LEAST_PREFETCHED_BYTES = 2 << 20,
+    LEAST_PREFETCHED_BYTES = 256 << 10,
     PREFETCH_BYTES = 8 << 10,
     PAGE_BYTES = 4 << 10,
 };
@@ -80,7 +80,7 @@ static int64_t bytes_in(struct place block, int bits) {
 // Doubles the block, unless that would leave much more to the slow path at the edges.
 static bool grow(struct place *block, int axis, int bits, struct place size) {
     int64_t length = on_axis(*block, axis), whole = on_axis(size, axis);
-    if (2 * bytes_in(*block, bits) > MOST_BLOCK_BYTES) return false;
+    if (2 * bytes_in(*block, bits) > MOST_BLOCK_BYTES || 2 * length > whole) return false;
     if (whole % (2 * length) >= length && whole < 2 * length * LEAST_BLOCKS) return false;
     *block = moved(*block, axis, length);
     return true;
@@ -93,7 +93,6 @@ static struct place choose_block(const struct permutation *permutation, int bits
                                          smaller(sides[0]->size.column, sides[1]->size.column)};
     int along = sides[1]->tiling.along;
     for (int i = 0; i < 2; i++) block = least_block(block, sides[i], bits);
-    while (bytes_in(block, bits) < least_bytes) block = moved(block, along, on_axis(block, along));
     for (int i = 0; i < 2; i++) {
         // Lines a page apart evict each other, which costs a write the more.
         int64_t wanted = i && sides[i]->line_bytes % PAGE_BYTES == 0 ? 2 * CACHE_LINE : CACHE_LINE;
@@ -104,7 +103,18 @@ static struct place choose_block(const struct permutation *permutation, int bits
     while (bytes_in(block, bits) < LEAST_BLOCK_BYTES &&
            (grow(&block, along, bits, size) || grow(&block, !along, bits, size))) {
     }
+    while (bytes_in(block, bits) < least_bytes) {
+        int axis = size.row / block.row > size.column / block.column ? ROWS : COLUMNS;
+        block = moved(block, axis, on_axis(block, axis));
+    }
     return block;
+}
+
+// Strips follow the lines of both sides if they can, and otherwise the plain side's.
+static int choose_axis(const struct permutation *permutation, struct place block) {
+    const struct side *from = &permutation->from, *to = &permutation->to;
+    bool is_tall = smaller(from->size.row, to->size.row) > block.row;
+    return is_tall && from->tiling.along == ROWS && to->tiling.along == ROWS ? ROWS : COLUMNS;
 }
 
 // Lists the block's bits that are not taken, with those that move least on the side first.
@@ -164,13 +174,11 @@ void nib_plan_route(const struct tier *tier, const struct permutation *permutati
                     struct route *route) {
     int bits = (int)larger(permutation->from.bits, permutation->to.bits);
     struct slots slots;
-    route->network = tier->networks;
+    route->network = tier->networks; // which has one for every pair that the library joins
     while (!fits(route->network, permutation, bits, &slots)) route->network++;
     int count = route->network->slots, parts = tier->lanes / 4;
     route->block = choose_block(permutation, bits, (16 * parts) << count);
-    route->axis = permutation->from.tiling.along == permutation->to.tiling.along
-                      ? (int)permutation->from.tiling.along
-                      : COLUMNS;
+    route->axis = choose_axis(permutation, route->block);
 
     int held[POSITION_BITS], others[2 * AXIS_BITS] = {0}, *outer = others;
     uint64_t taken = list_positions(&permutation->from.tiling, bits, held) |

@@ -1,5 +1,5 @@
-// The shuffle networks that layouts/network.h describes. A vector's 128-bit parts go through one
-// side by side, and each is loaded and stored on its own.
+// What layouts need: the shuffle networks that layouts/network.h describes, and act-order. A
+// vector's 128-bit parts go through a network side by side, and each is loaded and stored alone.
 #ifndef NIB_CPU_KERNELS_NETWORKS_H
 #define NIB_CPU_KERNELS_NETWORKS_H
 
@@ -131,5 +131,31 @@ INLINE void run_network(const char *steps, int letters, int slots, struct stream
 EACH_NETWORK(DEFINE_NETWORK)
 
 static const struct network NETWORKS[] = {EACH_NETWORK(LIST_NETWORK)};
+
+INLINE void gather_inputs_as(int bits, uint8_t *to, const uint8_t *from, const int32_t *order,
+                             int64_t inputs) {
+    enum { LINE = 4 * GATHERED_ROWS, VECTORS = LINE / VECTOR, HELD = VECTORS < 8 ? VECTORS : 8 };
+    uint32_t fields = 32 / bits, top = ~0U << (32 - bits);
+    for (int64_t k = 0; k < inputs; k += fields, to += LINE)
+        for (int first = 0; first < LINE; first += HELD * VECTOR) {
+            vuint words[HELD] = {0};
+            UNROLLED_FOR (field, 32 / bits) {
+                uint32_t input = (uint32_t)order[k + field], lift = ~input % fields * bits;
+                const uint8_t *line = from + (int64_t)(input / fields) * LINE + first;
+                UNROLLED_FOR (i, HELD)
+                    words[i] = words[i] >> bits | ((vuint)load(line + i * VECTOR) << lift & top);
+            }
+            UNROLLED_FOR (i, HELD) store(to + first + i * VECTOR, (vint)words[i]);
+        }
+}
+
+// Input k of `to` is input order[k] of `from`. Both are GATHERED_ROWS outputs in GPTQ's order.
+static void gather_inputs(int bits, uint8_t *to, const uint8_t *from, const int32_t *order,
+                          int64_t inputs) {
+    if (bits == 4)
+        gather_inputs_as(4, to, from, order, inputs);
+    else
+        gather_inputs_as(8, to, from, order, inputs);
+}
 
 #endif

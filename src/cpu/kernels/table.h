@@ -73,6 +73,7 @@ const struct tier TIER = {
     .largest_magnitude = largest_magnitude,
     .global_scale_for = nvfp4_global_scale,
     .networks = NETWORKS,
+    .gather_inputs = gather_inputs,
     .convert = convert,
     .activate = activate,
     .add_scaled = add_scaled,
