@@ -209,7 +209,7 @@ NIB_API nib_status nib_shard(nib_context *context, const nib_quantized *whole, n
 
 // How a block's scale is chosen. Elements always round to nearest, ties to even.
 typedef enum nib_rounding {
-    NIB_ROUNDING_DEFAULT = 0, // the format's usual rule: for the MX formats, NIB_ROUNDING_RCEIL
+    NIB_ROUNDING_DEFAULT = 0, // the format's usual rule: for the MX formats, RCEIL kept finite
     NIB_ROUNDING_FLOOR = 1,   // this and the next three are for the MX formats only
     NIB_ROUNDING_RCEIL = 2,
     NIB_ROUNDING_EVEN = 3,
@@ -233,7 +233,8 @@ typedef struct nib_quantize_options {
     const float *largest;
 } nib_quantize_options;
 
-// Fills the planes of `quantized` from `weights`, which is [experts * N, K].
+// Fills the planes of `quantized` from `weights`, which is [experts * N, K]. Finite weights that a
+// 16-bit format or f16 scales cannot hold are NIB_UNSUPPORTED.
 NIB_API nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
                                 const nib_quantized *quantized,
                                 const nib_quantize_options *options);
