@@ -55,7 +55,7 @@ def share(x: Tensor, group: Group) -> Tensor:
     """Mark an input that every rank holds and uses a part of, so that its gradients add up."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    shared: Tensor = _Share.apply(x, group)  # type: ignore[no-untyped-call]
+    shared: Tensor = _Share.apply(x, group)
     return shared
 
 
@@ -64,11 +64,11 @@ def add_up(partial: Tensor, group: Group) -> Tensor:
     if not partial.requires_grad:
         dist.all_reduce(partial, group=group)
         return partial
-    total: Tensor = _Sum.apply(partial, group)  # type: ignore[no-untyped-call]
+    total: Tensor = _Sum.apply(partial, group)
     return total
 
 
 def gather(piece: Tensor, widths: Sequence[int], group: Group) -> Tensor:
     """Join the ranks' pieces along the last axis."""
-    whole: Tensor = _Gather.apply(piece, widths, group)  # type: ignore[no-untyped-call]
+    whole: Tensor = _Gather.apply(piece, widths, group)
     return whole

@@ -30,22 +30,15 @@ class _ParallelExperts(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.group = group
-        first = Source("gate_up", gate_up, "ENK", checkpoint, format, device)
-        second = Source("down", down, "ENK", checkpoint, format, device)
+        first = Source("gate_up", gate_up, gate_up_bias, "ENK", checkpoint, format, device)
+        second = Source("down", down, down_bias, "ENK", checkpoint, format, device)
         experts, _, intermediate = second.shape
         projections = 1 if options.get("activation") == "relu2" else 2
         if first.shape[:2] != (experts, projections * intermediate):  # or the cuts would hide it
             raise ValueError(f"gate_up has shape {first.shape}, unfit for down's {second.shape}")
-        self.local = self._own_part(first, second, gate_up_bias, down_bias, options)
+        self.local = self._own_part(first, second, options)
 
-    def _own_part(
-        self,
-        gate_up: Source,
-        down: Source,
-        gate_up_bias: Values | None,
-        down_bias: Values | None,
-        options: dict[str, Any],
-    ) -> Experts:
+    def _own_part(self, gate_up: Source, down: Source, options: dict[str, Any]) -> Experts:
         raise NotImplementedError
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -69,22 +62,15 @@ class ExpertParallelExperts(_ParallelExperts):
         local: This rank's experts, as a `nibblas.nn.Experts`.
     """
 
-    def _own_part(
-        self,
-        gate_up: Source,
-        down: Source,
-        gate_up_bias: Values | None,
-        down_bias: Values | None,
-        options: dict[str, Any],
-    ) -> Experts:
+    def _own_part(self, gate_up: Source, down: Source, options: dict[str, Any]) -> Experts:
         own = shard(down.shape[0], self.group)
         expert_map = np.full(down.shape[0], -1, np.int32)
         expert_map[own] = range(own.stop - own.start)
         return Experts(
             gate_up.pack(experts=own),
             down.pack(experts=own),
-            gate_up_bias=gate_up.bias(gate_up_bias, experts=own),
-            down_bias=down.bias(down_bias, experts=own),
+            gate_up_bias=gate_up.bias(experts=own),
+            down_bias=down.bias(experts=own),
             expert_map=expert_map,
             **options,
         )
@@ -97,25 +83,18 @@ class TensorParallelExperts(_ParallelExperts):
     few the tokens are.
     """
 
-    def _own_part(
-        self,
-        gate_up: Source,
-        down: Source,
-        gate_up_bias: Values | None,
-        down_bias: Values | None,
-        options: dict[str, Any],
-    ) -> Experts:
+    def _own_part(self, gate_up: Source, down: Source, options: dict[str, Any]) -> Experts:
         outputs, intermediate = gate_up.shape[1], down.shape[2]
         projections = outputs // intermediate
         if options.get("interleaved"):
             rows = gate_up.own_rows([outputs], self.group, multiple_of=projections)
         else:
             rows = gate_up.own_rows([intermediate] * projections, self.group)
-        down_bias = down.bias(down_bias)
+        down_bias = down.bias()  # on every rank, so that all of them refuse a bad one
         return Experts(
             gate_up.pack(rows=rows),
             down.pack(columns=shard(intermediate, self.group)),
-            gate_up_bias=gate_up.bias(gate_up_bias, rows=rows),
+            gate_up_bias=gate_up.bias(rows=rows),
             down_bias=down_bias if dist.get_rank(self.group) == 0 else None,
             **options,
         )

@@ -48,12 +48,12 @@ class ColumnParallelLinear(torch.nn.Module):
         precision: Precision = "accurate",
     ) -> None:
         super().__init__()
-        source = Source("weight", weight, "NK", checkpoint, format, device)
+        source = Source("weight", weight, bias, "NK", checkpoint, format, device)
         self.out_features, self.in_features = source.shape
         self.group, self.gather_output = group, gather_output
         sections = source.outputs if sections is None else sections
         rows = source.own_rows(sections, group, multiple_of)
-        self.local = Linear(source.pack(rows=rows), source.bias(bias, rows=rows), precision)
+        self.local = Linear(source.pack(rows=rows), source.bias(rows=rows), precision)
         self.local_sections = [run.stop - run.start for run in rows]
         self._widths = [
             [run.stop - run.start for run in shards(length, group, multiple_of)]
@@ -100,13 +100,13 @@ class RowParallelLinear(torch.nn.Module):
         precision: Precision = "accurate",
     ) -> None:
         super().__init__()
-        source = Source("weight", weight, "NK", checkpoint, format, device)
+        source = Source("weight", weight, bias, "NK", checkpoint, format, device)
         self.out_features, self.in_features = source.shape
         self.group, self.input_is_parallel = group, input_is_parallel
         self.inputs = shard(self.in_features, group, multiple_of)
         packed = source.pack(columns=self.inputs)
         self.local = Linear(packed, None, precision)
-        self.register_parameter("bias", as_bias("bias", source.bias(bias), packed))
+        self.register_parameter("bias", as_bias("bias", source.bias(), packed))
 
     def forward(self, x: Tensor) -> Tensor:
         x = autocast(x)

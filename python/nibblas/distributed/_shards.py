@@ -53,6 +53,7 @@ class Source:
 
     name: str
     whole: Whole
+    given_bias: Values | None
     axes: str
     checkpoint: Checkpoint | None
     format: str | None
@@ -126,10 +127,9 @@ class Source:
             device=self.device or "cpu",
         )
 
-    def bias(
-        self, given: Values | None, *, experts: slice = ALL, rows: Sequence[slice] = (ALL,)
-    ) -> Tensor | None:
+    def bias(self, *, experts: slice = ALL, rows: Sequence[slice] = (ALL,)) -> Tensor | None:
         """Cut the given bias, or else the checkpoint's, as `pack` cuts the weight."""
+        given = self.given_bias
         whole = self._stored_bias() if given is None else as_tensor(given)
         if whole is None:
             return None

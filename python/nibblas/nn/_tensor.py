@@ -28,15 +28,16 @@ class PackedTensor(Tensor):
     packed: Weight
 
     def __new__(cls, packed: Weight, dtype: torch.dtype) -> Self:
+        device = torch.device(packed.device)
         with torch.inference_mode(False):  # detach() needs the copy to be of its source's kind
-            self = cls._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
+            self = cls._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=device)
         self.packed = packed
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Self:
         if func in _COPIES:
@@ -64,5 +65,5 @@ class PackedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self.packed, self.dtype)  # nothing can change a packed weight
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<nibblas.nn.PackedTensor {self.packed.format} {self.packed.shape}>"
