@@ -122,7 +122,8 @@ typedef struct nib_layer {
     const struct nib_layer *const *members; // [experts], or NULL
     const struct nib_layer *stack;          // the stack that it is a member of, or NULL
 
-    // After nib_checkpoint_survey: why it cannot be read, or NULL. Its format may then be "".
+    // Why it cannot be read, or NULL. Its format may then be "". Only nib_checkpoint_survey gives
+    // such layers, apart from a stack whose experts differ in format or shape.
     const char *fault;
 } nib_layer;
 
@@ -144,7 +145,8 @@ NIB_API nib_status nib_layer_read(nib_context *context, const nib_layer *layer,
                                   const nib_part *part, void *memory, size_t memory_bytes,
                                   nib_quantized *quantized);
 
-// Fills `weights`, which is [experts * N, K] of the part, with the values of any layer.
+// Fills `weights`, which is [experts * N, K] of the part, with the values of any layer. Bad values
+// in the file (NIB_BAD_FILE) are found as it goes, and so may leave it partly filled.
 NIB_API nib_status nib_layer_expand(nib_context *context, const nib_layer *layer,
                                     const nib_part *part, const nib_matrix *weights);
 
@@ -158,7 +160,7 @@ typedef struct nib_layers_options {
 } nib_layers_options;
 
 // Packs `count` layers as one weight, with their outputs one after another. It works through them a
-// few megabytes at a time, and releases the pages that it has read. A part of a float layer is
+// band of outputs at a time, and releases the pages that it has read. A part of a float layer is
 // quantized to the values that the whole layer would get.
 NIB_API nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
                                    size_t count, const nib_layers_options *options,

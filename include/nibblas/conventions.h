@@ -88,7 +88,7 @@ NIB_API nib_status nib_import_size(nib_context *context, const nib_stored *store
 // nibblas's points into the tensors; the others are made in `memory`, which needs no alignment.
 // The format's name is `stored->format` itself. g_idx is NULL unless it reorders some input,
 // or `act_order` is set.
-// Values that are inconsistent or ambiguous give NIB_BAD_FILE.
+// Values that are inconsistent or ambiguous give NIB_BAD_FILE, after `memory` may have been used.
 NIB_API nib_status nib_import(nib_context *context, const nib_stored *stored, const nib_part *part,
                               void *memory, size_t memory_bytes, nib_quantized *quantized);
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { FIRST_STEPS = 20000000 };
+enum { FIRST_STEPS = 5000000 };
 
 static const char METHODS[] = "gptq, awq, compressed-tensors, modelopt, fp8, mxfp4, quark, mlx";
 enum method { GPTQ, AWQ, COMPRESSED_TENSORS, MODELOPT, FP8, GPT_OSS, QUARK, MLX, UNNAMED };

@@ -82,11 +82,31 @@ const char *nib_pattern_check(const char *pattern) {
 bool nib_pattern_is_literal(const char *pattern, char name[MOST_PATTERN_BYTES]) {
     const char *at = pattern + (*pattern == '^');
     for (; *at && !strchr(".^$*+?{[(|", *at); at++) {
-        if (*at == '\\' && isalnum((unsigned char)*++at)) return false;
+        if (*at == '\\' && isalnum((unsigned char)at[1])) return false;
+        at += *at == '\\';
         *name++ = *at;
     }
     *name = '\0';
     return strcmp(at, "$") == 0;
+}
+
+void nib_pattern_needle(const char *pattern, char needle[MOST_PATTERN_BYTES]) {
+    char run[MOST_PATTERN_BYTES];
+    size_t length = 0, longest = 0;
+    *needle = '\0';
+    if (*end_of_branch(pattern, 0) == '|') return;
+    for (const char *at = pattern; *at;) {
+        struct repeat repeat;
+        const char *end = end_of_atom(at, 0);
+        bool plain = *at == '\\' ? !isalnum((unsigned char)at[1]) : !strchr(".^$[(", *at);
+        at = read_repeat(end, &repeat);
+        run[length] = end[-1];
+        length = plain && at == end ? length + 1 : 0;
+        if (length <= longest) continue;
+        longest = length;
+        memcpy(needle, run, length);
+        needle[length] = '\0';
+    }
 }
 
 // ---- Matching --------------------------------------------------------------------------------
@@ -127,6 +147,11 @@ struct matcher {
     int depth;
 };
 
+static bool spend(struct matcher *matcher, int64_t steps) {
+    matcher->budget -= steps;
+    return matcher->budget >= 0;
+}
+
 // A group that is being matched, and so what comes after the end of its alternative.
 struct turn {
     const char *body, *after, *text;
@@ -166,7 +191,7 @@ static bool match_sequence(struct matcher *matcher, const char *at, const char *
         struct repeat repeat;
         const char *after = read_repeat(end_of_atom(at, 0), &repeat);
         int64_t cost = after - at;
-        if ((matcher->budget -= cost) < 0) return false;
+        if (!spend(matcher, cost)) return false;
 
         if (*at == '(' && at[1] == '?' && at[2] != ':') {
             if (match_branches(matcher, at + 3, text, NULL) != (at[2] == '=')) return false;
@@ -179,7 +204,7 @@ static bool match_sequence(struct matcher *matcher, const char *at, const char *
             for (long taken = 0;; taken++, text++) {
                 if (taken == repeat.most) break;
                 if (taken >= repeat.least && match(matcher, after, text, turn)) return true;
-                if (!atom_matches(at, *text) || (matcher->budget -= cost) < 0) return false;
+                if (!atom_matches(at, *text) || !spend(matcher, cost)) return false;
             }
         }
         at = after;
@@ -190,7 +215,7 @@ static bool match_sequence(struct matcher *matcher, const char *at, const char *
 static bool match(struct matcher *matcher, const char *at, const char *text,
                   const struct turn *turn) {
     if (matcher->depth == MOST_DEPTH) matcher->budget = -1;
-    if (--matcher->budget < 0) return false;
+    if (!spend(matcher, 1)) return false;
     matcher->depth++;
     bool matched = match_sequence(matcher, at, text, turn);
     matcher->depth--;

@@ -16,6 +16,10 @@ const char *nib_pattern_check(const char *pattern);
 // Whether a checked pattern matches one whole name and nothing else. If so, `name` receives it.
 bool nib_pattern_is_literal(const char *pattern, char name[MOST_PATTERN_BYTES]);
 
+// The longest text that every match of a checked pattern holds, which may be empty. Looking for it
+// rules out most names at a fraction of the cost of matching.
+void nib_pattern_needle(const char *pattern, char needle[MOST_PATTERN_BYTES]);
+
 // Whether a checked pattern matches the start of `text`. The answer counts only if the budget has
 // not become negative.
 bool nib_pattern_matches(const char *pattern, const char *text, int64_t *budget);

@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+enum { SCANNED_AT_ONCE = 16 << 20 }; // elements that stay resident while the largest is sought
+
 nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer) {
     if (!is_integer(quantizer->format.element)) return NIB_F32;
     return (nib_dtype)nib_find_choice("f32, f16, bf16", layer->format);
@@ -27,8 +29,15 @@ nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection 
     nib_matrix all;
     TRY(nib_tensor_matrix(context, piece->layer->tensors[NIB_CODES], &all));
     all.stride = piece->layer->rows * piece->layer->columns;
-    int32_t bits = context->tier->largest_magnitude(matrix_at(&all, piece->part.experts.begin, 0),
-                                                    all.dtype, all.stride, global);
+    int32_t bits = 0;
+    for (int64_t first = 0; first < all.stride; first += SCANNED_AT_ONCE) {
+        const void *values = matrix_at(&all, piece->part.experts.begin, first);
+        int64_t count = smaller(SCANNED_AT_ONCE, all.stride - first);
+        bits = (int32_t)larger(bits,
+                               context->tier->largest_magnitude(values, all.dtype, count, global));
+        if (all.stride > SCANNED_AT_ONCE)
+            nib_release_pages(values, (size_t)(count * dtype_bytes(all.dtype)));
+    }
     memcpy(&quantizer->largest, &bits, sizeof bits);
     return NIB_OK;
 }

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { STEPS_PER_LAYER = 50000 };
+enum { STEPS_PER_LAYER = 50000, STEPS_PER_PATTERN = 10 };
 
 nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int64_t bits,
                              int64_t group, struct recipe *recipe) {
@@ -96,6 +96,10 @@ nib_status nib_add_pattern(struct settings *settings, struct recipe *recipe, con
     if (nib_pattern_is_literal(pattern, name)) return nib_add_name(settings, recipe, name, rank);
     struct rule *rule = new_rule(settings, recipe, pattern, rank);
     if (!rule) return NIB_OUT_OF_MEMORY;
+    char needle[MOST_PATTERN_BYTES];
+    nib_pattern_needle(pattern, needle);
+    rule->needle = nib_store_named(settings->context, settings->checkpoint, 0, needle);
+    if (!rule->needle) return NIB_OUT_OF_MEMORY;
     rule->next = recipe->patterns;
     recipe->patterns = rule;
     return NIB_OK;
@@ -105,8 +109,8 @@ nib_status nib_add_pattern(struct settings *settings, struct recipe *recipe, con
 static nib_status match_patterns(struct settings *settings, const struct recipe *recipe,
                                  const char *name, const struct rule **best) {
     for (const struct rule *rule = recipe->patterns; rule; rule = rule->next) {
-        settings->budget--;
-        if ((!*best || rule->rank < (*best)->rank) &&
+        settings->budget -= STEPS_PER_PATTERN;
+        if ((!*best || rule->rank < (*best)->rank) && strstr(name, rule->needle) &&
             nib_pattern_matches(rule->pattern, name, &settings->budget))
             *best = rule;
         if (settings->budget < 0)

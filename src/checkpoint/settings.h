@@ -12,6 +12,7 @@ enum { MOST_RECIPES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
 
 struct rule {
     const char *pattern; // or an exact name
+    const char *needle;
     struct recipe *recipe;
     int64_t rank; // of the rules that match, the lowest wins
     struct rule *next;

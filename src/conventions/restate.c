@@ -143,7 +143,7 @@ static nib_status every_row(nib_context *context, const struct restatement *job,
     const struct view *to = &job->to;
     int64_t rows = to->sizes.scale_rows;
     int64_t failed = nib_for_each(context, to->arrays.experts * rows,
-                                  CACHE_LINE + to->sizes.scale_columns * sizeof(float), step, job);
+                                  CACHE_LINE + to->sizes.scale_columns * WORD_BYTES, step, job);
     if (failed == ALL_WELL) return NIB_OK;
     static const char *const DTYPES[] = {"f32", "f16", "bf16"};
     return FAIL(context, NIB_UNSUPPORTED,

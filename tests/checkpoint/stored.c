@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 nib_stored request_for(const char *convention, const nib_quantized *weight, bool stacked) {
     nib_stored request = {.convention = convention,
@@ -63,13 +64,14 @@ void assert_holds(const nib_quantized *found, const nib_quantized *whole, const 
     int64_t experts = part.experts.end - part.experts.begin, rows = part.rows.end - part.rows.begin;
     nib_matrix values = new_matrix(NIB_F32, experts * rows, part.columns.end - part.columns.begin);
     OK(nib_dequantize(context, found, &values));
-    const float *value = values.data;
+    const char *next = values.data; // at any alignment
     for (int64_t e = part.experts.begin; e < part.experts.end; e++)
         for (int64_t n = part.rows.begin; n < part.rows.end; n++)
-            for (int64_t k = part.columns.begin; k < part.columns.end; k++, value++) {
+            for (int64_t k = part.columns.begin; k < part.columns.end; k++, next += sizeof(float)) {
+                float value = 0;
+                memcpy(&value, next, sizeof value);
                 float expected = (float)decoded[(e * whole->rows + n) * whole->columns + k];
-                if (!(fabsf(*value - expected) <= tolerance * fabsf(expected)))
-                    fail_msg("[%d, %d, %d] is %a, not %a", (int)e, (int)n, (int)k, *value,
-                             expected);
+                if (!(fabsf(value - expected) <= tolerance * fabsf(expected)))
+                    fail_msg("[%d, %d, %d] is %a, not %a", (int)e, (int)n, (int)k, value, expected);
             }
 }

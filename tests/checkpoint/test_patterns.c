@@ -10,6 +10,9 @@ static bool matches(const char *pattern, const char *text) {
     assert_null(nib_pattern_check(pattern));
     bool matched = nib_pattern_matches(pattern, text, &budget);
     assert_true(budget >= 0);
+    char needle[MOST_PATTERN_BYTES];
+    nib_pattern_needle(pattern, needle);
+    assert_true(!matched || strstr(text, needle));
     return matched;
 }
 
@@ -72,6 +75,8 @@ static void a_whole_name_is_recognized(void **state) {
     char name[MOST_PATTERN_BYTES];
     assert_true(nib_pattern_is_literal("^a\\.0\\.b$", name));
     assert_string_equal(name, "a.0.b");
+    nib_pattern_needle(".*\\.layers\\.12?\\.up", name);
+    assert_string_equal(name, ".layers.1");
     assert_false(nib_pattern_is_literal("^a\\.0", name));
     assert_false(nib_pattern_is_literal("a.0$", name));
     assert_false(nib_pattern_is_literal("a\\d$", name));
