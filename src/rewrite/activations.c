@@ -63,7 +63,7 @@ static nib_status read_scalar(const struct job *job, const nib_tensor *tensor, f
         return NIB_OK;
     }
     nib_quantized half = {same(tensor->dtype, "F16") ? "f16" : "bf16", 1, 1,
-                          .codes = {(void *)tensor->data}};
+                          .codes.data = (void *)tensor->data};
     return nib_dequantize(job->context, &half, &(nib_matrix){value, NIB_F32, 1, 1, 0});
 }
 

@@ -14,11 +14,18 @@ static const char PROJECTIONS[] =
     "[qkvo]_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj w[123] fc[12] dense "
     "query key value query_key_value dense_h_to_4h dense_4h_to_h q_[ab]_proj kv_a_proj_with_mqa "
     "kv_b_proj w[qkvo] [wW]qkv W_pack W[io] fc_in fc_out [qkvo] wi wi_[01] [qkv]_lin out_lin "
-    "lin[12] in_proj in_proj_qkv in_proj_z in_proj_qkvz input_linear output_linear";
+    "lin[12] c_fc_[01] in_proj in_proj_qkv in_proj_z in_proj_qkvz input_linear output_linear";
 
 // These are Conv1D in some models and linear layers in others.
 static const char CONV1D_NAMES[] = "c_attn q_attn c_proj c_fc";
 static const char MODELS_WITH_CONV1D[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer";
+
+// transformers renames, splits or ties these models' layers in ways that a config cannot follow.
+static const char REARRANGED_MODELS[] =
+    "axk2 bailing_hybrid blip cosmos3* deepseek_v4 dory ergo glm5_next* hrm_text hy_v4* "
+    "kimi_linear "
+    "lara_mini minimax_m3_vl* mistral_large4* molmo3* nemo_speechlm param2moe pi05 sarvam_moe "
+    "unlimited_ocr vision-encoder-decoder zamba*";
 
 static const char *const FUSED[] = {
     "[qkv]_proj",      "gate_proj up_proj",
@@ -109,6 +116,10 @@ bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack) {
     return !gate_up->members && !down->members && !gate_up->extras[NIB_BIAS] &&
            !down->extras[NIB_BIAS] && gate_up->experts == down->experts && down->bytes > 0 &&
            gate_up->rows == 2 * down->columns && gate_up->columns == down->rows;
+}
+
+bool nib_is_rearranged(const nib_checkpoint *checkpoint) {
+    return is_model(checkpoint, REARRANGED_MODELS);
 }
 
 bool nib_must_split(const nib_checkpoint *checkpoint) { return is_model(checkpoint, "llama4*"); }

@@ -32,6 +32,9 @@ bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
 // Whether the model's loaders expect this layer, as a float tensor, with its inputs first.
 bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
+// Whether the model's modules, once loaded, do not answer to its tensors' names.
+bool nib_is_rearranged(const nib_checkpoint *checkpoint);
+
 // Why a float layer must not be quantized; NULL for a linear layer or a stack of them.
 const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer);
 

@@ -98,6 +98,14 @@ nib_status nib_write_headers(struct job *job);
 
 nib_status nib_write_configs(struct job *job);
 
+// The experts that transformers will join into stacks as it loads them.
+struct experts {
+    const char *format; // of the quantized ones, or NULL
+    bool has_float, are_all_float;
+};
+
+struct experts nib_find_experts(const struct job *job);
+
 // Notes what transformers will make of the output.
 nib_status nib_note_loaders(struct job *job);
 

@@ -28,7 +28,8 @@ void *nib_pool_append(struct pool *pool, struct list *list, const void *item, si
 // Returns to the caller if memory ran out. The public calls add the message.
 #define NEED(memory)                                                                               \
     do {                                                                                           \
-        if (!(memory)) return NIB_OUT_OF_MEMORY;                                                   \
+        bool exists = (memory);                                                                    \
+        if (!exists) return NIB_OUT_OF_MEMORY;                                                     \
     } while (0)
 
 #endif

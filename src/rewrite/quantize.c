@@ -69,7 +69,7 @@ static nib_status estimate_error(struct worker *worker, const nib_matrix *floats
                       (nib_range){0, columns}, &one));
         TRY(nib_dequantize(worker->context, &one, &values));
         one = (nib_quantized){source->layer->format, 1, columns,
-                              .codes = {matrix_at(floats, row, 0)}};
+                              .codes.data = matrix_at(floats, row, 0)};
         originals.data = floats->dtype == NIB_F32 ? one.codes.data : widened;
         if (floats->dtype != NIB_F32) TRY(nib_dequantize(worker->context, &one, &originals));
         nib_add_energy(&piece->energy, &values, &originals);
@@ -232,6 +232,11 @@ static nib_status plan_quantizing(struct job *job, const char *format) {
     job->convention = "compressed-tensors";
     nib_rounding rounding = NIB_ROUNDING_DEFAULT;
     TRY(try_format(job, format, &rounding));
+    if (nib_is_rearranged(job->checkpoint))
+        return REFUSE(job, job->input,
+                      "the layers of a " QUOTED
+                      " model cannot be identified safely, since loaders rearrange them",
+                      job->config->model_type);
     struct list listed = {0};
     TRY(nib_choose_matrices(job, format, &listed));
     const struct choice *choices = listed.items;

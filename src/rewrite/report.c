@@ -63,6 +63,9 @@ static nib_status add_finding(struct report *report, struct list *list, nib_find
 }
 
 nib_status nib_report_problem(struct report *report, const char *name, const char *message) {
+    size_t length = name ? strlen(name) : 0; // the reader's messages begin with it
+    if (name && strncmp(message, name, length) == 0 && strncmp(message + length, ": ", 2) == 0)
+        message += length + 2;
     return add_finding(report, &report->problems, (nib_finding){name, message});
 }
 

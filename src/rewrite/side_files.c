@@ -58,7 +58,8 @@ static nib_status copy_folder(struct job *job, const char *inner, bool with_quan
     if (!listing && *inner) return NIB_OK;
     if (!listing) return FAIL_IN(job->context, path, NIB_IO_ERROR, "%s", strerror(errno));
     nib_status status = NIB_OK;
-    for (const struct dirent *entry; status == NIB_OK && (entry = readdir(listing));) {
+    for (const struct dirent *entry = readdir(listing); entry && status == NIB_OK;
+         entry = readdir(listing)) {
         const char *name = entry->d_name;
         if (name[0] == '.' || !is_among(name, SIDE_FILES) || is_among(name, STALE_FILES)) continue;
         if (is_among(name, QUANTIZATION_CONFIGS) && !with_quantization_configs) continue;

@@ -76,7 +76,7 @@ def test_every_dtype_has_its_size(tmp_path):
     header, end = {}, 0
     for bits, dtypes in BITS.items():
         for dtype in dtypes:
-            header[dtype] = {"dtype": dtype, "shape": [2, 4], "data_offsets": [end, end + bits]}
+            header[dtype] = {"dtype": dtype, "shape": [8], "data_offsets": [end, end + bits]}
             end += bits
     file = tmp_path / "model.safetensors"
     file.write_bytes(assemble(dict(reversed(header.items())), bytes(end)))

@@ -1,0 +1,1 @@
+"""Measures `nibblas quantize` beside llmcompressor, and beside copying its input."""

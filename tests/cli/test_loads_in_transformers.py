@@ -1,0 +1,138 @@
+"""The command's output, loaded by transformers and compressed-tensors alone."""
+
+import pytest
+import torch
+import transformers
+from checkpoints import FIXTURES
+from cli_support import run, run_json
+
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": SIZES | {"tie_word_embeddings": True},
+    "qwen2_moe": SIZES | MOE | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": SIZES | MOE,
+    "mixtral": SIZES | LOCAL | {"intermediate_size": 256},
+    "gpt_oss": SIZES | LOCAL,
+    "llama4_text": SIZES | LOCAL | {"intermediate_size_mlp": 128},
+    "llava": {
+        "text_config": SIZES | {"model_type": "llama"},
+        "vision_config": TOWER
+        | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14},
+    },
+}
+TOKENS = torch.arange(24)[None]
+
+
+def auto_class(model_type):
+    is_multimodal = "vision_config" in MODELS.get(model_type, {})
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def loaded(folder, model_type=None):
+    model, report = auto_class(model_type).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    with torch.no_grad():
+        return model, model(TOKENS).logits.float()
+
+
+def distance(values, expected):
+    return float((values.float() - expected.float()).norm() / expected.float().norm())
+
+
+def check(tmp_path, model_type, format, *options, stacked=False):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type])
+    original = auto_class(model_type).from_config(config, dtype=torch.bfloat16).eval()
+    original.save_pretrained(tmp_path / "in", save_original_format=not stacked)
+    out = tmp_path / "out"
+    report = run_json("quantize", tmp_path / "in", "-o", out, "--format", format, *options)
+    model, logits = loaded(out, model_type)
+
+    with torch.no_grad():
+        assert 0 < distance(logits, original(TOKENS).logits) < 5 * report["error"]
+    weights = model.state_dict()
+    for name, weight in original.state_dict().items():
+        if name in weights and weight.ndim > 1 and weight.any():
+            assert distance(weights[name], weight) < 1.2 * report["error"], name
+    return report
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        "mxfp4",
+        "nvfp4",
+        "mxfp8",
+        "fp8-tensor",
+        "fp8-channel",
+        "fp8-block",
+        "int4-g64",
+        "uint4-g32",
+        "int8-channel",
+    ],
+)
+def test_a_dense_model_with_a_tied_head(tmp_path, format):
+    assert check(tmp_path, "llama", format)["formats"][format]["layers"] == 7
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "stacked", "layers"),
+    [
+        ("qwen2_moe", "mxfp4", False, 16),
+        ("qwen3_moe", "int4-g32", True, 13),
+        ("qwen3_moe", "fp8-channel", False, 13),
+        ("mixtral", "int8-g32", False, 13),
+        ("mixtral", "fp8-tensor", True, 13),
+        ("llama4_text", "nvfp4", False, 16),
+        ("gpt_oss", "mxfp4", False, 4),
+    ],
+)
+def test_experts(tmp_path, model_type, format, stacked, layers):
+    assert (
+        check(tmp_path, model_type, format, stacked=stacked)["formats"][format]["layers"] == layers
+    )
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "llama4_text"])
+def test_experts_that_stay_float(tmp_path, model_type):
+    check(tmp_path, model_type, "int4-g32", "--ignore", "experts")
+
+
+def test_a_tower_and_an_ignored_layer_whose_modules_are_renamed(tmp_path):
+    report = check(tmp_path, "llava", "int4-g32", "--ignore", "down_proj")
+    assert report["formats"]["int4-g32"]["layers"] == 6
+
+
+@pytest.mark.parametrize("fixture", ["awq", "quark-mxfp4", "modelopt-fp8-block"])
+def test_a_converted_model_equals_its_expansion(tmp_path, fixture):
+    for target in "compressed-tensors", "bf16":
+        run("convert", FIXTURES / fixture, "-o", tmp_path / target, "--to", target)
+    assert distance(loaded(tmp_path / "compressed-tensors")[1], loaded(tmp_path / "bf16")[1]) < 0.02
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8-block", "uint4-g32"])
+def test_experts_that_transformers_misreads_are_noted(tmp_path, format):
+    with pytest.raises((AssertionError, RuntimeError)):
+        check(tmp_path, "mixtral", format)
+    arguments = ["-o", tmp_path / "again", "--format", format]
+    assert "misreads experts" in run("quantize", tmp_path / "in", *arguments).stdout
