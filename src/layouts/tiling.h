@@ -27,7 +27,7 @@ struct tiling {
 };
 
 // clang-format off
-#define TILING static const struct tiling
+#define TILING static const struct tiling __attribute__((unused))
 TILING ROW_MAJOR      = {COLUMNS, 0, {0}};
 TILING COLUMN_MAJOR   = {ROWS,    0, {0}};
 TILING AITER_WEIGHT   = {COLUMNS, 8, {C0, C1, C2, C3, R0, R1, R2, R3}};
