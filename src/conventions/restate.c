@@ -209,7 +209,7 @@ nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct
         TRY(every_row(context, &job,
                       wanted == NIB_ZERO_OFFSET ? restate_offsets : restate_zero_points,
                       "an offset would be rounded"));
-    if (changes.middle_zeros)
+    if (changes.middle_zeros && to->arrays.zeros.data)
         memset(to->arrays.zeros.data, middle_code(&to->format), (size_t)to->sizes.scale_columns);
     *piece = *to;
     return NIB_OK;
