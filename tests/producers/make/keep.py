@@ -71,11 +71,10 @@ def keep(name, folder, decoded, rounds_once):
 def make(write, recipes, rounds_often=(), decode=None):
     """Calls `write(folder, **recipe)` for each recipe, or those named on the command line.
 
-    Given `--decode FOLDER FILE` instead, it saves what `decode(folder)` finds.
+    Given `--decode FOLDER...` instead, it saves what `decode` finds in each, as FOLDER.npz.
     """
-    if sys.argv[1:2] == ["--decode"]:
-        layers = decode(Path(sys.argv[2]))
-        np.savez(sys.argv[3], **{layer: values for layer, (values, _) in layers.items()})
+    for folder in sys.argv[2:] if sys.argv[1:2] == ["--decode"] else []:
+        np.savez(folder, **{layer: values for layer, (values, _) in decode(Path(folder)).items()})
     for name, recipe in recipes.items():
         if name in (sys.argv[1:] or recipes):
             with tempfile.TemporaryDirectory() as scratch:

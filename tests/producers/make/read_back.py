@@ -1,65 +1,83 @@
 """Checks that real producers read what `nibblas convert` writes, and find the same values.
 
-Run it with the nibblas package importable. It installs the producers that it needs.
+Run it with the nibblas package importable. Name some producers to leave out the others.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from environments import run
-from keep import TESTS
+from keep import ORIGINALS, TESTS
 
 import nibblas
 
-# A fixture, the convention to write it in, and the producer that reads the result.
-CASES = [
-    ("ct-uint4", "gptq", "gptqmodel"),
-    ("ct-int4-act-order", "gptq", "gptqmodel"),
-    ("awq-moe", "gptq", "gptqmodel"),
-    ("gptq-dynamic", "gptq", "gptqmodel"),
-    ("gptq-v2-uint8", "gptq", "gptqmodel"),
-    ("gptq-zero-at-zero", "gptq", "gptqmodel"),
-    ("gptq-zero-at-zero", "awq", "gptqmodel"),
-    ("ct-int4", "awq", "autoawq"),
-    ("gptq-int4", "awq", "autoawq"),
-    ("awq", "compressed-tensors", "llmcompressor"),
-    ("gptq-dynamic", "compressed-tensors", "llmcompressor"),
-    ("gptq-uint4-act-order", "compressed-tensors", "llmcompressor_0_8"),
-    ("fp8-block-ue8m0", "compressed-tensors", "llmcompressor"),
-    ("modelopt-nvfp4", "compressed-tensors", "llmcompressor"),
-    ("modelopt-mixed", "compressed-tensors", "llmcompressor"),
-    ("modelopt-mxfp8", "compressed-tensors", "llmcompressor"),
-    ("quark-mxfp4", "compressed-tensors", "llmcompressor"),
-    ("ct-nvfp4", "modelopt", "modelopt"),
-    ("ct-fp8", "modelopt", "modelopt"),
-    ("ct-fp8-block", "modelopt", "modelopt"),
-    ("ct-fp8-moe", "modelopt", "modelopt"),
-    ("ct-mxfp8", "modelopt", "modelopt"),
-]
+# For each producer, the conventions that it reads and the fixtures to convert to each.
+CASES = {
+    "modelopt": {"modelopt": ["ct-nvfp4", "ct-fp8", "ct-fp8-block", "ct-fp8-moe", "ct-mxfp8"]},
+    "llmcompressor": {
+        "compressed-tensors": [
+            "awq",
+            "gptq-dynamic",
+            "fp8-block-ue8m0",
+            "modelopt-nvfp4",
+            "modelopt-mixed",
+            "modelopt-mxfp8",
+            "quark-mxfp4",
+        ]
+    },
+    "gptqmodel": {
+        "gptq": [
+            "ct-uint4",
+            "ct-int4-act-order",
+            "awq-moe",
+            "gptq-dynamic",
+            "gptq-v2-uint8",
+            "gptq-zero-at-zero",
+        ],
+        "awq": ["gptq-zero-at-zero"],
+    },
+    "autoawq": {"awq": ["ct-int4", "gptq-int4"]},
+    "llmcompressor_0_8": {"compressed-tensors": ["gptq-uint4-act-order"]},
+}
 TOLERANCE = 2**-7  # two roundings to bf16
 
 
-def read_back(fixture, target, producer, scratch):
+def difference(source, theirs):
     """The largest relative difference of any value."""
-    source, converted, values = TESTS / "fixtures" / fixture, scratch / "model", scratch / "w.npz"
-    nibblas.convert_checkpoint(source, converted, target)
-    run(producer, f"by_{producer}.py", "--decode", converted, values)
-    checkpoint, theirs = nibblas.open_checkpoint(source), np.load(values)
-    differences = []
+    checkpoint, largest = nibblas.open_checkpoint(source), []
     for name, layer in checkpoint.layers.items():
         if layer.convention != "float" and len(layer.shape) == 2:
             ours = checkpoint[name].dequantize()
-            differences.append(np.max(np.abs(theirs[name] - ours) / np.maximum(abs(ours), 1e-30)))
-    return np.max(differences)
+            largest.append(np.max(np.abs(theirs[name] - ours) / np.maximum(abs(ours), 1e-30)))
+    return np.max(largest)
 
 
-differing = 0
-for case in CASES:
-    if not sys.argv[1:] or case[2] in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as folder:
-            difference = read_back(*case, Path(folder))
-        differing += not difference <= TOLERANCE
-        print("{} as {}, read by {}:".format(*case), f"differs by {difference:.2g}", flush=True)
-sys.exit(differing > 0)
+def read_back(producer, scratch):
+    """Whether it finds the same values in every case."""
+    sources = {}
+    for target, fixtures in CASES[producer].items():
+        for fixture in fixtures:
+            converted = scratch / f"{fixture}-as-{target}"
+            sources[converted] = TESTS / "fixtures" / fixture
+            nibblas.convert_checkpoint(sources[converted], converted, target)
+            for file in (ORIGINALS / "llama").glob("tokenizer*"):  # GPTQModel needs one
+                shutil.copy(file, converted)
+    run(producer, f"by_{producer}.py", "--decode", *sources)
+    same = True
+    for converted, source in sources.items():
+        largest = difference(source, np.load(f"{converted}.npz"))
+        print(f"{producer} reads {converted.name} within {largest:.2g}", flush=True)
+        same &= bool(largest <= TOLERANCE)
+    return same
+
+
+if not ORIGINALS.exists():
+    run("transformers", "originals.py")
+results = []
+for name in sys.argv[1:] or CASES:
+    with tempfile.TemporaryDirectory() as folder:
+        results.append(read_back(name, Path(folder)))
+sys.exit(0 if all(results) else "Some values differ by more than rounding explains")
