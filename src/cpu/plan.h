@@ -62,7 +62,7 @@ static inline struct plan plan_batch(const struct run *run, struct batch batch) 
     const struct tier *tier = weight->tier;
     int element = weight->format.element;
     enum form form = tier->form_for(element, run->product->precision, batch.rows);
-    bool widens = tier->widens(element, form, batch.rows);
+    bool widens = tier->widens(weight, form, batch.rows);
     int height = tier->tile_rows(form, widens);
     int64_t tiles = divide_up(batch.rows, height);
     return (struct plan){

@@ -9,16 +9,14 @@ enum {
     LEAST_PRODUCT = 256 << 10,
 };
 
-static void load_row(const struct run *run, int64_t row, float *values) {
+static void find_row(const struct run *run, int64_t row, struct row_job *job) {
     const struct product *product = run->product;
     const nib_weight *weight = product->weight;
-    const void *x = matrix_at(&product->x, run->wave->x_rows ? run->wave->x_rows[row] : row, 0);
-    if (product->gating) {
-        float factor = product->gate_factors ? product->gate_factors[row] : 1;
-        weight->tier->activate(product->gating, x, factor, values, weight->columns);
-    } else {
-        weight->tier->convert(values, NIB_F32, x, product->x.dtype, weight->columns);
-    }
+    job->x = matrix_at(&product->x, run->wave->x_rows ? run->wave->x_rows[row] : row, 0);
+    if (!product->gating) return;
+    float factor = product->gate_factors ? product->gate_factors[row] : 1;
+    weight->tier->activate(product->gating, job->x, factor, job->spare, weight->columns);
+    job->x = job->spare;
 }
 
 static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) {
@@ -28,6 +26,7 @@ static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) 
         .layout = plan->layout,
         .precision = run->product->precision,
         .form = plan->form,
+        .dtype = run->product->x.dtype,
         .values = scratch,
         .spare = scratch + row_floats(plan->weight),
         .tile = tile_input(plan, tile),
@@ -38,7 +37,7 @@ static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) 
         job.state->outliers = run->workspace->outliers + row * most_outliers(plan->weight);
         job.state->y =
             matrix_at(&run->product->y, run->wave->y_rows ? run->wave->y_rows[row] : row, 0);
-        load_row(run, row, job.values + UNIT);
+        find_row(run, row, &job);
         plan->weight->tier->prepare_row(&job);
     }
 }

@@ -88,8 +88,10 @@ struct row_job {
     const struct layout *layout;
     nib_precision precision;
     enum form form;
-    float *values; // the row, with room as row_room() says; it is overwritten
-    float *spare;  // as much again
+    const void *x;
+    nib_dtype dtype;
+    float *values; // scratch, with room as row_room() says
+    float *spare;  // as much again; `x` may lie here
     struct tile_input tile;
     int row; // within the tile
     struct row_state *state;
@@ -139,7 +141,7 @@ struct tier {
     enum form (*form_for)(int element, nib_precision precision, int64_t rows);
 
     int (*streams_for)(int element, enum form form, int rows);
-    bool (*widens)(int element, enum form form, int64_t rows);
+    bool (*widens)(const nib_weight *weight, enum form form, int64_t rows);
 
     void (*prepare_row)(const struct row_job *job);
     void (*widen)(const struct tile_job *job, enum form form, uint8_t *widened);

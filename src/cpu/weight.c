@@ -40,7 +40,7 @@ static int64_t lay_out_groups(const nib_weight *weight, nib_precision precision,
                               const int32_t *counts, int64_t groups, struct layout *layout) {
     int64_t width = panel_width(weight->tier), bytes = 0;
     int64_t most = most_segment_units(weight, precision);
-    layout->segment_count = layout->units = 0;
+    layout->segment_count = layout->units = layout->longest = 0;
     for (int64_t group = 0; group < groups; group++) {
         int64_t end = layout->units + divide_up(counts[group], UNIT), header = bytes;
         if (counts[group]) bytes += width * (weight->scale_bytes + weight->zero_bytes);
@@ -53,6 +53,7 @@ static int64_t lay_out_groups(const nib_weight *weight, nib_precision precision,
                 for (int64_t unit = layout->units; unit < layout->units + units; unit++)
                     layout->segment_of_unit[unit] = (uint32_t)layout->segment_count;
             }
+            layout->longest = larger(layout->longest, units);
             layout->units += units;
             bytes += units * width * UNIT * weight->format.bits / 8;
         }

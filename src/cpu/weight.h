@@ -22,6 +22,7 @@ struct segment {
 struct layout {
     struct segment *segments; // and one more, where the last one ends
     int64_t segment_count, units;
+    int64_t longest; // segment, in units
     uint32_t *segment_of_unit;
     // Both are NULL if input k simply lies at position lead + k.
     int32_t *input_at; // by position; K for padding

@@ -5,6 +5,23 @@
 #include "cpu/kernels/lanes.h"
 #include "cpu/kernels/matrices.h"
 
+// A tier may sum bytes 0 and 1 of a word apart from bytes 2 and 3, in 16 bits each. It then says
+// how to make a sum from the two starts, and how to get its value times a factor.
+#ifndef SPLIT_SUMS
+#define SPLIT_SUMS false
+INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
+INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
+#endif
+
+// Code for a form that the tier never chooses compiles to nothing.
+INLINE bool takes_form(int element, enum form form) {
+    UNROLLED_FOR (precision, PRECISIONS)
+        if (form == form_for(element, (nib_precision)precision, 1) ||
+            form == form_for(element, (nib_precision)precision, INT32_MAX))
+            return true;
+    return false;
+}
+
 INLINE int element_bits(int element) {
     if (element == NIB_ELEMENT_E2M1 || element == NIB_ELEMENT_INT4) return 4;
     return element == NIB_ELEMENT_INT8 || element == NIB_ELEMENT_E4M3 ? 8 : 16;
@@ -15,13 +32,21 @@ INLINE int32_t code_offset(int element) {
     return element == NIB_ELEMENT_E2M1 ? 12 : 1 << (element_bits(element) - 1);
 }
 
+// Widening takes the zero points out of the codes where what is left fits, which saves the kernel a
+// multiply.
+INLINE bool absorbs_zeros(const nib_weight *weight, enum form form) {
+    return weight->format.zero == NIB_ZERO_POINT &&
+           (form == FORM_SHORTS || (weight->format.bits == 4 && !SPLIT_SUMS));
+}
+
+// The offset that a sum's start cancels. A code less its zero point needs twice a code's.
+INLINE int32_t sum_offset(const nib_weight *weight) {
+    return code_offset(weight->format.element) << absorbs_zeros(weight, FORM_BYTES);
+}
+
 // A tier whose dot products are signed takes the offset off where it must, and where that is free.
 INLINE bool is_centred(int source, enum form form) {
     return SIGNED_DOTS && !is_float_form(form) && (source == NIB_ELEMENT_INT8 || source == WIDENED);
-}
-
-INLINE vint centre_bytes(int element, vint bytes) {
-    return (vint)((vubyte)bytes - (uint8_t)code_offset(element));
 }
 
 // What one of decode()'s units is worth. The activations carry this factor.
@@ -67,11 +92,14 @@ INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
     return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
 }
 
-// Every E4M3 value is a bf16 value.
+// Only a tier that chooses FORM_PAIRS needs these two.
+#ifndef dot_pairs
+#define dot_pairs(sum, weights, inputs) (sum)
+#define e4m3_pair(words, step) (words)
+#endif
+
 INLINE vint decode_pairs(int element, const uint8_t *words, int step) {
-    if (element == NIB_ELEMENT_BF16) return load(words);
-    return shift_right(as_int(decode_floats(element, words, 2 * step)), 16) |
-           as_int(decode_floats(element, words, 2 * step + 1));
+    return (void)step, element == NIB_ELEMENT_BF16 ? load(words) : e4m3_pair(load(words), step);
 }
 
 // One vector of a panel's weights, for one step of a unit.
@@ -84,7 +112,7 @@ INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, 
     if (form == FORM_PAIRS) return decode_pairs(source, words, step);
     if (form == FORM_SHORTS) return decode_shorts(source, load(words), step);
     vint bytes = decode_bytes(source, load(words), step);
-    return is_centred(source, form) ? centre_bytes(source, bytes) : bytes;
+    return is_centred(source, form) ? bytes ^ ~0x7F7F7F7F : bytes;
 }
 
 // ---- Headers ---------------------------------------------------------------------------------
@@ -123,12 +151,13 @@ struct header_type {
     enum scale_type scale;
     nib_zero_kind zero;
     int64_t zeros_at;
-    int32_t code_offset;
+    int32_t sum_offset;
 };
 
 INLINE struct header_type header_type_of(int source, enum form form, const nib_weight *weight) {
     struct header_type type = {weight->scale_type, weight->format.zero, weight->scale_bytes * PANEL,
-                               code_offset(weight->format.element)};
+                               sum_offset(weight)};
+    if (source == WIDENED && absorbs_zeros(weight, form)) type.zero = NIB_ZERO_NONE;
     if (source == NIB_ELEMENT_E2M1 || is_float_form(form)) type.zero = NIB_ZERO_NONE;
     if (source == NIB_ELEMENT_BF16 || source == NIB_ELEMENT_F16) type.scale = SCALE_NONE;
     return type;
@@ -137,7 +166,7 @@ INLINE struct header_type header_type_of(int source, enum form form, const nib_w
 // A panel's header, decoded. A widened segment begins with one.
 struct header {
     vfloat scale[PANEL_VECTORS];
-    // What a code of `code_offset` stands for: in steps under a zero point, or as a float under an
+    // What a code of `sum_offset` stands for: in steps under a zero point, or as a float under an
     // offset. It meets the sum of the activations. Where scales are folded, it is their
     // folded_start().
     vint centre[PANEL_VECTORS];
@@ -151,9 +180,9 @@ INLINE void read_header_as(enum scale_type scale, struct header_type type, const
         if (scale > SCALE_BF16) continue;
         const uint8_t *zeros = packed + type.zeros_at;
         if (type.zero == NIB_ZERO_POINT)
-            header->centre[v] = type.code_offset - widen_bytes(zeros + v * LANES);
+            header->centre[v] = type.sum_offset - widen_bytes(zeros + v * LANES);
         if (type.zero == NIB_ZERO_OFFSET)
-            header->centre[v] = as_int(fused(header->scale[v], splat((float)type.code_offset),
+            header->centre[v] = as_int(fused(header->scale[v], splat((float)type.sum_offset),
                                              load_scale(scale, zeros, v)));
     }
 }

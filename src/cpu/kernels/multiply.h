@@ -4,10 +4,6 @@
 
 #include "cpu/kernels/segment.h"
 
-#ifndef dot_pairs // only a tier that chooses FORM_PAIRS needs it
-#define dot_pairs(sum, weights, inputs) (sum)
-#endif
-
 enum { MOST_STEPS_AT_ONCE = 4 };
 
 // x86 broadcasts each word of activations as it loads it. Arm multiplies by one lane of a vector.

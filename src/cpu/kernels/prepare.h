@@ -13,10 +13,33 @@ enum {
     UNIT_VECTORS = UNIT / LANES,
 };
 
+// Returns the largest magnitude.
+INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64_t count) {
+    enum { AT_ONCE = 2 * LANES };
+    vint largest = {0};
+    int64_t k = 0;
+    for (; k + AT_ONCE <= count; k += AT_ONCE) {
+        vfloat first = load_floats(x + k * dtype_bytes(dtype), dtype, LANES);
+        vfloat second = load_floats(x + (k + LANES) * dtype_bytes(dtype), dtype, LANES);
+        largest = max_int(largest, max_int(magnitude_bits(first), magnitude_bits(second)));
+        store(values + k, as_int(first));
+        store(values + k + LANES, as_int(second));
+    }
+    for (; k < count; k += LANES) {
+        vfloat last = load_floats(x + k * dtype_bytes(dtype), dtype, count - k);
+        largest = max_int(largest, magnitude_bits(last));
+        store(values + k, as_int(last));
+    }
+    return as_float(splat_int(largest_lane(largest)))[0];
+}
+
 // Brings a row near either end of the f32 range inward, so that its scales and sums fit, and
 // returns the factor that undoes this.
-static float normalize_row(float *values, int64_t count) {
-    float largest = as_float(splat_int(largest_magnitude(values, NIB_F32, count, false)))[0];
+static float load_row(const struct row_job *job, float *values) {
+    int64_t count = job->weight->columns;
+    float largest = job->dtype == NIB_F32   ? load_row_as(NIB_F32, job->x, values, count)
+                    : job->dtype == NIB_F16 ? load_row_as(NIB_F16, job->x, values, count)
+                                            : load_row_as(NIB_BF16, job->x, values, count);
     if (!isfinite(largest)) {
         memset(values, 0, (size_t)count * sizeof *values);
         return NAN;
@@ -102,7 +125,7 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
         vint digit = form == FORM_BYTES ? whole : d ? high : whole - high * DIGIT_BASE;
         store_bytes(unit + input_offset(form, rows, row * digits_of(form) + d, part * LANES),
                     digit);
-        sums[d] += pick(upper, shift_left(digit, 16), digit);
+        sums[d] += SPLIT_SUMS ? pick(upper, shift_left(digit, 16), digit) : digit;
     }
 }
 
@@ -121,23 +144,23 @@ INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint 
     }
 }
 
-// Scales each of up to LANES segments to fill the form's integers.
-INLINE void quantize_segments(enum form form, const struct row_job *job, const float *values,
-                              int64_t first) {
+// Scales each of up to LANES segments to fill the form's integers. If all of LANES have the same
+// number of units, that is `each`, a constant; if not, it is 0.
+INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
+                              const float *values, int64_t first) {
     const struct segment *segments = job->layout->segments + first;
-    int count = (int)smaller(LANES, job->layout->segment_count - first);
-    int64_t unit_stride = job->tile.rows * unit_bytes(form);
-    int64_t note_bytes = notes_of(form) * 4, rows = job->tile.rows, row = job->row;
-    uint8_t *starts[LANES + 1] = {segment_input(job->tile, form, job->layout, first)};
+    const int count = each ? LANES : (int)smaller(LANES, job->layout->segment_count - first);
+    const int rows = job->tile.rows, row = job->row, note_bytes = notes_of(form) * 4;
+    values += (int64_t)segments->first_unit * UNIT;
 
     vint notes[NOTES], maxima[LANES], sums[2][LANES];
     for (int i = count; i < LANES; i++) maxima[i] = sums[0][i] = sums[1][i] = splat_int(0);
+    const float *next = values;
     for (int i = 0; i < count; i++) {
         vint largest = as_int(splat(0x1p-110f)); // keeps the scale and its reciprocal normal
-        for (int64_t unit = segments[i].first_unit; unit < segments[i + 1].first_unit; unit++)
+        for (int64_t units = each ? each : units_in(&segments[i]); units > 0; units--, next += UNIT)
             UNROLLED_FOR (part, UNIT_VECTORS)
-                largest =
-                    max_int(largest, load(values + unit * UNIT + part * LANES) & F32_MAGNITUDE);
+                largest = max_int(largest, load(next + part * LANES) & F32_MAGNITUDE);
         maxima[i] = largest;
     }
     float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
@@ -146,26 +169,45 @@ INLINE void quantize_segments(enum form form, const struct row_job *job, const f
                   (folds_scales(job->weight, form) ? FOLDED_WORTH : 1);
     notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
+    uint8_t *noted[LANES], *target = segment_input(job->tile, form, job->layout, first);
     for (int i = 0; i < count; i++) {
         vfloat reciprocal = splat(reciprocals[i]);
         vint sum[2] = {0};
-        uint8_t *target = starts[i] + rows * note_bytes;
-        for (int64_t unit = segments[i].first_unit, end = segments[i + 1].first_unit; unit < end;
-             unit++, target += unit_stride) {
+        noted[i] = target + row * note_bytes;
+        target += rows * note_bytes;
+        for (int64_t units = each ? each : units_in(&segments[i]); units > 0; units--) {
             UNROLLED_FOR (part, UNIT_VECTORS) {
-                vfloat value = as_float(load(values + unit * UNIT + part * LANES));
+                vfloat value = as_float(load(values + part * LANES));
                 vint whole =
                     as_int(fused(value, reciprocal, splat(ROUNDER))) - as_int(splat(ROUNDER));
-                store_integers(form, target, (int)rows, (int)row, part, whole, sum);
+                store_integers(form, target, rows, row, part, whole, sum);
             }
+            values += UNIT;
+            target += rows * unit_bytes(form);
         }
         UNROLLED_FOR (d, digits_of(form)) sums[d][i] = sum[d];
-        starts[i + 1] = target;
     }
-    note_sums(form, code_offset(job->weight->format.element), sums, notes);
+    note_sums(form, sum_offset(job->weight), sums, notes);
     for (int i = 0; i < count; i++)
-        UNROLLED_FOR (which, notes_of(form))
-            ((int32_t *)(starts[i] + row * note_bytes))[which] = notes[which][i];
+        UNROLLED_FOR (which, notes_of(form)) ((int32_t *)noted[i])[which] = notes[which][i];
+}
+
+// Short segments are mostly loop overhead, unless their length is a constant.
+INLINE void quantize_row(enum form form, const struct row_job *job, const float *values) {
+    const struct layout *layout = job->layout;
+    for (int64_t first = 0; first < layout->segment_count; first += LANES) {
+        const struct segment *segments = layout->segments + first;
+        bool even = first + LANES <= layout->segment_count &&
+                    segments[LANES].first_unit - segments->first_unit == LANES * layout->longest;
+        if (even && layout->longest == 1)
+            quantize_segments(form, 1, job, values, first);
+        else if (even && layout->longest == 2)
+            quantize_segments(form, 2, job, values, first);
+        else if (even && layout->longest == 4)
+            quantize_segments(form, 4, job, values, first);
+        else
+            quantize_segments(form, 0, job, values, first);
+    }
 }
 
 INLINE void interleave_floats(enum form form, const struct row_job *job, const float *values) {
@@ -191,7 +233,7 @@ static void prepare_row(const struct row_job *job) {
     memset(values + columns, 0,
            (size_t)(row_room(job->weight->tier, columns) - UNIT - columns) * sizeof *values);
 
-    job->state->factor = normalize_row(values, round_up(columns, LANES));
+    job->state->factor = load_row(job, values);
     job->state->outlier_count = 0;
     if (job->precision == NIB_ACCURATE && !is_float_form(job->form)) take_out_outliers(job, values);
 
@@ -203,12 +245,14 @@ static void prepare_row(const struct row_job *job) {
     }
 
     UNROLLED_FOR (form, FORMS) {
-        if (job->form != (enum form)form) continue;
+        if (!takes_form(is_float_form((enum form)form) ? NIB_ELEMENT_E4M3 : NIB_ELEMENT_INT4,
+                        (enum form)form) ||
+            job->form != (enum form)form)
+            continue;
         if (is_float_form((enum form)form))
             interleave_floats((enum form)form, job, ordered);
         else
-            for (int64_t first = 0; first < layout->segment_count; first += LANES)
-                quantize_segments((enum form)form, job, ordered, first);
+            quantize_row((enum form)form, job, ordered);
     }
 }
 

@@ -27,8 +27,7 @@
 
 // Whether the tier ever multiplies this source in this form. Other kernels compile to nothing.
 INLINE bool uses(int source, enum form form) {
-    if (source != WIDENED)
-        return takes_form(source, form, 1) || takes_form(source, form, INT32_MAX);
+    if (source != WIDENED) return takes_form(source, form);
     bool used = false;
     UNROLLED_FOR (element, WIDENED) used |= ever_widens(element, form);
     return used;
@@ -62,7 +61,7 @@ const struct tier TIER = {
     .fast_segment_units = FAST_SEGMENT_UNITS,
     .form_for = form_for,
     .streams_for = streams_for,
-    .widens = widens,
+    .widens = widens_weight,
     .prepare_row = prepare_row,
     .widen = widen,
     .multiply = {EACH_KERNEL(LIST_KERNEL)},

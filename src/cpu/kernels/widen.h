@@ -4,22 +4,33 @@
 
 #include "cpu/kernels/decode.h"
 
-INLINE bool takes_form(int element, enum form form, int64_t rows) {
-    return form == form_for(element, NIB_FAST, rows) ||
-           form == form_for(element, NIB_ACCURATE, rows);
-}
-
 INLINE bool ever_widens(int element, enum form form) {
-    return takes_form(element, form, INT32_MAX) && widens(element, form, INT32_MAX);
+    return takes_form(element, form) &&
+           widens(element, form, INT32_MAX, is_integer((nib_element)element));
 }
 
-INLINE void widen_unit(int element, enum form form, const uint8_t *codes, uint8_t *widened) {
+static bool widens_weight(const nib_weight *weight, enum form form, int64_t rows) {
+    return widens(weight->format.element, form, rows, absorbs_zeros(weight, form));
+}
+
+// What widening adds to each of a lane's codes, repeated in every byte or half word.
+INLINE vint code_shifts(enum form form, const nib_weight *weight, vint centre) {
+    vint shift = absorbs_zeros(weight, form) ? centre : splat_int(0);
+    if (is_centred(WIDENED, form) && weight->format.bits == 4) shift -= sum_offset(weight);
+    if (form != FORM_SHORTS) shift = (shift & 0xFF) | shift_left(shift, 8);
+    return (shift & 0xFFFF) | shift_left(shift, 16);
+}
+
+INLINE void widen_unit(int element, enum form form, const uint8_t *codes, const vint *shifts,
+                       uint8_t *widened) {
+    bool shifted = is_integer((nib_element)element) || is_centred(WIDENED, form);
     vint decoded[UNIT][PANEL_VECTORS];
     UNROLLED_FOR (step, steps_per_unit(form)) {
         UNROLLED_FOR (v, PANEL_VECTORS) {
-            decoded[step][v] = decode(element, form, codes, v, step);
-            if (is_centred(WIDENED, form) && !is_centred(element, form))
-                decoded[step][v] = centre_bytes(element, decoded[step][v]);
+            vint weights = decode(element, form, codes, v, step);
+            decoded[step][v] = !shifted              ? weights
+                               : form == FORM_SHORTS ? (vint)((vushort)weights + (vushort)shifts[v])
+                                                     : (vint)((vubyte)weights + (vubyte)shifts[v]);
             if (step % 2 && takes_matrices(form, MOST_TILE_ROWS))
                 to_matrices(&decoded[step - 1][v], &decoded[step][v]);
         }
@@ -30,19 +41,24 @@ INLINE void widen_unit(int element, enum form form, const uint8_t *codes, uint8_
 }
 
 INLINE void widen_as(int element, enum form form, const struct tile_job *job, uint8_t *widened) {
-    struct header_type type = header_type_of(element, form, job->weight);
+    const nib_weight weight = *job->weight; // which the stores below cannot alias
+    struct header_type type = header_type_of(element, form, &weight);
     const struct segment *segment = job->layout->segments + job->segments.begin;
     const struct segment *end = job->layout->segments + job->segments.end;
     const uint8_t *panel = job->panel;
     for (; segment < end; segment++) {
-        read_header(element, type, panel + segment->header, (struct header *)widened);
-        UNROLLED_FOR (v, PANEL_VECTORS)
-            if (folds_scales(job->weight, form))
-                ((struct header *)widened)->centre[v] = folded_start(panel + segment->header, v);
-        widened += sizeof(struct header);
+        struct header *header = (struct header *)widened;
+        read_header(element, type, panel + segment->header, header);
+        vint shifts[PANEL_VECTORS];
+        UNROLLED_FOR (v, PANEL_VECTORS) {
+            shifts[v] = code_shifts(form, &weight, header->centre[v]);
+            if (folds_scales(&weight, form))
+                header->centre[v] = folded_start(panel + segment->header, v);
+        }
+        widened += sizeof *header;
         const uint8_t *codes = panel + segment->codes;
         for (int64_t units = units_in(segment); units > 0; units--) {
-            widen_unit(element, form, codes, widened);
+            widen_unit(element, form, codes, shifts, widened);
             codes += source_unit_bytes(element, form);
             widened += source_unit_bytes(WIDENED, form);
         }

@@ -34,9 +34,9 @@ INLINE int streams_for(int element, enum form form, int rows) {
 }
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
-INLINE bool widens(int element, enum form form, int64_t rows) {
+INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
     if (element == NIB_ELEMENT_E4M3) return rows > (form == FORM_PAIRS ? 36 : 128);
-    return element == NIB_ELEMENT_E2M1 && rows > 80;
+    return (element == NIB_ELEMENT_E2M1 || zeros) && rows > 80;
 }
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
@@ -84,9 +84,6 @@ INLINE vint look_up_nibbles(const void *table, vint bytes, int high) {
                                          _mm512_broadcast_i32x4(_mm_loadu_si128(table)));
 }
 
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
-INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
-
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     (void)word;
     ACCUMULATE("vpdpbusd", sum, weights, inputs,
@@ -106,5 +103,36 @@ INLINE vint dot_bf16(vint sum, vint weights, vint inputs) {
     return sum;
 }
 #define dot_pairs dot_bf16
+
+// Every E4M3 value over 256 is a bf16 value. A subnormal code has 0 to 2 zeros to shift out.
+#define ZEROS(code) ((code) < 2 ? 2 : (code) < 4 ? 1 : 0)
+#define AS_BF16(code)                                                                              \
+    ((code) >= 8 ? ((code) << 4) + (112 << 7)                                                      \
+     : (code)    ? ((code) << (5 + ZEROS(code))) + ((111 - ZEROS(code)) << 7)                      \
+                 : 0)
+#define BYTES_2(code, shift)                                                                       \
+    (uint8_t)(AS_BF16(code) >> (shift)), (uint8_t)(AS_BF16((code) + 1) >> (shift))
+#define BYTES_8(code, shift)                                                                       \
+    BYTES_2(code, shift), BYTES_2((code) + 2, shift), BYTES_2((code) + 4, shift),                  \
+        BYTES_2((code) + 6, shift)
+#define BYTES_32(code, shift)                                                                      \
+    BYTES_8(code, shift), BYTES_8((code) + 8, shift), BYTES_8((code) + 16, shift),                 \
+        BYTES_8((code) + 24, shift)
+#define BYTES_128(shift)                                                                           \
+    {BYTES_32(0, shift), BYTES_32(32, shift), BYTES_32(64, shift), BYTES_32(96, shift)}
+
+INLINE __m512i look_up_7_bits(const uint8_t *table, vint bytes) {
+    return _mm512_permutex2var_epi8((__m512i)load(table), (__m512i)bytes,
+                                    (__m512i)load(table + VECTOR));
+}
+
+// The two codes of each output that lie in one half of `words`, as bf16.
+INLINE vint e4m3_pair(vint words, int half) {
+    static const uint8_t LOW[] = BYTES_128(0), HIGH[] = BYTES_128(8);
+    vint high = (vint)look_up_7_bits(HIGH, words) | (words & ~0x7F7F7F7F);
+    vint order = lane_numbers() * 0x02020202 + 0x41014000 + half * 0x20202020;
+    return (vint)_mm512_permutex2var_epi8(look_up_7_bits(LOW, words), (__m512i)order,
+                                          (__m512i)high);
+}
 
 #include "cpu/kernels/table.h"

@@ -18,13 +18,10 @@ INLINE int streams_for(int element, enum form form, int rows) {
     return rows == 1 && !(element == NIB_ELEMENT_E2M1 && form == FORM_BYTES) ? 2 : 1;
 }
 
-INLINE bool widens(int element, enum form form, int64_t rows) {
-    (void)element, (void)form;
+INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
+    (void)zeros, (void)element, (void)form;
     return rows > 8;
 }
-
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
-INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     (void)word;

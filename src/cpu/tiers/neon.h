@@ -32,8 +32,8 @@ INLINE int streams_for(int element, enum form form, int rows) {
 }
 
 // Decoding takes the multipliers' own pipes, so it pays as soon as a third tile would repeat it.
-INLINE bool widens(int element, enum form form, int64_t rows) {
-    (void)element;
+INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
+    (void)zeros, (void)element;
     return rows * digits_of(form) > 16;
 }
 
@@ -77,9 +77,6 @@ INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
     return (vint)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles_of(bytes, high));
 }
 
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
-INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
-
 INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
     int16x8_t a = (int16x8_t)weights, b = (int16x8_t)inputs;
     return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
@@ -93,8 +90,8 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
 #define BY_WORD(instruction)                                                                       \
     switch (word) {                                                                                \
         BY_LANE(instruction, 0)                                                                    \
-        BY_LANE(instruction, 1) BY_LANE(instruction, 2) BY_LANE(instruction, 3) default            \
-            : __builtin_unreachable();                                                             \
+        BY_LANE(instruction, 1)                                                                    \
+        BY_LANE(instruction, 2) BY_LANE(instruction, 3) default : __builtin_unreachable();         \
     }
 
 INLINE vint dot_floats(vint sum, vint weights, vint inputs, int word) {

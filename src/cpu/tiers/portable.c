@@ -32,9 +32,10 @@ INLINE int streams_for(int element, enum form form, int rows) {
     return 1;
 }
 
-// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least.
-INLINE bool widens(int element, enum form form, int64_t rows) {
-    (void)element;
+// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least. `zeros`
+// is what absorbs_zeros() says.
+INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
+    (void)zeros, (void)element;
     return rows > tile_rows(form, false);
 }
 
@@ -128,9 +129,7 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
            (weights >> 16) * (inputs >> 16);
 }
 
-// Adds to each lane the products of its four weights and the four signed inputs of a word. How the
-// sum is held is the tier's affair: start_bytes makes one from what bytes 0 and 1 and bytes 2 and 3
-// start at, and finish_bytes gives its value times a factor.
+// Adds to each lane the products of its four weights and the four signed inputs of a word.
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     (void)word;
     vshort low = (vshort)((vushort)weights & 0xFF) * ((vshort)((vushort)inputs << 8) >> 8);
@@ -138,8 +137,5 @@ INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     return sum + (shift_left((vint)low, 16) >> 16) + ((vint)low >> 16) +
            (shift_left((vint)high, 16) >> 16) + ((vint)high >> 16);
 }
-
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
-INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
 
 #include "cpu/kernels/table.h"
