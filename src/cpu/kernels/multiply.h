@@ -116,16 +116,11 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
     for (size_t s = (size_t)job->segments.begin, end = (size_t)job->segments.end; s < end; s++) {
         const uint8_t *notes = inputs;
         inputs += shape.rows * notes_of(shape.form) * 4;
-        const struct header *widened = (const struct header *)codes;
-        codes = shape.source == WIDENED ? codes + sizeof *widened : panel + segments[s].codes;
+        const uint8_t *header = shape.source == WIDENED ? codes : panel + segments[s].header;
+        codes = shape.source == WIDENED ? codes + sizeof(struct header) : panel + segments[s].codes;
 
-        vint starts[MOST_VECTORS] = {0};
-        UNROLLED_FOR (v, PANEL_VECTORS)
-            if (shape.folded)
-                starts[v] = shape.source == WIDENED ? widened->centre[v]
-                                                    : folded_start(panel + segments[s].header, v);
         tile_sums sums;
-        start_segment(shape, sums, starts, notes);
+        start_segment(shape, sums, header, notes);
         int64_t units = units_in(&segments[s]);
         do {
             prefetch_unit(shape, ahead, stream_bytes);
@@ -138,15 +133,15 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
         end_segment(shape, sums);
 
         if (shape.folded) {
-            add_folded_segment(shape, sums, starts, notes, totals);
+            add_folded_segment(shape, sums, header, notes, totals);
             continue;
         }
         struct header decoded[MOST_STREAMS];
         UNROLLED_FOR (i, shape.streams)
             if (shape.source != WIDENED)
-                read_header(shape.source, type, panel + i * stream_bytes + segments[s].header,
-                            &decoded[i]);
-        const struct header *headers = shape.source == WIDENED ? widened : decoded;
+                read_header(shape.source, type, header + i * stream_bytes, &decoded[i]);
+        const struct header *headers =
+            shape.source == WIDENED ? (const struct header *)header : decoded;
         if (type.zero == NIB_ZERO_NONE)
             add_segment(shape, NIB_ZERO_NONE, sums, headers, notes, totals);
         else if (type.zero == NIB_ZERO_POINT)

@@ -28,7 +28,12 @@ INLINE bool sums_within_float(struct shape shape) {
     return is_centred(shape.source, shape.form) && shape.form == FORM_BYTES && !shape.folded;
 }
 
-INLINE void start_segment(struct shape shape, tile_sums sums, const vint *folded_starts,
+INLINE vint folded_start_in(struct shape shape, const uint8_t *header, int vector) {
+    if (shape.source == WIDENED) return ((const struct header *)header)->centre[vector];
+    return folded_start(header, vector);
+}
+
+INLINE void start_segment(struct shape shape, tile_sums sums, const uint8_t *header,
                           const uint8_t *notes) {
     int digits = digits_of(shape.form);
     UNROLLED_FOR (r, shape.rows * digits) {
@@ -36,7 +41,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, const vint *folded
             sums[r][v] = is_float_form(shape.form) || is_centred(shape.source, shape.form)
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
-            if (shape.folded) sums[r][v] += folded_starts[v];
+            if (shape.folded) sums[r][v] += folded_start_in(shape, header, v);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
     }
@@ -100,8 +105,11 @@ INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
 }
 
 // Scale byte 0 makes a subnormal start, whose last place is worth twice too much.
-INLINE void add_folded_segment(struct shape shape, tile_sums sums, const vint *starts,
+INLINE void add_folded_segment(struct shape shape, tile_sums sums, const uint8_t *header,
                                const uint8_t *notes, vfloat *totals) {
+    // A tall tile has no registers to keep the starts in.
+    if (shape.rows * PANEL_VECTORS >= SUM_REGISTERS) KEEP_LOADS_BELOW();
+    vint starts[] = {folded_start_in(shape, header, 0), folded_start_in(shape, header, 1)};
     vint least = min_int(starts[0], starts[1]), subnormal = splat_int(FOLDED_MIDDLE);
     bool rare = __builtin_expect(lane_mask(least == subnormal), 0);
     UNROLLED_FOR (halving, 2) {

@@ -24,11 +24,6 @@ INLINE int streams_for(int element, enum form form, int rows) {
     return rows * digits_of(form) == 1 ? 2 : 1;
 }
 
-INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    (void)zeros, (void)element, (void)form;
-    return rows > 8;
-}
-
 #define SPLIT_SUMS true
 
 INLINE vint start_bytes(vint first_pairs, vint second_pairs) {

@@ -4,7 +4,7 @@
 #define TIER nib_tier_avxvnni
 #define TIER_NAME "avxvnni"
 
-enum { SUM_REGISTERS = 8, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 24 << 10 };
+enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 24 << 10 };
 
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     (void)rows;
@@ -15,12 +15,8 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 INLINE int tile_rows(enum form form, bool widened) { return (void)form, widened ? 6 : 4; }
 
 INLINE int streams_for(int element, enum form form, int rows) {
-    return rows == 1 && !(element == NIB_ELEMENT_E2M1 && form == FORM_BYTES) ? 2 : 1;
-}
-
-INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    (void)zeros, (void)element, (void)form;
-    return rows > 8;
+    (void)element, (void)form;
+    return rows == 1 ? 2 : 1;
 }
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {

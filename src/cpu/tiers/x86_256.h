@@ -5,6 +5,12 @@
 #define LANES 8
 #include "cpu/tiers/x86.h"
 
+// The fewer steps an element takes to decode, the more rows it takes to repay storing them.
+INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
+    bool nibbles = element == NIB_ELEMENT_INT4 && form == FORM_BYTES;
+    return rows > (element == NIB_ELEMENT_E2M1 ? 8 : nibbles || zeros ? 20 : 40);
+}
+
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vint min_int(vint a, vint b) { return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 INLINE vint max_int(vint a, vint b) { return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b); }
