@@ -17,7 +17,7 @@ BIN := .venv/bin
 RUN_PYTHON := PYTHONPATH=build/release/python NIBBLAS_COMMAND=$(abspath $(NIBBLAS)) $(BIN)/python
 WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON
-C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.cu' \
+C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*.[ch]' -o -name '*.cu' \
                       -o -name '*.cpp')
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
@@ -25,7 +25,8 @@ SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 
 .PHONY: all demo test test-c test-sanitize test-tiers test-python bench gpu-check lint format install clean \
-        build-packages test-packages configure configure-tests configure-sanitize build-tests
+        build-packages test-packages configure configure-tests configure-sanitize build-tests \
+        build-sanitize
 .NOTPARALLEL:
 
 all: configure
@@ -67,8 +68,7 @@ test-c: build-tests
 	ctest --preset release --parallel $(JOBS)
 	$(NIBBLAS) check
 
-test-sanitize: configure-sanitize
-	cmake --build --preset sanitize
+test-sanitize: build-sanitize
 	ctest --preset sanitize --parallel $(JOBS)
 	build/sanitize/cli/nibblas check
 
@@ -80,9 +80,11 @@ test-tiers: build-tests
 	    $(MAKE) $(SIMDE); fi
 	tests/tiers/run.sh build/release build/tiers $$(realpath -qe $(SIMDE))
 
-test-python: build-tests .venv/test.installed
+# The benchmark's tests come alone, since they wait for every thread pool to fall asleep.
+test-python: build-tests build-sanitize .venv/test.installed
 	$(RUN_PYTHON) -m pytest tests/bench
-	$(RUN_PYTHON) -m pytest tests/python tests/cli
+	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
+	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
 
 # bench/engines/ggml.c needs ggml's headers, which only `make bench` installs. The kernels are
 # linted as the emulator compiles them.
@@ -122,13 +124,16 @@ configure-sanitize: test-packages .venv/cutlass.installed
 build-tests: configure-tests
 	cmake --build --preset release
 
+build-sanitize: configure-sanitize
+	cmake --build --preset sanitize
+
 # ---- Set-up ------------------------------------------------------------------------------------
 
 build-packages:
 	@scripts/install-packages.sh build-essential cmake ninja-build libjson-c-dev
 
 test-packages: build-packages
-	@scripts/install-packages.sh libcmocka-dev pkgconf
+	@scripts/install-packages.sh git libcmocka-dev pkgconf
 
 $(BIN)/uv:
 	@scripts/install-packages.sh python3-dev python3-venv ca-certificates

@@ -10,16 +10,17 @@ if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
   return()
 endif()
 
-add_test(NAME exports COMMAND ${here}/exports.sh ${headers}/nibblas.h
-         $<TARGET_FILE:nibblas> $<TARGET_FILE:nibblas_static>)
+add_test(NAME exports COMMAND ${here}/exports.sh $<TARGET_FILE:nibblas> $<TARGET_FILE:nibblas_static>
+         ${headers}/nibblas.h ${headers}/conventions.h ${headers}/layouts.h)
 add_test(NAME embedded COMMAND ${here}/embedded.sh ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 if(NIBBLAS_CHECKPOINT)
-  add_test(NAME checkpoint_exports COMMAND ${here}/exports.sh ${headers}/checkpoint.h
-           $<TARGET_FILE:nibblas_checkpoint> $<TARGET_FILE:nibblas_checkpoint_static>)
+  add_test(NAME checkpoint_exports COMMAND ${here}/exports.sh
+           $<TARGET_FILE:nibblas_checkpoint> $<TARGET_FILE:nibblas_checkpoint_static>
+           ${headers}/checkpoint.h ${headers}/rewrite.h)
 endif()
 if(NIBBLAS_CUDA)
-  add_test(NAME cuda_exports COMMAND ${here}/exports.sh ${headers}/cuda.h
-           $<TARGET_FILE:nibblas_cuda> $<TARGET_FILE:nibblas_cuda_static>)
+  add_test(NAME cuda_exports COMMAND ${here}/exports.sh
+           $<TARGET_FILE:nibblas_cuda> $<TARGET_FILE:nibblas_cuda_static> ${headers}/cuda.h)
 endif()
 if(NIBBLAS_INSTALL AND NIBBLAS_CLI)
   add_test(NAME installed COMMAND ${here}/installed.sh ${PROJECT_BINARY_DIR})
