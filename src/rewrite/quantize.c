@@ -56,8 +56,7 @@ static nib_status estimate_error(struct worker *worker, const nib_matrix *floats
                                  const nib_quantized *quantized, struct piece *piece) {
     const struct matrix *source = &((const struct quantizing *)piece->subject)->target.source;
     int64_t rows = floats->rows, columns = floats->columns;
-    int64_t wanted = larger(SAMPLED_WEIGHTS, 4 * SAMPLED_WEIGHTS * rows / source->rows);
-    int64_t samples = smaller(rows, divide_up(wanted, columns));
+    int64_t samples = smaller(rows, divide_up(SAMPLED_WEIGHTS, columns));
     nib_matrix values = {nib_worker_take(worker, 4 * columns), NIB_F32, 1, columns, 0};
     nib_matrix originals = values;
     void *widened = nib_worker_take(worker, 4 * columns);

@@ -24,7 +24,7 @@ MODEL_TYPES = (
 
 _STRIP_TOKENS = 128
 _LEAST_STRIP_WORK = 1 << 22  # multiplications per thread; below it, Python's overhead shows
-_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
 
 
 def _visible(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _in_strips(
         seen = visible[strip].any(0).nonzero()[:, 0].tolist() or [1]
         keys = slice(seen[0] - (sinks is not None), seen[-1] + 1)
         bias = _additive(visible[strip, keys], query.dtype)
-        for group, queries in enumerate((query[:, strip] * scale).unflatten(0, (groups, -1))):
+        for group, queries in enumerate((query[:, strip] * scale).chunk(groups)):
             scores = _product(queries.contiguous(), key[group, keys]).add_(bias)
             if sinks is not None:
                 scores[..., 0] = sinks.view(groups, -1, 1)[group]
@@ -82,8 +82,7 @@ def _fused(
     batch, heads, tokens, width = query.shape
     if tokens == 1:  # heads that share keys become one head's queries, and read the keys once
         query = query.reshape(batch, key.shape[1], -1, width)
-    output: Tensor
-    output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+    fused, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
         query,
         key,
         value,
@@ -91,7 +90,7 @@ def _fused(
         attn_mask=None if mask is None else _additive(mask, query.dtype),
         scale=scale,
     )
-    output = output.reshape(batch, heads, tokens, width)
+    output: Tensor = fused.reshape(batch, heads, tokens, width)
     if sinks is not None:  # a sink has no value, so it only takes its share of the softmax away
         kept = torch.sigmoid(log_sum.reshape(batch, heads, tokens) - sinks[:, None])
         output.mul_(kept[..., None])

@@ -142,7 +142,7 @@ def _build(
     return model
 
 
-class _Packed(HfQuantizer):
+class _Packed(HfQuantizer):  # type: ignore[misc]
     """Tells transformers that the model can be neither saved nor trained."""
 
     is_trainable = False

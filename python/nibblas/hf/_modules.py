@@ -69,6 +69,11 @@ class Installer:
         is_task_head = model.base_model is not model and not path.startswith(prefix)
         return None if is_task_head else self._packer.format
 
+    def _is_read_by_parent(self, path: str) -> bool:
+        parent, _, leaf = path.rpartition(".")
+        owner: type = type(self._modules[parent])
+        return leaf in _names_beside_weight(owner)
+
     def _stand_in(self, path: str, product: nn.Linear | None) -> None:
         module, packer = self._modules[path], self._packer
         values = StoredMatrix(packer.checkpoint, self._plan.matrices[path])
@@ -85,10 +90,7 @@ class Installer:
             module.weight = torch.nn.Parameter(values.to(packer.device, module.weight.dtype), False)
             return
         weight, dtype = packer.pack([name], wanted, transposed), module.weight.dtype
-        parent, _, leaf = path.rpartition(".")
-        is_plain = type(module) is torch.nn.Linear
-        is_read = leaf in _names_beside_weight(type(self._modules[parent]))
-        if transposed or (is_plain and not is_read):
+        if transposed or (type(module) is torch.nn.Linear and not self._is_read_by_parent(path)):
             packed = nn.Linear(weight, module.bias, packer.precision, dtype=dtype)
             self._model.set_submodule(path, packed)
         else:  # other code multiplies by this weight in its own way
@@ -103,8 +105,7 @@ class Installer:
             return None
         inputs, options = found
         paths = [f"{path}.{name}" for name in (*inputs, "down_proj")]
-        parent, _, leaf = path.rpartition(".")
-        if leaf in _names_beside_weight(type(self._modules[parent])) or set(paths) - set(matrices):
+        if self._is_read_by_parent(path) or set(paths) - set(matrices):
             return None
         wanted, layers = self._wanted_format(paths[0]), [matrices[path] for path in paths]
         formats = [packer.format_of(name, wanted) for name in layers]

@@ -31,7 +31,7 @@ class StandIn(torch.Tensor):
     product runs on the packed weight, and any other operation is given a temporary copy.
     """
 
-    _values: Values
+    _matrix: Values
     _product: Product | None  # x W^T
     _transposed: bool
 
@@ -46,7 +46,7 @@ class StandIn(torch.Tensor):
         transposed: bool = False,
     ) -> "StandIn":
         self: StandIn = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._values, self._product, self._transposed = values, product, transposed
+        self._matrix, self._product, self._transposed = values, product, transposed
         self._is_param = True  # makes it an nn.Parameter
         return self
 
@@ -55,21 +55,21 @@ class StandIn(torch.Tensor):
             self.shape[::-1] if flip else self.shape,
             dtype or self.dtype,
             self.device,
-            self._values,
+            self._matrix,
             self._product,
             self._transposed != flip,
         )
 
     def _expand(self) -> torch.Tensor:
-        values = self._values.whole().to(self.device, self.dtype)
+        values = self._matrix.whole().to(self.device, self.dtype)
         return values.T.contiguous() if self._transposed else values
 
     def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        rows = self._values.rows(ids.reshape(-1).cpu())
+        rows = self._matrix.rows(ids.reshape(-1).cpu())
         return rows.to(self.device, self.dtype).view(*ids.shape, self.shape[1])
 
     @classmethod
-    @torch.compiler.disable  # a graph cannot read a file
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a graph cannot read a file
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -79,7 +79,7 @@ class StandIn(torch.Tensor):
             return func(*args, **kwargs or {}) if result is None else result
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -101,7 +101,7 @@ class StandIn(torch.Tensor):
 
     __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<nibblas read-only weight {tuple(self.shape)} {self.dtype}>"
 
 
@@ -119,7 +119,7 @@ def _assign(target: torch.Tensor, *_: Any) -> None:
 
 def _set_data(target: torch.Tensor, data: torch.Tensor) -> None:
     """`Module.to` may change a stand-in's dtype this way."""
-    if getattr(data, "_values", None) is not getattr(target, "_values", None):
+    if getattr(data, "_matrix", None) is not getattr(target, "_matrix", None):
         _refuse()
 
 
@@ -168,8 +168,8 @@ _SHORTCUTS: dict[Any, Callable[..., torch.Tensor | None]] = {
     torch.Tensor.matmul: _matmul,
     torch.Tensor.__matmul__: _matmul,
     torch.Tensor.t: _transpose,
-    torch.Tensor.T.__get__: _transpose,
+    torch.Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
     torch.Tensor.__getitem__: _index,
     torch.Tensor.__setitem__: _assign,
-    torch.Tensor.data.__set__: _set_data,
+    torch.Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
