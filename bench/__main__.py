@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import nibblas
-from bench import report
+from bench import models, report
 from bench.engines import AVX2_PEERS, PEERS
 from bench.native import Ceilings
 from bench.plan import Plan
-from bench.sections import dense, evenness, experts, loading, overhead
+from bench.sections import dense, evenness, experts, layouts, loading, overhead
 from bench.targets import Result
 from bench.workloads import MODELS
 from nibblas._formats import describe
@@ -29,9 +29,17 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "quantize": loading.quantize,
     "pack": loading.pack,
     "heads": loading.heads,
+    "layouts": layouts.convert,
+    "fused-layouts": layouts.fused,
     "moe": experts.moe,
     "moe-formats": experts.moe_formats,
+    "models": models.models,
+    "model-loading": models.model_loading,
+    "perplexity": models.perplexity,
 }
+
+# The tiers to which the peers are held too.
+ONEDNN_CAPS = {"avx2": "AVX2", "avxvnni": "AVX2_VNNI"}
 
 
 def positive(text: str) -> int:
@@ -69,9 +77,15 @@ def _parse() -> argparse.Namespace:
     add("-r", "--rows", nargs="+", type=positive, default=[], help="rows, or tokens")
     add("-p", "--precision", nargs="+", choices=["fast", "accurate"], default=["fast", "accurate"])
     add("--shape", nargs="+", type=shape, default=[], metavar="NxK")
-    add("--model", nargs="+", choices=[model.name for model in MODELS], default=[])
+    add(
+        "--model", nargs="+", choices=sorted({*models.NAMES, *(m.name for m in MODELS)}), default=[]
+    )
     add("--peers", nargs="*", choices=PEERS, help="with no name, only the ceilings race")
-    add("--isa", choices=nibblas.available_isas(), help="cap nibblas, and the peers too at avx2")
+    add(
+        "--isa",
+        choices=nibblas.available_isas(),
+        help="cap nibblas, and the peers too at avx2 or avxvnni",
+    )
     add(
         "--ggml",
         type=Path,
@@ -83,7 +97,7 @@ def _parse() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE")
     add("--markdown", type=Path, metavar="FILE")
     arguments = parser.parse_args()
-    allowed = AVX2_PEERS if arguments.isa == "avx2" else PEERS
+    allowed = AVX2_PEERS if arguments.isa in ONEDNN_CAPS else PEERS
     if arguments.peers is None:
         arguments.peers = allowed
     if unfair := set(arguments.peers) - set(allowed):
@@ -98,8 +112,8 @@ def _settle_environment(arguments: argparse.Namespace) -> None:
         "OPENBLAS_NUM_THREADS": "1",  # checking a result leaves no threads spinning
         "ORT_DISABLE_TELEMETRY": "1",
     }
-    if arguments.isa == "avx2":
-        wanted |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    if arguments.isa in ONEDNN_CAPS:
+        wanted |= {"ONEDNN_MAX_CPU_ISA": ONEDNN_CAPS[arguments.isa], "ATEN_CPU_CAPABILITY": "avx2"}
     if arguments.ggml:
         wanted["GGML_PREFIX"] = str(arguments.ggml)
     if not wanted.items() <= os.environ.items():

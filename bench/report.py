@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Iterable
 
 from bench.targets import CEILINGS, Result
-from bench.timing import Timing
+from bench.timing import Amount, Timing
 
 Sections = dict[str, list[Result]]
 COLUMNS = "case", "time", "rate", "error", "of ceiling", "speed against", "targets"
 
 
 def _time(timing: Timing) -> str:
+    if isinstance(timing, Amount):
+        return f"{timing.seconds:.{0 if timing.seconds >= 100 else 4}f} {timing.unit}"
     microseconds = timing.seconds * 1e6
     return f"{microseconds:.{0 if microseconds >= 100 else 2}f} us"
 

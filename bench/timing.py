@@ -47,6 +47,13 @@ class Timing:
         return statistics.median(b / a for a, b in zip(self.samples, theirs, strict=False))
 
 
+@dataclass
+class Amount(Timing):
+    """Any other quantity of which less is better, in the place of seconds."""
+
+    unit: str = ""
+
+
 def rotation(
     calls: Sequence[Call], jobs: float = 1, turns: Iterator[int] | None = None
 ) -> Callable[[], float]:
