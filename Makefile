@@ -14,6 +14,8 @@ PYTHON ?= python3
 
 NIBBLAS := build/release/cli/nibblas
 BIN := .venv/bin
+# Without bytecode on disk, every process would compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 RUN_PYTHON := PYTHONPATH=build/release/python NIBBLAS_COMMAND=$(abspath $(NIBBLAS)) $(BIN)/python
 WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON

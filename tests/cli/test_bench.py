@@ -84,7 +84,7 @@ def test_a_model_is_grouped_by_shape_and_read_at_any_alignment(tmp_path):
                 "layers.1.o_proj.weight": o,
                 "layers.1.up_proj.weight": up,
                 "layers.1.norm.weight": np.ones(64, np.float32),
-                "layers.1.codes.weight": np.ones((4, 4), np.uint8),
+                "layers.1.wide.weight": np.ones((4, 4), np.float64),
                 "embed_tokens.weight": uneven_layer(4, 100, 64),
             }
         )
@@ -102,7 +102,7 @@ def test_a_model_is_grouped_by_shape_and_read_at_any_alignment(tmp_path):
     assert sections[None, None]["weight_error"] == fp8_channel_error(q, o, up)
     assert skipped == {
         "embed_tokens.weight": "an embedding",
-        "layers.1.codes.weight": "not F32, F16 or BF16",
+        "layers.1.wide.weight": "not F32, F16 or BF16",
     }
 
 

@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,6 @@ from samples import assert_same_bits, gaussian
 
 import nibblas
 from nibblas import layouts
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
@@ -190,10 +187,3 @@ def test_fusing_equals_quantizing_and_then_arranging(
 def test_what_aborts_aiter_is_an_error(options, quote):
     with pytest.raises(ValueError, match=quote):
         layouts.aiter_quantize(np.zeros((48, 256), np.float16), **options)
-
-
-def test_the_manuals_examples_run_and_it_names_everything():
-    page = (DOCS / "layouts.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    for name in [*layouts.__all__, *layouts.LAYOUTS]:
-        assert re.search(rf"`{name}\b", page), name

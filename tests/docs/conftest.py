@@ -1,0 +1,22 @@
+import shutil
+
+import pytest
+from pages import ROOT
+
+FIXTURES = ROOT / "tests" / "producers" / "fixtures"
+STAND_INS = {
+    "models/llama-awq": "awq",
+    "models/Qwen3-8B": "float-llama",
+    "models/Qwen3-8B-AWQ": "awq",
+    "models/SmolLM2-135M": "float-llama",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "float-llama",
+}
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """Works in a folder that has a tiny model under each name that the examples use."""
+    for name, fixture in STAND_INS.items():
+        shutil.copytree(FIXTURES / fixture, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
