@@ -14,7 +14,7 @@ from bench import models, report
 from bench.engines import AVX2_PEERS, PEERS
 from bench.native import Ceilings
 from bench.plan import Plan
-from bench.sections import dense, evenness, experts, layouts, loading, overhead
+from bench.sections import dense, evenness, experts, layouts, loading, overhead, survey
 from bench.targets import Result
 from bench.workloads import MODELS
 from nibblas._formats import describe
@@ -22,6 +22,7 @@ from nibblas._formats import describe
 SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "dense": dense.dense,
     "shapes": dense.shapes,
+    "survey": survey.survey,
     "variants": evenness.variants,
     "sweep": evenness.sweep,
     "scaling": evenness.scaling,
@@ -94,6 +95,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--threads", type=positive)
     add("--rounds", type=positive, default=7)
+    add("--seed", type=int, default=0, help="of the shapes and cases that are drawn at random")
     add("--json", type=Path, metavar="FILE")
     add("--markdown", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -146,7 +148,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         arguments.model,
         arguments.precision,
     )
-    return Plan(*filters, peers, arguments.rounds, ceilings), setting
+    return Plan(*filters, peers, arguments.rounds, arguments.seed, ceilings), setting
 
 
 def main() -> None:

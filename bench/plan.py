@@ -24,6 +24,7 @@ class Plan:
     precisions: Sequence[Precision]
     peers: dict[str, ModuleType]
     rounds: int
+    seed: int
     ceilings: Ceilings
 
     def formats_or(self, usual: Sequence[str] = ()) -> Sequence[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bench.timing import Timing
 
-CEILINGS = "read", "multiply", "f32"
+CEILINGS = "read", "multiply", "f32", "bound"
 
 
 class Goal(NamedTuple):

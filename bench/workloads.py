@@ -1,8 +1,9 @@
 """The weights and inputs that every contender is given, and the check of what it makes of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -39,6 +40,15 @@ def with_outliers(rows: int, columns: int) -> Array:
     x = gaussian(rows, columns)
     x[:, np.random.default_rng(0).choice(columns, max(1, columns // 512), replace=False)] *= 100
     return x
+
+
+@cache
+def activation_kinds() -> dict[str, Callable[[int, int], Array]]:
+    """Each way to draw [rows, columns] activations. The real ones take a model from the hub."""
+    from bench.models import activations  # it imports transformers
+
+    drawn = {"gaussian": gaussian, "heavy-tailed": heavy_tailed, "outliers": with_outliers}
+    return {**drawn, **activations.record()}
 
 
 def swiglu(gate_up: Array, clamped: bool = False) -> Array:
@@ -86,7 +96,7 @@ class Layer:
     @cached_property
     def decoded(self) -> Array:
         """The rows of the checked outputs."""
-        return self.quantized.dequantize()[checked_outputs(len(self.floats))]
+        return np.asarray(self.quantized.dequantize())[checked_outputs(len(self.floats))]
 
 
 @dataclass(frozen=True)

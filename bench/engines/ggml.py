@@ -91,7 +91,7 @@ def _shim() -> ctypes.CDLL:
 def start(isa: str | None, threads: int) -> str:
     """Refuse a ggml whose instructions are not this CPU's, or AVX2's under that cap."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    wanted = flags & set(_CAPPED.get(isa, _FEATURES))
+    wanted = flags & set(_CAPPED.get(isa or "", _FEATURES))
     _shim().start(threads)
     built = {flag for flag, name in _FEATURES.items() if _shim()[f"ggml_cpu_has_{name}"]()}
     if missing := ", ".join(sorted(wanted - built)):

@@ -43,7 +43,7 @@ def prepared(name: str, public_call: Call) -> Call:
     return calls.pop()
 
 
-def _matmul(x: Array, weight: Weight, precision: Precision, y: Array) -> Call:
+def matmul(x: Array, weight: Weight, precision: Precision, y: Array) -> Call:
     return prepared("matmul", partial(nibblas.matmul, x, weight, precision=precision, out=y))
 
 
@@ -57,7 +57,7 @@ def load(layer: Layer, cold: bool) -> dict[Precision, Engine]:
 
     def bind(precision: Precision, x: Array) -> Product:
         y = np.empty((len(x), len(layer.floats)), np.float32)
-        calls = [_matmul(x, weight, precision, y) for weight in weights]
+        calls = [matmul(x, weight, precision, y) for weight in weights]
         calls[0]()
         return Product(calls, y)
 
@@ -128,7 +128,7 @@ class Experts:
             for expert, rows in enumerate(batch.rows_per_expert, first):
                 weights = self._dense_copies[expert % len(self._dense_copies)]
                 for weight, (x, y) in zip(weights, arrays, strict=True):
-                    yield _matmul(x[:rows], weight, precision, y[:rows])
+                    yield matmul(x[:rows], weight, precision, y[:rows])
 
         firsts = range(0, len(self._dense_copies), len(batch.rows_per_expert))
         layers = [partial(_call_each, list(products(first))) for first in firsts]

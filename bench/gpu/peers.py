@@ -41,7 +41,7 @@ def seconds_per_call(layers: list[Layer], x: Any) -> float:
     graph.replay()
     milliseconds = []
     for _ in range(ROUNDS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()
         end.record()

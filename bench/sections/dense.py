@@ -38,7 +38,7 @@ def dense(plan: Plan) -> Iterator[Result]:
 def shapes(plan: Plan) -> Iterator[Result]:
     """Real layers and random ones, beside the yardstick."""
     # These multiples let ggml use its repacked kernels.
-    drawn = np.random.default_rng(0).integers((32, 8), (1024, 256), size=(4, 2)) * (8, 32)
+    drawn = np.random.default_rng(plan.seed).integers((32, 8), (1024, 256), size=(4, 2)) * (8, 32)
     for format in plan.formats_or(["mxfp4"]):
         yardstick = dense_target(format, "fast").yardstick
         narrow = replace(plan, peers={k: v for k, v in plan.peers.items() if k == yardstick})

@@ -13,15 +13,7 @@ from bench.engines import ours
 from bench.plan import KERNEL_KINDS, SQUARE, Plan
 from bench.targets import Goal, Result
 from bench.timing import Contender, Timing, race
-from bench.workloads import (
-    COLD_ROWS,
-    Array,
-    Layer,
-    gaussian,
-    heavy_tailed,
-    planes_of,
-    with_outliers,
-)
+from bench.workloads import COLD_ROWS, Array, Layer, activation_kinds, gaussian, planes_of
 
 # What each precision may lose on activations that are not Gaussian.
 _ROUGH_TOLERANCES = {"fast": 5e-2, "accurate": 1e-3}
@@ -52,7 +44,8 @@ def _variants(plan: Plan, plain: Layer) -> Iterator[Result]:
     cases: dict[str, tuple[str, Callable[[int, int], Array]]] = {
         name: (name, gaussian) for name in layers
     }
-    cases |= {"heavy-tailed": ("plain", heavy_tailed), "outliers": ("plain", with_outliers)}
+    cases |= {name: ("plain", draw) for name, draw in activation_kinds().items()}
+    del cases["gaussian"]
     engines = {name: ours.load(layer, cold=True) for name, layer in layers.items()}
     for precision in plan.precisions:
         for rows in plan.rows or (1, 16, 512):
