@@ -34,6 +34,25 @@ target_link_libraries(nibblas_python_library PRIVATE
   $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>)
 add_to_package(nibblas_python_library nibblas_python)
 
+# Linux binds a name to the first library in the process that has it, which may be another
+# libnibblas. So this one exports each function under another name alone, which its users link to.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  file(GLOB headers ../include/nibblas/*.h)
+  list(FILTER headers EXCLUDE REGEX "/cuda\\.h$")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+  foreach(header IN LISTS headers)
+    file(READ ${header} text)
+    string(REGEX MATCHALL "\nNIB_API [^(]+" declarations "${text}")
+    foreach(declaration IN LISTS declarations)
+      string(REGEX MATCH "[a-z0-9_]+$" name "${declaration}")
+      target_link_options(nibblas_python_library
+        PRIVATE LINKER:--defsym=__wrap_${name}=${name} INTERFACE LINKER:--wrap=${name})
+    endforeach()
+  endforeach()
+  target_link_options(nibblas_python_library PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endif()
+
 add_executable(nibblas_python_command $<TARGET_OBJECTS:nibblas_cli>)
 link_like(nibblas_python_command nibblas_cli)
 target_link_libraries(nibblas_python_command PRIVATE nibblas_python_library)

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 
 CHECKOUT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+QUICKEST = "-O0 -Dalways_inline=unused"  # inlining and unrolling the kernels takes minutes
 
 
 def run(*command, cwd, succeeds=True, **variables):
@@ -52,7 +53,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    build(f"git+{repository.as_uri()}", folder, "CMAKE_C_FLAGS_RELEASE=-O1")  # the quickest
+    build(f"git+{repository.as_uri()}", folder, f"CMAKE_C_FLAGS_RELEASE={QUICKEST}")
     (path,) = folder.glob("*.whl")
     return path
 
@@ -117,6 +118,18 @@ print(weight.format, nibblas.__file__)
     printed = run(installed / "bin/python", "-c", program, cwd=tmp_path)
     assert printed.startswith(f"int8-g32 {installed}")
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), weight.T, atol=0.05)
+
+
+def test_another_libnibblas_in_the_process_is_never_called(installed, tmp_path):
+    headers = "".join(path.read_text() for path in CHECKOUT.glob("include/nibblas/*.h"))
+    names = set(re.findall(r"\b(nib_\w+)\(", headers))
+    (tmp_path / "other.c").write_text("".join(f"void {n}() {{ __builtin_trap(); }}" for n in names))
+    run("cc", "-shared", "other.c", "-o", "other.so", cwd=tmp_path)
+    program = (
+        "import nibblas, numpy as np; nibblas.pack(nibblas.quantize(np.eye(4, dtype='f'), 'f16'))"
+    )
+    for arguments in ("-c", program), ("-m", "nibblas", "--version"):
+        run(installed / "bin/python", *arguments, cwd=tmp_path, LD_PRELOAD="./other.so")
 
 
 def test_the_module_is_the_command_too(installed):
