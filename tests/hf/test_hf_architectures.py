@@ -139,8 +139,20 @@ def test_an_mlp_is_fused_only_if_nibblas_has_its_activation(activation, tmp_path
     config, tensors, expected = quantized("llama", INT4, hidden_act=activation)
     model = nibblas.hf.load(write(tmp_path, config, tensors))
 
-    assert hasattr(model.model.layers[0].mlp, "up_proj") == (activation in ("relu", "quick_gelu"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(PROMPT)
+    is_fused = "nibblas::moe" in {event.name for event in profile.events()}
+    assert is_fused == (activation in ("gelu", "gelu_new"))
     assert logits_error(model, expected) < TOLERANCE
+
+
+def test_layers_that_transformers_splits_are_packed_too(tmp_path):
+    config, tensors = published("hrm_text", head_dim=16)
+    write(tmp_path, config, tensors)
+    for format, least, most in (None, 0, TOLERANCE), ("int8-g32", TOLERANCE, 0.2):
+        model = nibblas.hf.load(tmp_path, format)
+        assert least <= logits_error(model, reference(config, tensors)) < most
+        assert float_elements(model) <= 1024
 
 
 def test_gpt_oss_follows_its_own_clamp(tmp_path):

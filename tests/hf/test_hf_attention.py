@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny_models import COMMON, published, reference, write
+from tiny_models import COMMON, PROMPT, published, reference, write
 
 import nibblas
 from nibblas.hf import _attention
@@ -37,3 +37,19 @@ def test_a_prompt_in_two_parts_and_its_next_tokens(
     model = nibblas.hf.load(write(tmp_path, config, tensors))
     ours = logits(model, cache_implementation=cache, prefill_chunk_size=27)
     torch.testing.assert_close(ours, logits(reference(config, tensors)), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"is_causal": False},
+        {"attention_mask": torch.linspace(-3, 3, 162).view(2, 1, 9, 9).bfloat16()},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]] * 2), "use_cache": False},
+    ],
+    ids=["bidirectional", "a mask of floats", "packed sequences"],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_other_masks(kind, inputs, tmp_path):
+    config, tensors = published(kind)
+    models = nibblas.hf.load(write(tmp_path, config, tensors)), reference(config, tensors)
+    torch.testing.assert_close(*(m(PROMPT, **inputs).logits for m in models), atol=2e-3, rtol=0)

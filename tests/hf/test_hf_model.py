@@ -64,13 +64,45 @@ def test_the_dtype_is_float32_until_it_is_changed(llama, folder):
     assert logits_error(model, llama[2]) < 0.1
 
 
-def test_gradients_reach_the_inputs_of_an_unfused_model(llama, folder):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_gradients_reach_the_inputs(llama, folder, fuse):
     def gradient(model):
         inputs = model.get_input_embeddings()(PROMPT).detach().requires_grad_()
         return torch.autograd.grad(model(inputs_embeds=inputs, labels=PROMPT).loss, inputs)[0]
 
-    ours, theirs = gradient(nibblas.hf.load(folder, fuse=False)), gradient(llama[2])
+    ours, theirs = gradient(nibblas.hf.load(folder, fuse=fuse)), gradient(llama[2])
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def test_embeddings_refuse_a_gradient(folder):
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        nibblas.hf.load(folder).requires_grad_()(PROMPT)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: setattr(mlp, "gate_proj", torch.nn.Sequential(mlp.gate_proj, torch.nn.Tanh())),
+        lambda mlp: mlp.up_proj.register_forward_hook(lambda _, x, y: -y),
+        lambda mlp: mlp.down_proj.register_forward_pre_hook(lambda _, x: x[0].abs()),
+        lambda mlp: setattr(mlp.act_fn, "forward", torch.tanh),
+        lambda mlp: setattr(mlp.down_proj, "bias", torch.nn.Parameter(torch.ones(64))),
+    ],
+    ids=["adapter", "hook", "pre-hook", "patch", "bias"],
+)
+def test_a_fused_mlp_heeds_changes_to_its_parts(llama, folder, change):
+    models = nibblas.hf.load(folder), copy.deepcopy(llama[2])
+    for model in models:
+        change(model.model.layers[0].mlp)
+    assert logits_error(*models) < 1e-3
+
+
+def test_inference_mode_and_tying_again_change_nothing(llama, folder):
+    with torch.inference_mode():
+        model = nibblas.hf.load(folder)
+        assert model.state_dict().keys() == llama[2].state_dict().keys()
+    model.tie_weights()
+    assert logits_error(model, llama[2]) < 1e-3
 
 
 def test_a_copy_and_a_compiled_model_give_the_same_logits(folder):
@@ -106,10 +138,12 @@ def test_embeddings_can_be_read_but_not_written(llama, folder):
     assert logits_error(model, llama[2]) < 1e-3
 
 
-@pytest.mark.parametrize("token", [-1, COMMON["vocab_size"]])
-def test_a_token_outside_the_vocabulary_is_refused(folder, token):
-    with pytest.raises(IndexError, match=f"index {token} is outside"):
-        nibblas.hf.load(folder)(torch.tensor([[1, token]]))
+@pytest.mark.parametrize(
+    ("token", "message"), [(-1, "-1 is outside"), (160, "160 is outside"), (True, "torch.bool")]
+)
+def test_a_token_outside_the_vocabulary_is_refused(folder, token, message):
+    with pytest.raises(IndexError, match=message):
+        nibblas.hf.load(folder)(torch.tensor([[token]]))
 
 
 def test_saving_is_refused_and_touches_nothing(folder):

@@ -123,8 +123,10 @@ def test_a_bad_argument_is_quoted(options, message, tmp_path):
     refused(message, write(tmp_path, *published("llama")), **options)
 
 
-def test_a_misspelt_option_is_not_ignored(tmp_path):
-    refused("'fromat'", write(tmp_path, *published("llama")), TypeError, fromat="mxfp4")
+@pytest.mark.parametrize("name", ["fromat", "torch_dtype", "trust_remote_code"])
+def test_an_unknown_option_is_not_ignored(name, tmp_path):
+    folder = write(tmp_path, *published("llama"))
+    refused(f"'{name}' is neither", folder, TypeError, **{name: "float16"})
 
 
 def test_a_path_that_is_no_model(tmp_path):

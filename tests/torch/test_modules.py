@@ -149,6 +149,7 @@ def test_the_weight_can_be_looked_at(inference):
         lambda layer: layer.weight.data.zero_(),
         lambda layer: torch.empty(70, 96).copy_(layer.weight),
         lambda layer: layer.reset_parameters(),
+        lambda layer: layer.weight.requires_grad_(),
         lambda layer: setattr(layer.weight, "data", torch.ones(70, 96)),
         lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(70, 96))),
     ],

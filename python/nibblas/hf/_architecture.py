@@ -27,6 +27,9 @@ _HARMLESS = (
     r"(^|\.)(pooler|cls\.seq_relationship)\.",  # heads of BERT's pretraining
 )
 
+# Options of from_pretrained that a configuration would swallow.
+_NOT_SETTINGS = "quantization_config", "torch_dtype", "trust_remote_code"
+
 
 def read_config(folder: Path, stored: dict[str, Any], changes: dict[str, Any]) -> PreTrainedConfig:
     """Return the configuration of the model as it would be unquantized."""
@@ -37,10 +40,11 @@ def read_config(folder: Path, stored: dict[str, Any], changes: dict[str, Any]) -
             f"the model_type in {str(folder)!r} is {kind!r}, which transformers "
             f"{transformers.__version__} does not know; nibblas runs no code from a checkpoint"
         )
-    config, unknown = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=False, return_unused_kwargs=True, **changes
+    settings = {name: value for name, value in changes.items() if name not in _NOT_SETTINGS}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=False, return_unused_kwargs=True, **settings
     )
-    if unknown := set(unknown) & set(changes):
+    if unknown := {*unused, *_NOT_SETTINGS} & set(changes):
         raise TypeError(f"{min(unknown)!r} is neither an option of load nor a setting of {kind!r}")
     for part in config, config.get_text_config(decoder=True):
         for key in "quantization_config", "compression_config", "quantization":

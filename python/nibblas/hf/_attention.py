@@ -14,6 +14,8 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ..ops._floats import HAS_ONEDNN, float_product
+
 NAME = "nibblas"
 
 # Their attention is plain, but for windows and sinks.
@@ -24,26 +26,20 @@ MODEL_TYPES = (
 
 _STRIP_TOKENS = 128
 _LEAST_STRIP_WORK = 1 << 22  # multiplications per thread; below it, Python's overhead shows
-_HAS_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
 
 
-def _visible(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-    """Spell out the mask, which transformers leaves out when it is plainly causal."""
+def _visible(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor:
+    """Spell out the mask, which transformers leaves out when there is no padding and no window."""
     if mask is not None:
         return mask
     everything = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
-    return everything.tril() if query.shape[2] > 1 else everything
+    return everything.tril() if is_causal and query.shape[2] > 1 else everything
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
-        return mask
+        return mask.to(dtype)
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return y
 
 
 def _in_strips(
@@ -61,13 +57,13 @@ def _in_strips(
         keys = slice(seen[0] - (sinks is not None), seen[-1] + 1)
         bias = _additive(visible[strip, keys], query.dtype)
         for group, queries in enumerate((query[:, strip] * scale).chunk(groups)):
-            scores = _product(queries.contiguous(), key[group, keys]).add_(bias)
+            scores = float_product(queries.contiguous(), key[group, keys]).add_(bias)
             if sinks is not None:
                 scores[..., 0] = sinks.view(groups, -1, 1)[group]
             torch.softmax(scores, -1, out=scores)
             if sinks is not None:
                 scores[..., 0] = 0
-            output[strip, group] = _product(scores, value[group, keys].T).transpose(0, 1)
+            output[strip, group] = float_product(scores, value[group, keys].T).transpose(0, 1)
     return output.flatten(1, 2)
 
 
@@ -107,22 +103,22 @@ def _attend(
     **options: Any,
 ) -> Any:
     (batch, heads, tokens, width), sinks = query.shape, options.get("s_aux")
-    is_plain = not (
+    is_causal = options.get("is_causal", module.is_causal) is not False
+    is_plain = is_causal and not (
         module.training
         or options.get("output_attentions", module.config.output_attentions)
         or any(x.requires_grad for x in (query, key, value))
-        or options.get("is_causal", module.is_causal) is False
         or (attention_mask is not None and attention_mask.shape[1] > 1)
     )
     work = heads // key.shape[1] * _STRIP_TOKENS * key.shape[2] * width
     if (
         is_plain
-        and _HAS_ONEDNN
+        and HAS_ONEDNN
         and not torch.compiler.is_compiling()
         and tokens >= _STRIP_TOKENS
         and work >= _LEAST_STRIP_WORK * torch.get_num_threads()
         and query.dtype == key.dtype == value.dtype == torch.float32
-        and (visible := _visible(attention_mask, query, key)).dtype == torch.bool
+        and (visible := _visible(attention_mask, query, key, is_causal)).dtype == torch.bool
     ):
         sequences = zip(query, key, value, visible.expand(batch, -1, -1, -1)[:, 0], strict=True)
         return torch.stack([_in_strips(*each, scaling, sinks) for each in sequences]), None
@@ -132,7 +128,7 @@ def _attend(
     general = sdpa_attention_forward
     if sinks is not None:
         general = vars(inspect.getmodule(module))["eager_attention_forward"]
-        attention_mask = _additive(_visible(attention_mask, query, key), query.dtype)
+        attention_mask = _additive(_visible(attention_mask, query, key, is_causal), query.dtype)
     return general(module, query, key, value, attention_mask, scaling=scaling, **options)
 
 

@@ -24,6 +24,7 @@ from ._stored import Packer, StoredMatrix, read_tensor
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+@torch.inference_mode(False)  # or the model could be used in that mode only
 def load(
     model: str | os.PathLike[str],
     format: str | None = None,
@@ -53,8 +54,8 @@ def load(
             if the checkpoint says so, and otherwise bfloat16.
         head_format: Quantizes the output head too, if it is float.
         rounding: For `format` and `head_format`, as for `nibblas.quantize`.
-        fuse: Whether, on the CPU, a gated MLP becomes one module. Turn it off for hooks, adapters
-            or gradients that need its projections.
+        fuse: Whether, on the CPU, a gated MLP runs as one call. Hooks, adapters and gradients
+            work either way, but are quicker without.
         model_class: A model class or an Auto class; by default, the one in config.json.
         unused: Glob patterns of stored tensors that the model may leave out.
         options: `revision`, `subfolder`, `cache_dir`, `token`, `local_files_only` and
@@ -103,7 +104,8 @@ def _check_arguments(
     sample = np.zeros((1, 1), np.float32)
     for name in {format, head_format} - {None, "bf16", "f16"}:
         quantize(sample, str(name), rounding=rounding)
-    nn.Linear(pack(quantize(sample, "bf16"), device=str(device)), precision=precision)
+    weight = pack(quantize(sample, "bf16"), device=str(device))
+    nn.Linear(weight, precision=precision, dtype=torch.float16)
 
 
 def _choose_dtype(given: object, device: torch.device, config: PreTrainedConfig) -> torch.dtype:
@@ -157,6 +159,9 @@ class _Packed(HfQuantizer):  # type: ignore[misc]
 
 def _finish(model: PreTrainedModel, name: str, folder: Path, device: torch.device) -> Any:
     model.to(device).eval()
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):  # tie_weights would replace the packed head
+            part._tied_weights_keys, part.all_tied_weights_keys = None, {}
     model.name_or_path = model.config.name_or_path = name
     model.hf_quantizer = _Packed(SimpleNamespace(quant_method="nibblas"))
     if torch.accelerator.is_available():

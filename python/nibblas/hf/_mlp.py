@@ -1,38 +1,87 @@
 """A gated MLP as one call of the library, instead of three products and two passes over memory."""
 
 import copy
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import Weight, nn
+from .. import Weight, moe, nn, ops
 from .._matmul import Precision
+from ..nn._module import autocast, is_unobserved, wants_gradient
 from . import _activations
 
 _INPUTS = ("gate_proj", "up_proj"), ("gate_up_proj",)
 
 
-class FusedMLP(torch.nn.Module):
-    """down(activation(gate(x)) * up(x)), run as a single expert that every token chooses."""
+class Half(nn.Linear):
+    """The gate or the up projection, whose `weight` holds both."""
 
-    def __init__(
-        self,
-        gate_up: Weight,
-        down: Weight,
-        precision: Precision,
-        dtype: torch.dtype,
-        options: dict[str, Any],
-    ) -> None:
-        super().__init__()
-        stacks = (replace(weight, shape=(1, *weight.shape)) for weight in (gate_up, down))
-        self.expert = nn.Experts(*stacks, precision=precision, dtype=dtype, **options)
+    def __init__(self, both: Weight, index: int, precision: Precision, dtype: torch.dtype) -> None:
+        super().__init__(both, None, precision, dtype=dtype)
+        self.index = index
+        self.out_features //= 2
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        return super().forward(input, out_dtype).chunk(2, -1)[self.index].contiguous()
+
+
+class _Fused(torch.nn.Module):
+    """Runs an MLP as a single expert that every token chooses.
+
+    The MLP's own code runs instead whenever its parts matter: for a gradient, a hook or an adapter.
+    """
+
+    _parts: dict[str, Any]  # its children when it was fused
+    _input: str
+    _options: dict[str, Any]
+
+    def _is_untouched(self) -> bool:
+        return self._modules == self._parts and not any(
+            part._forward_hooks
+            or part._forward_pre_hooks
+            or "forward" in vars(part)
+            or getattr(part, "bias", None) is not None
+            for part in self._parts.values()
+        )
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        is_plain = len(arguments) == 1 and not options and not self.training
+        if not (is_plain and self._is_untouched()) or wants_gradient(*arguments):
+            return super().forward(*arguments, **options)
+        (x,), layers = arguments, (self._parts[self._input], self._parts["down_proj"])
         slots = (*x.shape[:-1], 1)
-        ids, weights = x.new_zeros(slots, dtype=torch.int32), x.new_ones(slots, dtype=torch.float32)
-        y: torch.Tensor = self.expert(x, ids, weights)
-        return y
+        routing = x.new_zeros(slots, dtype=torch.int32), x.new_ones(slots, dtype=torch.float32)
+        options = self._options | {"precision": layers[1].precision}
+        if is_unobserved(x):
+            return moe(x, layers[0].weight.packed, layers[1].weight.packed, *routing, **options)
+        first, second = (layer._handle("weight") for layer in layers)
+        return ops.moe(autocast(x), first, second, *routing, **options)
+
+
+@cache
+def _fused_class(original: type) -> type[_Fused]:
+    return type(f"Fused{original.__name__}", (_Fused, original), {})
+
+
+def fuse(
+    module: Any,
+    inputs: tuple[str, ...],
+    options: dict[str, Any],
+    gate_up: Weight,
+    down: Weight,
+    precision: Precision,
+) -> None:
+    """Give packed weights to an MLP, with the inputs and options that `recognize` found."""
+    dtype = module.down_proj.weight.dtype
+    module.down_proj = nn.Linear(down, None, precision, dtype=dtype)
+    if len(inputs) == 1:
+        module.gate_up_proj = nn.Linear(gate_up, None, precision, dtype=dtype)
+    else:
+        module.gate_proj, module.up_proj = (Half(gate_up, i, precision, dtype) for i in (0, 1))
+    module.__class__ = _fused_class(module.__class__)
+    module._parts, module._input, module._options = dict(module._modules), inputs[0], options
 
 
 def recognize(module: torch.nn.Module) -> tuple[tuple[str, ...], dict[str, Any]] | None:

@@ -58,6 +58,8 @@ class Installer:
                 yield Step([], partial(self._stand_in, path, None))
             elif path in matrices:
                 yield Step([matrices[path]], partial(self._linear, path))
+            elif path in self._plan.converted:
+                yield Step([], partial(self._converted_linear, path))
             elif fuse and (step := self._fused_mlp(path, matrices)):
                 yield step
 
@@ -68,6 +70,10 @@ class Installer:
             return self._packer.head_format
         is_task_head = model.base_model is not model and not path.startswith(prefix)
         return None if is_task_head else self._packer.format
+
+    def _is_router(self, path: str) -> bool:
+        outputs = len(self._modules[path].weight)
+        return bool(_ROUTER.search(path)) and outputs <= _MOST_ROUTER_OUTPUTS
 
     def _is_read_by_parent(self, path: str) -> bool:
         parent, _, leaf = path.rpartition(".")
@@ -84,8 +90,7 @@ class Installer:
         module, name, packer = self._modules[path], self._plan.matrices[path], self._packer
         wanted, transposed = self._wanted_format(path), isinstance(module, Conv1D)
         is_float = packer.checkpoint.layers[name].convention == "float"
-        is_router = _ROUTER.search(path) and len(module.weight) <= _MOST_ROUTER_OUTPUTS
-        if (is_float and is_router) or packer.format_of(name, wanted) is None:
+        if (is_float and self._is_router(path)) or packer.format_of(name, wanted) is None:
             values = StoredMatrix(packer.checkpoint, name).whole()
             module.weight = torch.nn.Parameter(values.to(packer.device, module.weight.dtype), False)
             return
@@ -94,7 +99,19 @@ class Installer:
             packed = nn.Linear(weight, module.bias, packer.precision, dtype=dtype)
             self._model.set_submodule(path, packed)
         else:  # other code multiplies by this weight in its own way
-            self._stand_in(path, nn.Linear(weight, None, packer.precision))
+            self._stand_in(path, nn.Linear(weight, None, packer.precision, dtype=dtype))
+
+    def _converted_linear(self, path: str) -> None:
+        """Pack a float layer that transformers has split or joined, and so holds in memory."""
+        packer = self._packer
+        format = packer.format_of(self._plan.converted[path], self._wanted_format(path))
+        if format and not self._is_router(path) and not self._is_read_by_parent(path):
+            layer = self._modules[path].to(packer.device)
+            packed = nn.Linear.from_linear(
+                layer, format, packer.precision, rounding=packer.rounding_for(format)
+            )
+            self._model.set_submodule(path, packed)
+            del layer.weight
 
     def _fused_mlp(self, path: str, matrices: dict[str, str]) -> Step | None:
         """Take a gated MLP's projections out of `matrices`, if they can be packed together."""
@@ -116,8 +133,7 @@ class Installer:
 
         def fuse() -> None:
             weights = packer.pack(layers[:-1], wanted), packer.pack(layers[-1:], wanted)
-            fused = _mlp.FusedMLP(*weights, packer.precision, packer.dtype, options)
-            self._model.set_submodule(path, fused)
+            _mlp.fuse(self._modules[path], inputs, options, *weights, packer.precision)
 
         return Step(layers, fuse)
 

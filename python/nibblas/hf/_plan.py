@@ -32,6 +32,7 @@ class Plan:
         stacks: From the path of a module of experts to its stored layers.
         expanded: From a parameter of any other module to its stored, quantized layer.
         plain: The stored tensors that transformers loads itself.
+        converted: From the path of a linear layer that it makes of those to a stored layer.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Plan:
         self.stacks: dict[str, Stack] = {}
         self.expanded: dict[str, str] = {}
         self.plain: list[str] = []
+        self.converted: dict[str, str] = {}
 
         self._require_known_values()
         for stack in find_stacks(architecture, checkpoint).values():
@@ -161,8 +163,13 @@ class Plan:
         if converter is None:
             self._require_shape(name, stored.shape, wanted.shape)
         first, *others = converter.target_patterns if converter else [key]
-        self._match([name], [key, *(key.replace(first, other) for other in others)])
+        keys = [key, *(key.replace(first, other) for other in others)]
+        self._match([name], keys)
         self.plain.append(name)
+        if (layer := name.removesuffix(".weight")) in self._checkpoint.layers:
+            for path in (key.removesuffix(".weight") for key in keys):
+                if type(self._architecture.modules.get(path)) is torch.nn.Linear:
+                    self.converted[path] = layer
 
     def _share_tied(self) -> None:
         """Give tied weights that the checkpoint leaves out the layer of one that it holds."""

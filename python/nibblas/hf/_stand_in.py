@@ -1,11 +1,13 @@
 """The tensor that a model sees in place of a weight that is packed, or left in its file."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
+
+from ..nn._tensor import Placeholder
 
 aten = torch.ops.aten
 
@@ -23,8 +25,8 @@ class Values(Protocol):
 Product = Callable[[torch.Tensor], torch.Tensor]
 
 
-class StandIn(torch.Tensor):
-    """A read-only parameter with a shape, a dtype and a device, but no memory.
+class StandIn(Placeholder):
+    """A read-only parameter that takes no memory.
 
     Models read `weight.dtype`, subclass `nn.Embedding` and `nn.Linear`, and multiply by a child's
     weight themselves. All of that works on a stand-in: a look-up reads the rows that it needs, a
@@ -45,7 +47,7 @@ class StandIn(torch.Tensor):
         product: Product | None = None,
         transposed: bool = False,
     ) -> "StandIn":
-        self: StandIn = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = cls._new(shape, dtype, device)
         self._matrix, self._product, self._transposed = values, product, transposed
         self._is_param = True  # makes it an nn.Parameter
         return self
@@ -64,7 +66,14 @@ class StandIn(torch.Tensor):
         values = self._matrix.whole().to(self.device, self.dtype)
         return values.T.contiguous() if self._transposed else values
 
+    def _require_frozen(self) -> None:
+        if self.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(f"{self!r} has no gradient, so its requires_grad must be False")
+
     def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        self._require_frozen()
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise IndexError(f"the indices of an embedding are {ids.dtype}, not int32 or int64")
         rows = self._matrix.rows(ids.reshape(-1).cpu())
         return rows.to(self.device, self.dtype).view(*ids.shape, self.shape[1])
 
@@ -95,11 +104,6 @@ class StandIn(torch.Tensor):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self._like()
-
-    def _refuse_saving(self, *_: object) -> NoReturn:
-        raise TypeError(f"{self!r} cannot be saved: keep the checkpoint that it came from")
-
-    __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<nibblas read-only weight {tuple(self.shape)} {self.dtype}>"
@@ -145,6 +149,7 @@ def _linear(
 ) -> torch.Tensor | None:
     if not isinstance(weight, StandIn) or not weight._product or weight._transposed:
         return None
+    weight._require_frozen()
     return weight._product(input) if bias is None else weight._product(input) + bias
 
 
@@ -152,12 +157,13 @@ def _matmul(input: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.T
     if options or isinstance(input, StandIn) == isinstance(other, StandIn):
         return None
     if isinstance(other, StandIn):
-        return _linear(input, other._like(flip=True))
+        return _linear(input, _transpose(other))
     product = _linear(other.mT, input) if other.ndim > 1 else None
     return None if product is None else product.mT
 
 
 def _transpose(weight: StandIn) -> StandIn:
+    weight._require_frozen()
     return weight._like(flip=True)
 
 

@@ -66,6 +66,9 @@ class Packer:
             return {torch.bfloat16: "bf16", torch.float16: "f16"}.get(self.dtype)
         return layer.format
 
+    def rounding_for(self, format: str | None) -> str | None:
+        return None if format in (None, "bf16", "f16") else self.rounding
+
     def can_join(self, names: Sequence[str]) -> bool:
         """Whether layers can be packed as one weight."""
 
@@ -85,7 +88,7 @@ class Packer:
         return self.checkpoint.pack(
             names,
             format=format,
-            rounding=None if format in (None, "bf16", "f16") else self.rounding,
+            rounding=self.rounding_for(format),
             axes="transposed" if transposed else "standard",
             device=str(self.device),
         )

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from .. import ops
 from .._matmul import Precision
 from .._quantized import Quantized
+from .._tensors import from_numpy
 from .._weight import Weight, pack
 from ._tensor import PackedTensor
 
@@ -52,10 +53,7 @@ def autocast(x: Tensor) -> Tensor:
 def as_tensor(values: Values) -> Tensor:
     if isinstance(values, Tensor):
         return values
-    array = np.array(values)  # a copy, since a checkpoint's arrays are read-only
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    tensor = torch.from_numpy(array)
+    tensor = from_numpy(np.array(values))  # a copy, since a checkpoint's arrays are read-only
     return tensor if tensor.dtype in _DTYPES else tensor.float()
 
 

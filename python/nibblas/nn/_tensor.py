@@ -15,7 +15,25 @@ _COPIES = (
 )
 
 
-class PackedTensor(Tensor):
+class Placeholder(Tensor):
+    """A tensor with a shape, a dtype and a device, but no memory."""
+
+    @classmethod
+    def _new(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        with torch.inference_mode(False):  # detach() needs the copy to be of its source's kind
+            return cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def _refuse_saving(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot be saved or sent to another process. Keep the checkpoint or the "
+            "Quantized that it came from; `nibblas quantize` writes a quantized checkpoint."
+        )
+
+    # Every way in which pickle, torch.save and safetensors reach for the bytes.
+    __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
+
+
+class PackedTensor(Placeholder):
     """A packed weight with a tensor's shape, dtype and device, but no values.
 
     Computing with it, changing it or saving it is an error. Its dtype is nominal: that of the
@@ -28,9 +46,7 @@ class PackedTensor(Tensor):
     packed: Weight
 
     def __new__(cls, packed: Weight, dtype: torch.dtype) -> Self:
-        device = torch.device(packed.device)
-        with torch.inference_mode(False):  # detach() needs the copy to be of its source's kind
-            self = cls._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=device)
+        self = cls._new(packed.shape, dtype, torch.device(packed.device))
         self.packed = packed
         return self
 
@@ -47,19 +63,15 @@ class PackedTensor(Tensor):
             "read or write. Call its module, or dequantize the Quantized that it came from."
         )
 
-    def _refuse_saving(self, *_: object) -> NoReturn:
-        raise TypeError(
-            f"{self!r} cannot be saved or sent to another process: the packed form belongs to "
-            "this machine. Keep the checkpoint or the Quantized that it came from; "
-            "`nibblas quantize` writes a quantized checkpoint."
-        )
-
-    # Every way in which pickle, torch.save and safetensors reach for the bytes.
-    __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "data":  # PyTorch would swap the metadata, and the packed weight would stay
             raise TypeError(f"{self!r} cannot take new values: make a new module")
+        if name == "requires_grad" and value:
+            raise TypeError(f"{self!r} is packed, and has no gradient")
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

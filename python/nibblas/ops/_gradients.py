@@ -8,6 +8,7 @@ from torch.library import register_autograd
 
 import nibblas
 
+from ._floats import float_product
 from ._handles import weight_of
 from ._operators import fake, operator
 
@@ -18,18 +19,19 @@ _STRIP_INPUTS = 256
 def matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
     """Return grad W in float32, expanding W a strip at a time.
 
-    The kernels only sum along K. Rows of the identity read the strip out of the packed weight.
+    The kernels only sum along K. Rows of the identity read the strip out of the packed weight,
+    and lose nothing by being rounded to 8 bits.
     """
-    packed, inputs = weight_of(weight), weight.shape[-1]
-    grad = grad.float()
-    result = grad.new_empty((*grad.shape[:-1], inputs))
+    packed, (outputs, inputs) = weight_of(weight), weight.shape
+    rows = grad.reshape(-1, outputs).float().contiguous()
+    result = rows.new_empty((len(rows), inputs))
     for first in range(0, inputs, _STRIP_INPUTS):
         count = min(_STRIP_INPUTS, inputs - first)
         identity = grad.new_zeros((count, inputs), dtype=torch.float16)
         identity.diagonal(first).fill_(1)
-        strip = nibblas.matmul(identity, packed, out_dtype=torch.float32)
-        result[..., first : first + count] = grad @ strip.T
-    return result
+        strip = nibblas.matmul(identity, packed, precision="fast", out_dtype=torch.float32)
+        result[:, first : first + count] = float_product(rows, strip)
+    return result.view(*grad.shape[:-1], inputs)
 
 
 @fake("matmul_backward")

@@ -1,0 +1,14 @@
+"""The product of two float32 tensors. PyTorch gives it to MKL, which is slow on AMD's CPUs."""
+
+import torch
+from torch import Tensor
+
+HAS_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
+
+
+def float_product(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x W^T, with no gradient."""
+    if not (HAS_ONEDNN and x.is_cpu and x.numel()):
+        return x @ weight.T
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return y
