@@ -3,14 +3,14 @@
 import ctypes
 from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nibblas
-from bench.timing import Contender, Timing, workers_apart
+from bench.timing import Contender, workers_apart
 from bench.workloads import Array
 
 KINDS = range(4)  # ceiling_kind
@@ -52,7 +52,10 @@ def _library() -> ctypes.CDLL:
 
 
 class Ceilings:
-    """What this machine can do with nibblas' present tier and thread count."""
+    """What this machine can do with nibblas' present tier and thread count.
+
+    The ceilings drift with the neighbours' load, so they race with the kernel.
+    """
 
     def __init__(self) -> None:
         self._isa, threads = nibblas.isa().encode(), nibblas.threads()
@@ -62,24 +65,29 @@ class Ceilings:
                 raise MemoryError("no memory to measure the read ceiling with")
             self.multiply_rates: dict[str, float] = {
                 _library().bench_kind_name(kind).decode(): max(
-                    _library().bench_multiply_rate(self._isa, kind, threads) for _ in range(3)
+                    _library().bench_multiply_rate(self._isa, kind, threads) for _ in range(9)
                 )
                 for kind in KINDS
             }
             self.read_rate: float = max(_library().bench_read_rate() for _ in range(5))
 
     def read(self, weight_bytes: float) -> Contender:
-        """Reading the weights and nothing else. It drifts, so it races with the kernel."""
+        """Reading the weights and nothing else."""
         return Contender("read", lambda: weight_bytes / float(_library().bench_read_rate()))
 
-    def multiply(self, format: str, precision: str, operations: float) -> list[Timing]:
+    def multiply(self, format: str, precision: str, operations: float) -> list[Contender]:
         """Multiplying and nothing else, with the kernel's instruction, where its rate is known."""
-        kind = _library().bench_kind_for(self._isa, format.encode(), precision == "fast")
-        name, rate = list(self.multiply_rates.items())[kind]
-        rates = {"multiply": rate}
-        if name in ("f32", "bf16"):  # the float formats' target is set against f32
-            rates["f32"] = self.multiply_rates["f32"]
-        return [Timing(name, [operations / rate]) for name, rate in rates.items() if rate]
+
+        def seconds(kind: int) -> float:
+            rate = _library().bench_multiply_rate(self._isa, kind, nibblas.threads())
+            return operations / float(rate)
+
+        names = list(self.multiply_rates)
+        kinds = {"multiply": _library().bench_kind_for(self._isa, format.encode(), precision == "fast")}
+        if names[kinds["multiply"]] in ("f32", "bf16"):  # their target is set against f32
+            kinds["f32"] = names.index("f32")
+        known = {name: kind for name, kind in kinds.items() if self.multiply_rates[names[kind]]}
+        return [Contender(name, partial(seconds, kind)) for name, kind in known.items()]
 
 
 def memcpy(to: Array, source: Array) -> None:

@@ -24,7 +24,7 @@ static double median(double *values, int count) {
 }
 
 struct machine measure_machine(nib_context *context) {
-    enum { TRIES = 3 };
+    enum { TRIES = 9 };
     int threads = nib_threads(context);
     struct machine machine = {.context = context, .reader = ceiling_reader_create(threads)};
     if (!machine.reader) DIE(EXIT_TROUBLE, "out of memory: cannot measure the read ceiling");

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import numpy as np
 
@@ -70,12 +70,15 @@ def _products(plan: Plan, layer: Layer, row_counts: Sequence[int]) -> Iterator[R
         peers, yardstick = _load_peers(plan, layer, dense_target(format, "fast"), cold)
         for rows in counts:
             x, operations = gaussian(rows, inputs), 2 * rows * outputs * inputs
+            limits = {p: plan.ceilings.multiply(format, p, operations) for p in targets}
             contenders = [engines[p].contender(x, ours.TOLERANCES[p]) for p in targets]
-            contenders += [plan.ceilings.read(layer.quantized.nbytes)]
+            contenders += [*chain(*limits.values()), plan.ceilings.read(layer.quantized.nbytes)]
             contenders += [peer.contender(x, PEER_TOLERANCE) for peer in peers]
-            timings = race(contenders, plan.rounds)
-            read, *theirs = timings[len(targets) :]
-            for (precision, target), timing in zip(targets.items(), timings, strict=False):
+            timings = iter(race(contenders, plan.rounds))
+            mine = list(islice(timings, len(targets)))
+            multiplies = {p: list(islice(timings, len(some))) for p, some in limits.items()}
+            read, *theirs = timings
+            for (precision, target), timing in zip(targets.items(), mine, strict=True):
                 yield Result(
                     {
                         "format": format,
@@ -84,7 +87,7 @@ def _products(plan: Plan, layer: Layer, row_counts: Sequence[int]) -> Iterator[R
                         "rows": rows,
                     },
                     timing,
-                    [read, *plan.ceilings.multiply(format, precision, operations), *theirs],
+                    [read, *multiplies[precision], *theirs],
                     [target.goal(rows, yardstick), *rival_goals(theirs, yardstick)],
                     operations,
                     ceilings_excuse=True,

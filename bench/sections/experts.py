@@ -25,6 +25,7 @@ def _result(
     operations = 2 * tokens * model.top_k * model.hidden * model.intermediate * (products + 1)
     weight_bytes = len(batch.rows_per_expert) * sum(experts.expert_bytes[:products])
     contenders = [experts.contender(batch, precision), plan.ceilings.read(weight_bytes)]
+    contenders += plan.ceilings.multiply(format, precision, operations)
     has_yardstick = (format, precision) == (EXPERTS.formats, EXPERTS.precision)
     if not has_yardstick:
         contenders.insert(1, experts.dense_contender(batch, precision))
@@ -41,7 +42,7 @@ def _result(
             "tokens": tokens,
         },
         timing,
-        others + plan.ceilings.multiply(format, precision, operations),
+        others,
         [EXPERTS.goal(tokens, EXPERTS.yardstick) if has_yardstick else targets.OTHER_EXPERTS],
         operations,
         ceilings_excuse=has_yardstick,

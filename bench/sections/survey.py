@@ -106,8 +106,8 @@ def _measure(plan: Plan, case: Case) -> Result:
         for name, calls in _callers(case, weights, x).items()
     ]
     moved = cold * nbytes + x.nbytes + case.rows * case.outputs * x.itemsize
+    contenders += plan.ceilings.multiply(case.format, case.precision, operations)[:1]
     timing, *others = race([*contenders, plan.ceilings.read(moved)], plan.rounds)
-    others += plan.ceilings.multiply(case.format, case.precision, operations)[:1]
     bound = max(other.seconds for other in others if other.name in ("read", "multiply"))
     others.append(Timing("bound", [bound + targets.C_SECONDS]))
     return Result(case._asdict(), replace(timing, error=error), others, [], operations)

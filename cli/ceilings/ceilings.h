@@ -21,7 +21,7 @@ const char *ceiling_kind_name(ceiling_kind kind);
 ceiling_kind ceiling_kind_for(const char *isa, nib_element element, nib_precision precision);
 
 // Operations per second, two for each multiply-add, with the instructions of a tier that this
-// machine runs. Zero where it is unknown, as for "portable". Takes about 50 ms.
+// machine runs. Zero where it is unknown, as for "portable". Takes about 10 ms.
 double ceiling_multiply_rate(const char *isa, ceiling_kind kind, int threads);
 
 // ---- Memory ----------------------------------------------------------------------------------

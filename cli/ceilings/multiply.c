@@ -6,7 +6,7 @@
 #include <string.h>
 
 // Twelve independent sums cover the latency of every multiplier.
-enum { SUMS = 12, TURNS = 20000, BURSTS_PER_THREAD = 32, ATTEMPTS = 12 };
+enum { SUMS = 12, TURNS = 20000, BURSTS_PER_THREAD = 32, ATTEMPTS = 2 };
 
 typedef struct tier {
     const char *isa;
