@@ -24,7 +24,8 @@ void quit(exit_code code) { _Exit((int)code); }
 
 void must(const nib_context *context, nib_status status) {
     if (status == NIB_OK) return;
-    bool is_usage = status == NIB_INVALID_ARGUMENT || status == NIB_UNSUPPORTED;
+    bool is_usage =
+        status == NIB_INVALID_ARGUMENT || status == NIB_UNSUPPORTED || status == NIB_EXISTS;
     DIE(is_usage ? EXIT_USAGE : EXIT_TROUBLE, "%s", nib_last_error(context));
 }
 

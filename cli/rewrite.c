@@ -21,6 +21,7 @@ static exit_code run_rewrite(nib_context *context, const struct settings *settin
         .shard_bytes = settings->shard_bytes,
         .progress = show_progress,
         .progress_state = &progress,
+        .loader = settings->loader,
         .rounding = settings->rounding,
         .ignore = settings->ignore,
         .ignore_count = settings->ignore_count,
@@ -65,6 +66,8 @@ static exit_code run_convert(nib_context *context, const struct settings *settin
 
 #define OUTPUT_HELP "  -o, --output OUT   the folder to write, which appears whole or not at all\n"
 #define COMMON_HELP                                                                                \
+    "  --loader NAME      write for transformers, vllm or only nibblas; by default, what\n"        \
+    "                     either of the first two would misread is refused\n"                      \
     "  --force            replace OUT if it holds a checkpoint\n"                                  \
     "  --shard-size SIZE  the most in one file, such as 500MB (default: 5GB)\n"                    \
     "  --threads N        (default: the CPUs that this process may use)\n"                         \
@@ -89,7 +92,7 @@ const struct command QUANTIZE = {
         "  nibblas quantize models/Qwen3-8B -o Qwen3-8B-nvfp4 --format nvfp4\n"
         "  nibblas quantize models/Qwen3-8B -o out --format int4-g128 --ignore "
         "layers.0,down_proj\n",
-    .options = "output format rounding ignore force shard-size threads",
+    .options = "output format rounding ignore loader force shard-size threads",
     .takes_path = true,
     .run = run_quantize,
 };
@@ -105,7 +108,7 @@ const struct command CONVERT = {
             "examples:\n"
             "  nibblas convert models/Qwen3-8B-AWQ -o Qwen3-8B-ct --to compressed-tensors\n"
             "  nibblas convert models/gpt-oss-20b -o gpt-oss-20b-bf16 --to bf16\n",
-    .options = "output to force shard-size threads",
+    .options = "output to loader force shard-size threads",
     .takes_path = true,
     .run = run_convert,
 };

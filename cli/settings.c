@@ -27,6 +27,7 @@ static const struct option OPTIONS[] = {
     {"output", required_argument, NULL, 'o'},
     {"to", required_argument, NULL, 'T'},
     {"against", required_argument, NULL, 'a'},
+    {"loader", required_argument, NULL, 'l'},
     {"ignore", required_argument, NULL, 'I'},
     {"shard-size", required_argument, NULL, 'S'},
     {"force", no_argument, NULL, 'F'},
@@ -124,6 +125,7 @@ static void set_option(struct settings *settings, const struct option *option, c
     case 'o': settings->output = value; break;
     case 'T': settings->target = value; break;
     case 'a': settings->against = value; break;
+    case 'l': settings->loader = value; break;
     case 'F': settings->force = true; break;
     case 'n': settings->tensors = true; break;
     case 'I': add_ignored(settings, value); break;

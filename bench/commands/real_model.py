@@ -39,7 +39,7 @@ def load(folder: Path) -> Any:
     """In f32, after the first pass has decompressed the weights as any user's would."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model(torch.zeros(1, 1, dtype=torch.long))
-    return model.float()
+    return torch.nn.Module.float(model)  # transformers' own method refuses a quantized model
 
 
 def score(

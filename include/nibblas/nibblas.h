@@ -33,6 +33,7 @@ typedef enum nib_status {
     NIB_IO_ERROR = 4,  // a file could not be opened, read or written
     NIB_BAD_FILE = 5,  // a file is truncated or inconsistent
     NIB_CANCELLED = 6, // a progress callback said to stop
+    NIB_EXISTS = 7,    // an output would replace something
 } nib_status;
 
 NIB_API const char *nib_status_name(nib_status status);

@@ -1,7 +1,8 @@
 // Quantizes, converts and inspects whole checkpoints. Link with nibblas_checkpoint.
 //
 // Every call streams on the context's threads, in memory (from malloc) that does not grow with the
-// tensors. An input is never modified, and an output folder appears whole or not at all.
+// tensors. An input is never modified, and an output folder appears whole or not at all. If
+// something is in its way, the result is NIB_EXISTS.
 #ifndef NIBBLAS_REWRITE_H
 #define NIBBLAS_REWRITE_H
 
@@ -84,6 +85,11 @@ typedef struct nib_rewrite_options {
     int64_t shard_bytes; // the most in one file, unless one tensor is larger; default 5 GB
     nib_progress *progress;
     void *progress_state;
+
+    // A compressed-tensors output that transformers or vLLM would not load rightly is refused with
+    // NIB_UNSUPPORTED. Name "transformers" or "vllm" to write for that one, or "nibblas" for
+    // neither.
+    const char *loader;
 
     // For quantizing only.
     const char *rounding;      // as for nib_rounding_from_name; default "search"

@@ -34,27 +34,31 @@ bool contexts_start(void) {
 }
 
 // A message about a file ends with the system's own words, which choose OSError's subclass.
-static void raise_os_error(const char *message) {
+static int error_number_in(const char *message) {
     static const int KNOWN[] = {ENOENT, EACCES, EPERM, EEXIST, ENOTDIR, EISDIR, ENOSPC, EROFS};
     for (size_t i = 0; i < sizeof KNOWN / sizeof *KNOWN; i++) {
         const char *words = strerror(KNOWN[i]);
         size_t length = strlen(message), tail = strlen(words);
-        if (length < tail || strcmp(message + length - tail, words) != 0) continue;
-        PyObject *fields = Py_BuildValue("iN", KNOWN[i], PyUnicode_FromFormat("%s", message));
-        if (fields) PyErr_SetObject(PyExc_OSError, fields);
-        Py_XDECREF(fields);
-        return;
+        if (length >= tail && strcmp(message + length - tail, words) == 0) return KNOWN[i];
     }
-    PyErr_Format(PyExc_OSError, "%s", message);
+    return 0;
+}
+
+static void raise_os_error(int number, const char *message) {
+    PyObject *text = PyUnicode_FromFormat("%s", message);
+    PyObject *fields = number ? Py_BuildValue("iN", number, text) : text;
+    if (fields) PyErr_SetObject(PyExc_OSError, fields);
+    Py_XDECREF(fields);
 }
 
 bool succeeded(const nib_context *context, nib_status status) {
     if (status == NIB_OK) return true;
     PyObject *type = status == NIB_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError;
-    if (status == NIB_IO_ERROR)
-        raise_os_error(nib_last_error(context));
+    const char *message = nib_last_error(context);
+    if (status == NIB_IO_ERROR || status == NIB_EXISTS)
+        raise_os_error(status == NIB_EXISTS ? EEXIST : error_number_in(message), message);
     else
-        PyErr_Format(type, "%s", nib_last_error(context));
+        PyErr_Format(type, "%s", message);
     return false;
 }
 

@@ -11,6 +11,7 @@ from ._scalars import PathName, file_path, integer, text
 from ._stored import shape_of
 
 Progress: TypeAlias = Callable[[int, int], object]
+Loader: TypeAlias = Literal["transformers", "vllm", "nibblas"]
 
 
 class LayerReport(NamedTuple):
@@ -92,8 +93,12 @@ def _callback(progress: Progress | None) -> Progress | None:
     return progress
 
 
-def _shard_bytes(shard_bytes: int | None) -> int:
-    return 0 if shard_bytes is None else integer("shard_bytes", shard_bytes)
+def _options(
+    force: bool, shard_bytes: int | None, progress: Progress | None, loader: Loader | None
+) -> tuple[bool, int, Progress | None, str | None]:
+    most_bytes = 0 if shard_bytes is None else integer("shard_bytes", shard_bytes)
+    chosen = None if loader is None else text("loader", loader)
+    return force, most_bytes, _callback(progress), chosen
 
 
 def inspect_checkpoint(
@@ -118,6 +123,7 @@ def quantize_checkpoint(
     *,
     rounding: str = "search",
     ignore: str | Iterable[str] = (),
+    loader: Loader | None = None,
     force: bool = False,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
@@ -133,18 +139,22 @@ def quantize_checkpoint(
         format: A name such as "nvfp4" or "int4-g128".
         rounding: As for `quantize`; "default" is the format's usual rule.
         ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
+        loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
+            to load the output.
         force: Replace `output`, if it holds a checkpoint and nothing else.
         shard_bytes: The most in one file, unless a tensor is larger; 5 GB by default.
         progress: As for `inspect_checkpoint`.
+
+    Raises:
+        FileExistsError: Something is at `output`, and may not be replaced.
+        ValueError: A file is damaged, or the model or its loaders do not suit the format.
     """
     patterns = [ignore] if isinstance(ignore, str) else ignore
     fields = _core.quantize_checkpoint(
         file_path("path", path),
         file_path("output", output),
         text("format", format),
-        force,
-        _shard_bytes(shard_bytes),
-        _callback(progress),
+        *_options(force, shard_bytes, progress, loader),
         text("rounding", rounding),
         tuple(text("a pattern in ignore", pattern) for pattern in patterns),
     )
@@ -156,6 +166,7 @@ def convert_checkpoint(
     output: PathName,
     to: Literal["gptq", "awq", "compressed-tensors", "modelopt", "bf16"],
     *,
+    loader: Loader | None = None,
     force: bool = False,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
@@ -164,7 +175,12 @@ def convert_checkpoint(
 
     "bf16" expands and rounds them. The other arguments are as for `quantize_checkpoint`.
     """
-    call = file_path("path", path), file_path("output", output), text("to", to), force
-    return _report(
-        _core.convert_checkpoint(*call, _shard_bytes(shard_bytes), _callback(progress), None, ())
+    fields = _core.convert_checkpoint(
+        file_path("path", path),
+        file_path("output", output),
+        text("to", to),
+        *_options(force, shard_bytes, progress, loader),
+        None,
+        (),
     )
+    return _report(fields)

@@ -12,7 +12,7 @@ const char *nib_version(void) { return NIB_VERSION; }
 const char *nib_status_name(nib_status status) {
     static const char *const NAMES[] = {
         "ok",        "invalid argument", "unsupported", "out of memory",
-        "I/O error", "bad file",         "cancelled"};
+        "I/O error", "bad file",         "cancelled",   "output exists"};
     return (unsigned)status < COUNT(NAMES) ? NAMES[status] : "unknown status";
 }
 

@@ -88,15 +88,16 @@ static enum activations dynamic_activations(const struct job *job, struct target
                                             const struct declared *declared) {
     char *format = target->stored.format;
     const char *source = target->source.layer->convention;
-    if (same(job->convention, "modelopt")) {
-        // Its FP8 for a whole tensor needs a static input scale, but its FP8 per channel does not.
-        if (same(format, "fp8-tensor")) memcpy(format, "fp8-channel", sizeof "fp8-channel");
-    } else if (!declared->activations || !is_among(source, "modelopt fp8")) {
+    bool to_modelopt = same(job->convention, "modelopt");
+    // There, and in vLLM's experts, one scale per tensor needs a static input scale.
+    if (same(format, "fp8-tensor") &&
+        (to_modelopt || (job->for_vllm && nib_is_single_expert(target->source.name))))
+        memcpy(format, "fp8-channel", sizeof "fp8-channel");
+    if (!to_modelopt && (!declared->activations || !is_among(source, "modelopt fp8")))
         return ACTIVATIONS_FLOAT;
-    }
     if (same(format, "mxfp8")) return ACTIVATIONS_MXFP8;
     if (is_among(format, "fp8-tensor fp8-channel")) return ACTIVATIONS_FP8_TOKEN;
-    bool in_groups = same(source, "fp8") && !same(job->convention, "modelopt");
+    bool in_groups = same(source, "fp8") && !to_modelopt;
     return in_groups && same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FLOAT;
 }
 

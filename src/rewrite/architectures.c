@@ -178,6 +178,11 @@ nib_status nib_fusion_key(struct pool *pool, const char *name, const char **key)
     return NIB_OK;
 }
 
+bool nib_is_single_expert(const char *name) {
+    return is_among(last_part(name, '.'), "*_proj w[123] fc[12]") &&
+           is_among(name, "*.experts.[0-9]*.*");
+}
+
 int nib_experts_prefix(const char *name) {
     const char *found = strstr(name, ".experts.");
     return found ? (int)(found - name + (int)strlen(".experts")) : 0;

@@ -51,6 +51,12 @@ nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint
 // Names what engines fuse a projection into, such as q, k and v. `*key` is NULL if there is none.
 nib_status nib_fusion_key(struct pool *pool, const char *name, const char **key);
 
+// Whether it names a projection of one routed expert, as "mlp.experts.3.up_proj" does.
+bool nib_is_single_expert(const char *name);
+
+// The same, as a target in a compressed-tensors config.
+#define SINGLE_EXPERTS "re:.*[.]experts[.][0-9]+[.](.*_proj|w[123]|fc[12])$"
+
 // The length of "….experts" at the start of a routed expert's name, or 0.
 int nib_experts_prefix(const char *name);
 

@@ -123,7 +123,7 @@ static nib_status note_activations(struct job *job, const struct declared *decla
                                    bool drops_scales) {
     bool quantizes = false;
     for (size_t i = 0; i < job->targets.count; i++)
-        quantizes |= ((struct target **)job->targets.items)[i]->activations != ACTIVATIONS_FLOAT;
+        quantizes |= target_at(job, i)->activations != ACTIVATIONS_FLOAT;
     const char *note = NULL;
     if (drops_scales)
         note =

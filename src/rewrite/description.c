@@ -1,6 +1,7 @@
 // Describes the output's quantization, in its convention's terms.
 #include "rewrite/description.h"
 
+#include "rewrite/loaders.h"
 #include "rewrite/names.h"
 
 #include <inttypes.h>
@@ -105,19 +106,35 @@ static void describe_weights(struct text *text, const struct target *scheme, boo
     nib_text_add(text, act_order ? ",\"actorder\":\"group\"}" : "}");
 }
 
+static bool is_first_scheme_the_experts(const struct description *all) {
+    for (size_t i = 0; i < all->job->targets.count; i++)
+        if (nib_is_single_expert(all->targets[i]->source.name) !=
+            are_alike(all->schemes[0], all->targets[i]))
+            return false;
+    return all->scheme_count > 1;
+}
+
+// Patterns are short, and still match where a loader renames the modules.
+static const char *pattern_of(const struct description *all, size_t scheme) {
+    if (!same(all->job->convention, "compressed-tensors") || !is_first_scheme_the_experts(all))
+        return all->scheme_count == 1 ? "Linear" : NULL;
+    return scheme == 0 ? SINGLE_EXPERTS : all->scheme_count == 2 ? "Linear" : NULL;
+}
+
 static void describe_groups(struct text *text, const struct description *all, bool with_format) {
     nib_text_add(text, "\"config_groups\":{");
     for (size_t s = 0; s < all->scheme_count; s++) {
         const struct target *scheme = all->schemes[s];
+        const char *pattern = pattern_of(all, s);
         bool act_order = false;
         nib_text_next(text);
-        nib_text_add(text, "\"group_%zu\":{\"targets\":[%s", s,
-                     all->scheme_count == 1 ? "\"Linear\"" : "");
+        nib_text_add(text, "\"group_%zu\":{\"targets\":[", s);
+        if (pattern) nib_text_string(text, pattern);
         for (size_t i = 0; i < all->job->targets.count; i++) {
             const struct target *target = all->targets[i];
             if (!are_alike(scheme, target)) continue;
             act_order |= target->stored.act_order;
-            if (all->scheme_count > 1 || nib_is_head(target->source.name))
+            if (!pattern || nib_is_head(target->source.name))
                 nib_text_string(text, target->source.name);
         }
         nib_text_add(text, "],\"weights\":");
@@ -128,8 +145,7 @@ static void describe_groups(struct text *text, const struct description *all, bo
                          compression_of(scheme));
         nib_text_add(text, "}");
     }
-    if (with_format && nib_find_experts(all->job).are_all_float)
-        nib_text_add(text, ",%s", FLOAT_EXPERTS);
+    if (with_format && nib_joins_only_floats(all->job)) nib_text_add(text, ",%s", FLOAT_EXPERTS);
     nib_text_add(text, "},\"kv_cache_scheme\":%s",
                  ACTIVATIONS[all->job->has_kv_scales ? ACTIVATIONS_FP8_STATIC : ACTIVATIONS_FLOAT]);
 }
@@ -210,7 +226,7 @@ static void describe_gptq(struct text *text, const struct description *all) {
     nib_text_add(text, ",\"desc_act\":%s,\"lm_head\":%s,\"dynamic\":{", truth(all->has_act_order),
                  truth(all->has_head));
     for (size_t i = 0; i < all->job->floats.count; i++) {
-        const char *name = ((const char **)all->job->floats.items)[i];
+        const char *name = float_at(all->job, i);
         if (nib_is_embedding(name) || nib_is_head(name)) continue;
         nib_text_regex(text, "-:", name, "$");
         nib_text_add(text, ":{}");

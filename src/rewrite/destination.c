@@ -15,6 +15,9 @@ static nib_status refuse(const struct folder *folder, const char *path, const ch
     return FAIL_IN(folder->context, path, NIB_INVALID_ARGUMENT, "%s", reason);
 }
 
+#define OCCUPIED(folder, path, ...)                                                                \
+    FAIL_IN((folder)->context, path, NIB_EXISTS, "the output exists" __VA_ARGS__)
+
 static nib_status cannot_use(const struct folder *folder, const char *path) {
     return FAIL_IN(folder->context, path, NIB_IO_ERROR, "%s", strerror(errno));
 }
@@ -91,8 +94,7 @@ nib_status nib_folder_choose(struct folder *folder, const char *path, const char
     TRY(resolve(folder, path, input, &folder->path));
     struct stat status, parent;
     if (stat(folder->path, &status) != 0) return NIB_OK;
-    if (!S_ISDIR(status.st_mode))
-        return refuse(folder, path, "the output exists, and is not a folder");
+    if (!S_ISDIR(status.st_mode)) return OCCUPIED(folder, path, ", and is not a folder");
     TRY(nib_folder_spare(folder, input));
     const char *above = nib_pool_print(folder->pool, "%s/..", folder->path);
     NEED(above);
@@ -103,15 +105,14 @@ nib_status nib_folder_choose(struct folder *folder, const char *path, const char
     TRY(list_contents(folder, folder->path, &contents));
     if (!contents.has_anything) return NIB_OK;
     if (!contents.has_weights || !contents.has_config)
-        return refuse(folder, path,
-                      "the output exists and is not a checkpoint, so even --force will not "
-                      "replace it");
+        return OCCUPIED(folder, path,
+                        " and is not a checkpoint, so even --force will not replace it");
     if (contents.foreign[0])
-        return FAIL_IN(folder->context, path, NIB_INVALID_ARGUMENT,
-                       "the output exists and holds " QUOTED ", which is no part of a checkpoint, "
-                       "so even --force will not replace it",
-                       contents.foreign);
-    if (!force) return refuse(folder, path, "the output exists; --force replaces it");
+        return OCCUPIED(folder, path,
+                        " and holds " QUOTED ", which is no part of a checkpoint, "
+                        "so even --force will not replace it",
+                        contents.foreign);
+    if (!force) return OCCUPIED(folder, path, "; --force replaces it");
     folder->replaces = true;
     return NIB_OK;
 }

@@ -1,5 +1,6 @@
 #include "rewrite/job.h"
 
+#include "rewrite/loaders.h"
 #include "rewrite/names.h"
 #include "rewrite/side_files.h"
 #include "runtime/options.h"
@@ -23,7 +24,7 @@ static nib_status spare_inputs(const struct job *job) {
 
 static nib_status report_targets(struct job *job) {
     for (size_t i = 0; i < job->targets.count; i++) {
-        const struct target *target = ((struct target **)job->targets.items)[i];
+        const struct target *target = target_at(job, i);
         const nib_stored *stored = &target->stored;
         nib_layer_report layer = {target->source.name, stored->format, .rows = stored->rows,
                                   .columns = stored->columns};
@@ -41,7 +42,7 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
     job->config = nib_checkpoint_config(job->checkpoint);
     TRY(plan(job, request));
-    TRY(nib_note_loaders(job));
+    TRY(nib_suit_loaders(job));
 
     TRY(nib_folder_choose(&job->folder, output, job->input, job->options.force));
     if (job->folder.replaces) TRY(spare_inputs(job));
@@ -71,6 +72,7 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     REQUIRE(context, job.options.shard_bytes >= 0, "options.shard_bytes is %" PRId64,
             job.options.shard_bytes);
     if (!job.options.shard_bytes) job.options.shard_bytes = USUAL_SHARD_BYTES;
+    TRY(nib_choose_loaders(&job));
 
     job.folder = (struct folder){.context = context, .pool = &job.pool};
     job.report = nib_report_create();

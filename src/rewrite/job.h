@@ -44,6 +44,8 @@ struct job {
     struct folder folder;
     struct report *report;
 
+    bool for_transformers, for_vllm; // which must be able to load the output
+
     const char *convention; // of the output
     bool keeps_config;      // the input's description of its quantization is still true
     bool has_kv_scales;
@@ -51,6 +53,14 @@ struct job {
     struct list floats;           // of const char *: the modules that are not quantized
     struct list pieces;
 };
+
+static inline struct target *target_at(const struct job *job, size_t index) {
+    return ((struct target **)job->targets.items)[index];
+}
+
+static inline const char *float_at(const struct job *job, size_t index) {
+    return ((const char **)job->floats.items)[index];
+}
 
 // `request` is the format or the convention that the caller asked for.
 typedef nib_status planner(struct job *job, const char *request);
@@ -97,16 +107,5 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target, in
 nib_status nib_write_headers(struct job *job);
 
 nib_status nib_write_configs(struct job *job);
-
-// The experts that transformers will join into stacks as it loads them.
-struct experts {
-    const char *format; // of the quantized ones, or NULL
-    bool has_float, are_all_float;
-};
-
-struct experts nib_find_experts(const struct job *job);
-
-// Notes what transformers will make of the output.
-nib_status nib_note_loaders(struct job *job);
 
 #endif

@@ -26,7 +26,8 @@ ATTENTION = f"{BLOCK}.self_attn"
 
 def convert(model, tmp_path, *targets):
     for step, target in enumerate(targets):
-        run("convert", model, "-o", model := tmp_path / f"{step}-{target}", "--to", target)
+        source, model = model, tmp_path / f"{step}-{target}"
+        run("convert", source, "-o", model, "--to", target, "--loader", "nibblas")
     return model
 
 
@@ -113,6 +114,9 @@ def test_a_layer_of_many_pieces_lands_in_its_columns(tmp_path, target):
     [
         ("ct-nvfp4-moe", "gptq", "gptq"),
         ("ct-int4-act-order", "awq", "act-order"),
+        ("gptq-uint4-act-order", CT, "--loader nibblas"),
+        ("modelopt-nvfp4-moe", CT, "drops the global scale of experts"),
+        ("awq-moe", CT, "drops the zero points of experts"),
         ("gptq-v2-uint8", CT, "96 inputs, which is not a multiple of 64"),
         ("awq", "modelopt", "uint4"),
         ("ct-fp8", "awq", "cannot be carried"),

@@ -1,10 +1,12 @@
 """The command's output, loaded by transformers and compressed-tensors alone."""
 
+import re
+
 import pytest
 import torch
 import transformers
-from checkpoints import FIXTURES
-from cli_support import run, run_json
+from checkpoints import FIXTURES, quantization
+from cli_support import USAGE, refusal, run, run_json
 
 SIZES = {
     "vocab_size": 32,
@@ -36,6 +38,7 @@ MODELS = {
         | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14},
     },
 }
+FIRST_BLOCK = ["--ignore", "layers.0"]
 TOKENS = torch.arange(24)[None]
 
 
@@ -59,11 +62,16 @@ def distance(values, expected):
     return float((values.float() - expected.float()).norm() / expected.float().norm())
 
 
-def check(tmp_path, model_type, format, *options, stacked=False):
+def make(folder, model_type, stacked=False, **sizes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type])
+    config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type] | sizes)
     original = auto_class(model_type).from_config(config, dtype=torch.bfloat16).eval()
-    original.save_pretrained(tmp_path / "in", save_original_format=not stacked)
+    original.save_pretrained(folder, save_original_format=not stacked)
+    return original
+
+
+def check(tmp_path, model_type, format, *options, **variation):
+    original = make(tmp_path / "in", model_type, **variation)
     out = tmp_path / "out"
     report = run_json("quantize", tmp_path / "in", "-o", out, "--format", format, *options)
     model, logits = loaded(out, model_type)
@@ -102,7 +110,8 @@ def test_a_dense_model_with_a_tied_head(tmp_path, format):
         ("qwen3_moe", "int4-g32", True, 13),
         ("qwen3_moe", "fp8-channel", False, 13),
         ("mixtral", "int8-g32", False, 13),
-        ("mixtral", "fp8-tensor", True, 13),
+        ("mixtral", "fp8-channel", True, 13),
+        ("llama4_text", "fp8-block", False, 16),
         ("llama4_text", "nvfp4", False, 16),
         ("gpt_oss", "mxfp4", False, 4),
     ],
@@ -130,9 +139,33 @@ def test_a_converted_model_equals_its_expansion(tmp_path, fixture):
     assert distance(loaded(tmp_path / "compressed-tensors")[1], loaded(tmp_path / "bf16")[1]) < 0.02
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8-block", "uint4-g32"])
-def test_experts_that_transformers_misreads_are_noted(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "ignored"),
+    [("nvfp4", []), ("mxfp8", []), ("fp8-block", []), ("uint4-g32", []), ("mxfp4", FIRST_BLOCK)],
+)
+def test_experts_are_refused_where_transformers_would_misread_them(tmp_path, format, ignored):
     with pytest.raises((AssertionError, RuntimeError)):
-        check(tmp_path, "mixtral", format)
-    arguments = ["-o", tmp_path / "again", "--format", format]
-    assert "misreads experts" in run("quantize", tmp_path / "in", *arguments).stdout
+        check(tmp_path, "mixtral", format, *ignored, "--loader", "vllm", num_hidden_layers=2)
+    assert run_json("inspect", tmp_path / "out", "--against", tmp_path / "in")["error"] < 0.12
+    words = ["quantize", tmp_path / "in", "-o", tmp_path / "again", "--format", format, *ignored]
+    assert re.search("transformers 5.27 .* --loader vllm", refusal(*words, status=USAGE))
+    assert not (tmp_path / "again").exists()
+
+
+@pytest.mark.parametrize(("format", "stacked"), [("fp8-channel", False), ("int4-g32", True)])
+def test_float_experts_beside_quantized_ones(tmp_path, format, stacked):
+    check(tmp_path, "qwen3_moe", format, *FIRST_BLOCK, stacked=stacked, num_hidden_layers=2)
+
+
+def test_only_vllm_is_told_to_quantize_the_inputs_of_fp8_experts(tmp_path):
+    check(tmp_path, "qwen3_moe", "fp8-tensor", "--loader", "transformers")
+    [group] = quantization(tmp_path / "out")["config_groups"].values()
+    assert group["input_activations"] is None
+
+    words = ["quantize", tmp_path / "in", "-o", tmp_path / "both", "--format"]
+    assert "vLLM 0.36" in refusal(*words, "fp8-tensor", status=USAGE)
+    run(*words, "fp8-channel")
+    experts, others = quantization(tmp_path / "both")["config_groups"].values()
+    assert re.match(experts["targets"][0][3:], "model.layers.7.mlp.experts.0.gate_proj")
+    assert experts["input_activations"].items() >= {"dynamic": True, "strategy": "token"}.items()
+    assert (others["targets"], others["input_activations"]) == (["Linear"], None)

@@ -102,7 +102,7 @@ def test_stacked_experts_are_split_along_the_right_axes(tmp_path, model_type, tr
         n: t.swapaxes(1, 2).copy() if transposed and t.ndim == 3 else t for n, t in tensors.items()
     }
     model = save(tmp_path / "in", stored, model_type=model_type, hidden_size=64)
-    out, layers, _ = quantize(model, "nvfp4")
+    out, layers, _ = quantize(model, "nvfp4", "--loader", "vllm")
     decoded, written = decode(out), load(out)
     for e in range(3):
         gate, up = np.split(tensors[f"{EXPERTS}.gate_up_proj"][e], 2)
@@ -128,6 +128,12 @@ def test_stacks_whose_order_is_not_known_stay_float(tmp_path, model_type):
     assert "stacked experts" in layers[name]["reason"]
     assert load(out)[name].tobytes() == tensors[name].tobytes()
     assert {EXPERTS, f"{EXPERTS}.0.gate_proj"} <= set(quantization(out)["ignore"])
+
+
+def test_float_experts_of_a_prediction_head_are_no_obstacle(tmp_path):
+    tensors = stacks() | gaussian({"mtp.layers.0.mlp.experts.0.down_proj.weight": (64, 32)})
+    out = quantize(save(tmp_path / "in", tensors, model_type="qwen3_next"), "mxfp4")[0]
+    assert len(decode(out)) == 10
 
 
 def test_a_shape_that_does_not_fit_stays_float_and_is_listed(tmp_path):

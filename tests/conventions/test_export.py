@@ -42,7 +42,9 @@ def weight_for(format, target, shape, act_order=False):
 
 
 def convert(folder, source, q, target):
-    nibblas.convert_checkpoint(write(folder / "in", source, q), folder / "out", target)
+    nibblas.convert_checkpoint(
+        write(folder / "in", source, q), folder / "out", target, loader="nibblas"
+    )
     return folder / "out"
 
 

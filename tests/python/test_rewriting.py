@@ -84,7 +84,7 @@ def test_an_exception_from_progress_leaves_no_output(tmp_path):
 
 def test_ctrl_c_leaves_no_output(tmp_path):
     # Only C lies between the signal and the call, so it is the call that has to notice.
-    arguments = bytes(MODEL), bytes(tmp_path / "out"), "mxfp4", False, 0, None, None, ()
+    arguments = bytes(MODEL), bytes(tmp_path / "out"), "mxfp4", False, 0, None, None, None, ()
     steps = _thread.interrupt_main, functools.partial(nibblas._core.quantize_checkpoint, *arguments)
     with pytest.raises(KeyboardInterrupt):
         list(map(operator.call, steps))
@@ -93,7 +93,7 @@ def test_ctrl_c_leaves_no_output(tmp_path):
 
 def test_an_output_is_replaced_only_by_force(tmp_path):
     output = shutil.copytree(MODEL, tmp_path / "out")
-    with pytest.raises(ValueError, match="exists"):
+    with pytest.raises(FileExistsError, match="exists"):
         nibblas.quantize_checkpoint(MODEL, output, "mxfp4")
     assert nibblas.open_checkpoint(output).convention == "float"
     nibblas.quantize_checkpoint(MODEL, output, "mxfp4", force=True)
@@ -106,6 +106,7 @@ def test_an_output_is_replaced_only_by_force(tmp_path):
         ({"path": MODEL / "missing"}, FileNotFoundError, "missing"),
         ({"format": "int3"}, ValueError, "int3"),
         ({"rounding": "up"}, ValueError, "up"),
+        ({"loader": "ollama"}, ValueError, "ollama"),
         ({"ignore": [3]}, ValueError, "ignore is 3"),
         ({"progress": True}, ValueError, "progress is True"),
     ],

@@ -62,7 +62,7 @@ def read_back(producer, scratch):
         for fixture in fixtures:
             converted = scratch / f"{fixture}-as-{target}"
             sources[converted] = TESTS / "fixtures" / fixture
-            nibblas.convert_checkpoint(sources[converted], converted, target)
+            nibblas.convert_checkpoint(sources[converted], converted, target, loader="nibblas")
             for file in (ORIGINALS / "llama").glob("tokenizer*"):  # GPTQModel needs one
                 shutil.copy(file, converted)
     run(producer, f"by_{producer}.py", "--decode", *sources)
