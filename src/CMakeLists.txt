@@ -11,10 +11,12 @@ target_compile_options(nibblas_objects PRIVATE -fno-fast-math -ffp-contract=off 
 # Kernels reuse scratch as floats, integers and vectors of either.
 target_compile_options(nibblas_objects PRIVATE -fno-strict-aliasing)
 
-# Only a tier's own file may use its instructions.
+# Only a tier's own file may use its instructions. It is optimized even in a debug build, which
+# would otherwise spend minutes on the branches that a kernel's constants rule out.
 function(add_tier name)
   target_sources(nibblas_objects PRIVATE cpu/tiers/${name}.c)
-  set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set(options ${ARGN} $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
+  set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
 add_tier(portable)

@@ -14,7 +14,7 @@ add_test(NAME tiers COMMAND compare_tiers)
 
 # The folder of SIMDe's headers, with which any CPU that has AVX2 runs the tiers above it.
 if(NIBBLAS_SIMDE)
-  set(options -mavx2 -mfma -mf16c -O1 -Wno-psabi -DNIB_SIMULATED
+  set(options -mavx2 -mfma -mf16c -Wno-psabi -DNIB_SIMULATED
               "-D__builtin_cpu_supports(name)=1" "-D__builtin_cpu_is(name)=1")
   set(sources tier.c tiers/avxvnni.c tiers/avx512.c)
   list(TRANSFORM sources PREPEND ${nibblas_SOURCE_DIR}/src/cpu/)
