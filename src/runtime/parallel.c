@@ -5,6 +5,10 @@
 
 #include <stdatomic.h>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 enum { IEEE_MODE = 0x1F80, MODE_BITS = 0xFFC0 }; // the rest of MXCSR only records exceptions
@@ -39,6 +43,16 @@ int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each
     return work < 2 * least_each ? 1 : (int)smaller(context->threads, work / least_each);
 }
 
+#ifdef _OPENMP
+// Threads that outnumber the CPUs sleep between calls, and waking them costs more than a small
+// product. But libgomp ends the threads that a smaller team leaves out, so the team depends on no
+// call's size, and may match the one that the rest of the process uses.
+static int team_size(int threads) {
+    int usual = omp_get_max_threads();
+    return threads <= usual ? threads : (int)smaller(threads, larger(usual, omp_get_num_procs()));
+}
+#endif
+
 void nib_run_workers(const nib_context *context, int workers, nib_task *task, void *argument) {
     struct call call = {task, argument};
     if (workers > 1 && context->parallel_for) {
@@ -48,8 +62,7 @@ void nib_run_workers(const nib_context *context, int workers, nib_task *task, vo
 #ifdef _OPENMP
     // libgomp hangs in a forked child, waiting for its parent's threads.
     if (workers > 1 && context->openmp_process == nib_system_process()) {
-        // The team is always whole: libgomp ends the threads that a smaller team leaves out.
-#pragma omp parallel for num_threads(context->threads) schedule(static, 1)
+#pragma omp parallel for num_threads(team_size(context->threads)) schedule(static, 1)
         for (int worker = 0; worker < workers; worker++) call_in_ieee_mode(&call, worker);
         return;
     }
@@ -72,15 +85,17 @@ struct shares {
 
 // Claims shrink as a share runs out, so that workers finish together.
 static void work_through(const struct shares *shares, struct share *share, int worker) {
-    int64_t begin = atomic_load(&share->next);
+    int64_t begin = atomic_load_explicit(&share->next, memory_order_relaxed);
     while (begin < share->end) {
         int64_t left = share->end - begin;
         int64_t count = shares->count == 1       ? left
                         : left < 2 * RANGE_GRAIN ? divide_up(left, 2)
                                                  : round_up(left / 4, RANGE_GRAIN);
-        if (!atomic_compare_exchange_weak(&share->next, &begin, begin + count)) continue;
+        if (!atomic_compare_exchange_weak_explicit(&share->next, &begin, begin + count,
+                                                   memory_order_relaxed, memory_order_relaxed))
+            continue;
         shares->task(shares->argument, worker, (nib_range){begin, begin + count});
-        begin = atomic_load(&share->next);
+        begin += count;
     }
 }
 

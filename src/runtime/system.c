@@ -3,6 +3,7 @@
 
 #include "runtime/numbers.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
@@ -51,13 +52,13 @@ bool nib_system_has(enum arm_feature feature) {
 
 enum { HUGE_PAGE = 2 << 20, TEXT_BYTES = 4096, MOST_CPUS = 8192 };
 
-// Leaves `text` empty if the file cannot be read.
+// Leaves `text` empty if the file cannot be read. Unlike stdio, this cannot run out of memory.
 static void read_text(const char *folder, const char *name, char text[TEXT_BYTES]) {
     char path[PATH_MAX];
     int length = snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = length < PATH_MAX ? fopen(path, "re") : NULL;
-    text[file ? fread(text, 1, TEXT_BYTES - 1, file) : 0] = '\0';
-    if (file) (void)fclose(file);
+    int file = length < PATH_MAX ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    text[file < 0 ? 0 : larger(read(file, text, TEXT_BYTES - 1), 0)] = '\0';
+    if (file >= 0) close(file);
 }
 
 // The CPUs' worth of time that one cgroup grants. Version 2 keeps both figures in one file.
