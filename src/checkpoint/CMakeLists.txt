@@ -1,5 +1,5 @@
 add_library(nibblas_checkpoint_objects OBJECT
-  files.c json.c open.c safetensors.c source.c store.c
+  files.c json.c json_text.c open.c safetensors.c source.c store.c
   config.c pattern.c rules.c values.c
   methods/compressed_tensors.c methods/fp8.c methods/gptq.c methods/mlx.c methods/modelopt.c
   methods/quark.c

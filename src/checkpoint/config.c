@@ -1,8 +1,8 @@
 // Finds the quantization settings among a checkpoint's configuration files.
+#include "checkpoint/json_text.h"
 #include "checkpoint/settings.h"
 
 #include <errno.h>
-#include <json_tokener.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -31,19 +31,16 @@ static nib_status keep_text(struct settings *settings, const struct source *sour
     return NIB_OK;
 }
 
-// As Python does, json-c takes Infinity and NaN, and the last of two equal keys.
 static nib_status parse(struct settings *settings, const char *text, json_object **object) {
-    json_tokener *tokener = json_tokener_new_ex(NIB_MAX_CONFIG_DEPTH + 1);
-    if (!tokener) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
-    *object = json_tokener_parse_ex(tokener, text, (int)strlen(text) + 1);
-    enum json_tokener_error error = json_tokener_get_error(tokener);
-    size_t end = json_tokener_get_parse_end(tokener);
-    json_tokener_free(tokener);
+    struct parsed parsed = nib_json_parse_config(text);
+    if (parsed.out_of_memory) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    *object = parsed.value;
+    enum json_tokener_error error = parsed.error;
     if (error == json_tokener_error_depth)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "it is past the limit of %d levels of nesting", NIB_MAX_CONFIG_DEPTH);
-    if (error != json_tokener_success || end < strlen(text))
-        return MISCONFIGURED(settings, NIB_BAD_FILE, "invalid JSON at byte %zu: %s", end,
+    if (error != json_tokener_success || parsed.end < strlen(text))
+        return MISCONFIGURED(settings, NIB_BAD_FILE, "invalid JSON at byte %zu: %s", parsed.end,
                              error ? json_tokener_error_desc(error) : "text follows the object");
     if (json_object_is_type(*object, json_type_object)) return NIB_OK;
     return MISCONFIGURED(settings, NIB_BAD_FILE, "the file must hold a JSON object");
@@ -72,8 +69,9 @@ static nib_status merge(struct settings *settings, json_object *object, json_obj
     if (!json_object_is_type(more, json_type_object)) return NIB_OK;
     json_object_object_foreach(more, key, value) {
         json_object *known = nib_member(object, key);
-        if (!known && json_object_object_add(object, key, json_object_get(value)) != 0)
+        if (!known && json_object_object_add(object, key, value) != 0)
             return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+        if (!known) json_object_get(value);
         if (known && value && nib_find_choice("bits, group_size, checkpoint_format", key) >= 0 &&
             !json_object_equal(known, value))
             return MISCONFIGURED(
@@ -139,10 +137,9 @@ static nib_status follow(struct settings *settings, json_object *object) {
     int method = UNNAMED;
     TRY(gather(settings, object, &method));
     if (method == UNNAMED) return NIB_OK;
-    TRY(keep_string(settings,
-                    json_object_to_json_string_ext(object, JSON_C_TO_STRING_PLAIN |
-                                                               JSON_C_TO_STRING_NOSLASHESCAPE),
-                    &settings->checkpoint->config.quantization));
+    const char *text = NULL;
+    TRY(nib_read_text(settings, object, &text));
+    TRY(keep_string(settings, text, &settings->checkpoint->config.quantization));
     return READERS[method](settings, object);
 }
 

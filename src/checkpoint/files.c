@@ -119,7 +119,7 @@ nib_status nib_read_files(nib_context *context, nib_checkpoint *checkpoint, cons
     TRY(follow_cache(context, checkpoint, given, path));
     DIR *listing = opendir(path);
     if (!listing && errno == ENOTDIR) return read_file(context, checkpoint, path);
-    if (!listing) return FAIL_IN(context, path, NIB_IO_ERROR, "%s", strerror(errno));
+    if (!listing) return nib_system_error(context, path);
 
     nib_status status = find_entry_point(context, listing, path, entry_point);
     closedir(listing);

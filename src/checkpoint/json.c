@@ -1,6 +1,7 @@
 #include "checkpoint/json.h"
 
-#include <json_tokener.h>
+#include "checkpoint/json_text.h"
+
 #include <nibblas/checkpoint.h>
 #include <string.h>
 
@@ -39,16 +40,17 @@ nib_status nib_json_field(struct json_reader *reader) {
     bool limited = !is_string && left > NIB_MAX_FIELD_BYTES;
 
     json_object_put(reader->field);
-    json_tokener_reset(reader->tokener);
-    reader->field = json_tokener_parse_ex(reader->tokener, reader->next,
-                                          limited ? NIB_MAX_FIELD_BYTES : (int)left);
-    enum json_tokener_error error = json_tokener_get_error(reader->tokener);
+    struct parsed parsed = nib_json_parse_value(reader->tokener, reader->next,
+                                                limited ? NIB_MAX_FIELD_BYTES : (size_t)left);
+    reader->field = parsed.value;
+    if (parsed.out_of_memory) return out_of_memory(reader);
+    enum json_tokener_error error = parsed.error;
     if (error == json_tokener_error_depth)
         return past_limit(reader, NIB_MAX_FIELD_DEPTH, "levels of nesting");
     if (error == json_tokener_continue && limited)
         return past_limit(reader, NIB_MAX_FIELD_BYTES, "bytes");
 
-    reader->next += json_tokener_get_parse_end(reader->tokener);
+    reader->next += parsed.end;
     if (error == json_tokener_continue) return syntax_error(reader, "the text ends too soon");
     if (error != json_tokener_success) return syntax_error(reader, json_tokener_error_desc(error));
     return NIB_OK;

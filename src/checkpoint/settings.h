@@ -63,6 +63,9 @@ bool nib_is_blank(json_object *value);
 nib_status nib_refuse_member(struct settings *settings, json_object *object, const char *key,
                              const char *expected);
 
+// A string's own text, NULL for null, and the JSON of any other value.
+nib_status nib_read_text(struct settings *settings, json_object *value, const char **text);
+
 // The next four leave their result as it is if there is no such member.
 nib_status nib_read_integer(struct settings *settings, json_object *object, const char *key,
                             int64_t *value);

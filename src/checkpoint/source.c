@@ -15,6 +15,7 @@ static nib_status map_descriptor(nib_context *context, int descriptor, struct so
     if (file.st_size == 0) return NIB_OK;
 
     void *bytes = mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (bytes == MAP_FAILED && errno == ENOMEM) return nib_system_error(context, source->path);
     if (bytes == MAP_FAILED)
         return FAIL_IN(context, source->path, NIB_IO_ERROR, "cannot map: %s", strerror(errno));
     source->bytes = bytes;
@@ -25,7 +26,7 @@ static nib_status map_descriptor(nib_context *context, int descriptor, struct so
 nib_status nib_source_map(nib_context *context, struct source *source) {
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
     int descriptor = open(source->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return FAIL_IN(context, source->path, NIB_IO_ERROR, "%s", strerror(errno));
+    if (descriptor < 0) return nib_system_error(context, source->path);
     nib_status status = map_descriptor(context, descriptor, source);
     close(descriptor);
     return status;

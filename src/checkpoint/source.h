@@ -4,7 +4,9 @@
 
 #include "runtime/context.h"
 
+#include <errno.h>
 #include <limits.h>
+#include <string.h>
 
 struct source {
     const char *path;
@@ -32,6 +34,12 @@ __attribute__((format(printf, 3, 4))) void nib_blame(nib_context *context, const
 
 // FAIL, for a message that holds text from a file.
 #define FAIL_IN(context, path, status, ...) (nib_blame(context, path, __VA_ARGS__), (status))
+
+// Fails with the system's words for errno.
+static inline nib_status nib_system_error(nib_context *context, const char *path) {
+    nib_status status = errno == ENOMEM ? NIB_OUT_OF_MEMORY : NIB_IO_ERROR;
+    return FAIL_IN(context, path, status, "%s", strerror(errno));
+}
 
 // Quotes text from a file, cut short so that the rest of the message still fits.
 #define QUOTED "\"%.120s\""

@@ -1,4 +1,5 @@
 // Reads the values of a configuration, and refuses those of the wrong kind.
+#include "checkpoint/json_text.h"
 #include "checkpoint/settings.h"
 
 #include <string.h>
@@ -26,6 +27,13 @@ nib_status nib_refuse_member(struct settings *settings, json_object *object, con
         json_object_to_json_string_ext(nib_member(object, key), JSON_C_TO_STRING_PLAIN);
     return MISCONFIGURED(settings, NIB_UNSUPPORTED, QUOTED " is %.80s, but nibblas reads only %s",
                          key, value ? value : "?", expected);
+}
+
+nib_status nib_read_text(struct settings *settings, json_object *value, const char **text) {
+    *text = !value || json_object_is_type(value, json_type_string)
+                ? json_object_get_string(value)
+                : nib_json_print(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return *text || !value ? NIB_OK : MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
 }
 
 // Gives NULL for a member that is absent.
@@ -81,9 +89,9 @@ nib_status nib_read_choice(struct settings *settings, json_object *object, const
 }
 
 nib_status nib_read_block(struct settings *settings, json_object *object, const char *key) {
-    const char *block =
-        json_object_to_json_string_ext(nib_member(object, key), JSON_C_TO_STRING_PLAIN);
-    if (nib_find_choice("\"128x128\"", block) == 0 || (block && strcmp(block, "[128,128]") == 0))
+    const char *block = NULL;
+    TRY(nib_read_text(settings, nib_member(object, key), &block));
+    if (nib_find_choice("128x128", block) == 0 || (block && strcmp(block, "[128,128]") == 0))
         return NIB_OK;
     return nib_refuse_member(settings, object, key, "[128,128]");
 }

@@ -1,9 +1,8 @@
 #include "rewrite/activations.h"
 
+#include "checkpoint/json_text.h"
 #include "rewrite/names.h"
 
-#include <json_object.h>
-#include <json_tokener.h>
 #include <linkhash.h>
 #include <math.h>
 
@@ -21,27 +20,29 @@ static bool says(json_object *object, const char *key, const char *patterns) {
     return value && is_among(value, patterns);
 }
 
-struct declared nib_read_declared(const nib_config *config) {
-    json_object *whole = config->quantization ? json_tokener_parse(config->quantization) : NULL;
+nib_status nib_read_declared(const nib_config *config, struct declared *declared) {
+    json_object *whole =
+        nib_json_parse_config(config->quantization ? config->quantization : "{}").value;
+    NEED(whole);
     json_object *top = member(whole, "quantization") ? member(whole, "quantization") : whole;
     json_object *groups = member(top, "config_groups"), *cache = member(top, "kv_cache_scheme");
-    struct declared declared = {
+    bool has_8_bits = json_object_get_int(member(cache, "num_bits")) == 8;
+    *declared = (struct declared){
         .activations = member(top, "activation_scheme") ||
                        member(member(top, "global_quant_config"), "input_tensors") ||
                        says(top, "quant_algo", "FP8 NVFP4 MXFP8 FP8_PER_CHANNEL_PER_TOKEN MIXED*"),
         .kv_cache = cache || member(top, "kv_cache_quant_algo"),
-        .fp8_kv_cache = says(top, "kv_cache_quant_algo", "FP8") ||
-                        says(top, "kv_cache_scheme", "FP8") ||
-                        (says(cache, "type", "float") && says(cache, "num_bits", "8")) ||
-                        same(config->convention, "fp8"),
+        .fp8_kv_cache =
+            says(top, "kv_cache_quant_algo", "FP8") || says(top, "kv_cache_scheme", "FP8") ||
+            (says(cache, "type", "float") && has_8_bits) || same(config->convention, "fp8"),
     };
     if (json_object_is_type(groups, json_type_object)) {
         json_object_object_foreach(groups, name, group) {
-            declared.activations |= name && member(group, "input_activations");
+            declared->activations |= name && member(group, "input_activations");
         }
     }
     json_object_put(whole);
-    return declared;
+    return NIB_OK;
 }
 
 bool nib_is_activation_tensor(const nib_tensor *tensor, const struct declared *declared) {

@@ -9,7 +9,7 @@ struct declared {
     bool activations, kv_cache, fp8_kv_cache;
 };
 
-struct declared nib_read_declared(const nib_config *config);
+nib_status nib_read_declared(const nib_config *config, struct declared *declared);
 
 // Whether a tensor that is no part of a weight serves such quantization.
 bool nib_is_activation_tensor(const nib_tensor *tensor, const struct declared *declared);

@@ -1,22 +1,15 @@
 // Writes config.json, and the files in which some conventions repeat their part of it.
+#include "checkpoint/json_text.h"
 #include "rewrite/description.h"
 #include "rewrite/names.h"
 #include "runtime/numbers.h"
 
-#include <json_object.h>
-#include <json_tokener.h>
-
-static json_object *parse(const char *text) {
-    struct json_tokener *tokener = json_tokener_new_ex(NIB_MAX_CONFIG_DEPTH + 1);
-    json_object *parsed = tokener ? json_tokener_parse_ex(tokener, text, -1) : NULL;
-    if (tokener) json_tokener_free(tokener);
-    return parsed;
-}
+static json_object *parse(const char *text) { return nib_json_parse_config(text).value; }
 
 // Takes over `document`, which may be NULL for lack of memory.
 static nib_status write_document(struct job *job, const char *name, json_object *document) {
     int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    const char *json = document ? json_object_to_json_string_ext(document, style) : NULL;
+    const char *json = document ? nib_json_print(document, style) : NULL;
     const char *text = json ? nib_pool_print(&job->pool, "%s\n", json) : NULL;
     json_object_put(document);
     NEED(text);

@@ -161,8 +161,9 @@ static nib_status plan_converting(struct job *job, const char *target) {
     job->convention = convention_for(job->checkpoint, target);
     job->keeps_config = same(job->convention, job->config->convention);
 
-    struct declared declared = nib_read_declared(job->config);
+    struct declared declared;
     bool drops_scales = false;
+    TRY(nib_read_declared(job->config, &declared));
     TRY(add_layers(job, &declared));
     if (!job->keeps_config && !job->targets.count && !same(job->convention, "float"))
         return REFUSE(job, job->input, "none of its layers is quantized");

@@ -19,7 +19,7 @@ static nib_status refuse(const struct folder *folder, const char *path, const ch
     FAIL_IN((folder)->context, path, NIB_EXISTS, "the output exists" __VA_ARGS__)
 
 static nib_status cannot_use(const struct folder *folder, const char *path) {
-    return FAIL_IN(folder->context, path, NIB_IO_ERROR, "%s", strerror(errno));
+    return nib_system_error(folder->context, path);
 }
 
 bool nib_is_within(const char *path, const char *folder) {
@@ -70,7 +70,9 @@ static nib_status list_contents(const struct folder *folder, const char *path,
                                 struct contents *contents) {
     DIR *listing = opendir(path);
     if (!listing) return cannot_use(folder, path);
-    for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
+    nib_status listed = NIB_OK;
+    for (const struct dirent *entry = readdir(listing); entry && listed == NIB_OK;
+         entry = readdir(listing)) {
         const char *name = entry->d_name;
         if (is_among(name, ". ..")) continue;
         char inner[PATH_MAX];
@@ -80,13 +82,12 @@ static nib_status list_contents(const struct folder *folder, const char *path,
         contents->has_anything = true;
         contents->has_weights |= is_among(name, "*.safetensors");
         contents->has_config |= same(name, "config.json");
-        bool belongs = is_file ? nib_is_checkpoint_file(name)
-                               : same(name, TEMPLATE_FOLDER) &&
-                                     list_contents(folder, inner, contents) == NIB_OK;
+        bool belongs = is_file ? nib_is_checkpoint_file(name) : same(name, TEMPLATE_FOLDER);
+        if (belongs && !is_file) listed = list_contents(folder, inner, contents);
         if (!belongs) (void)snprintf(contents->foreign, sizeof contents->foreign, "%s", name);
     }
     closedir(listing);
-    return NIB_OK;
+    return listed;
 }
 
 nib_status nib_folder_choose(struct folder *folder, const char *path, const char *input,

@@ -39,8 +39,7 @@ static nib_status copy_file(struct job *job, const char *name) {
     struct source source = {.path = nib_pool_print(&job->pool, "%s/%s", folder, name)};
     NEED(source.path);
     struct stat status;
-    if (stat(source.path, &status) != 0)
-        return FAIL_IN(job->context, source.path, NIB_IO_ERROR, "%s", strerror(errno));
+    if (stat(source.path, &status) != 0) return nib_system_error(job->context, source.path);
     if (!S_ISREG(status.st_mode)) return NIB_OK;
     TRY(nib_folder_spare(&job->folder, source.path));
     if (!is_safe_to_follow(source.path, folder))
@@ -55,8 +54,8 @@ static nib_status copy_folder(struct job *job, const char *inner, bool with_quan
     const char *path = nib_pool_print(&job->pool, "%s/%s", job->config->folder, inner);
     NEED(path);
     DIR *listing = opendir(path);
-    if (!listing && *inner) return NIB_OK;
-    if (!listing) return FAIL_IN(job->context, path, NIB_IO_ERROR, "%s", strerror(errno));
+    if (!listing && *inner && (errno == ENOENT || errno == ENOTDIR)) return NIB_OK;
+    if (!listing) return nib_system_error(job->context, path);
     nib_status status = NIB_OK;
     for (const struct dirent *entry = readdir(listing); entry && status == NIB_OK;
          entry = readdir(listing)) {

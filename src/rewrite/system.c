@@ -1,13 +1,14 @@
-#define _GNU_SOURCE // NOLINT: the C library's own switch for renameat2, fallocate and nftw
+#define _GNU_SOURCE // NOLINT: the C library's own switch for renameat2 and fallocate
 #include "rewrite/system.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #ifdef __APPLE__
+
+#include <ftw.h>
 
 int nib_system_exchange(const char *one, const char *other) {
     return renamex_np(one, other, RENAME_SWAP);
@@ -19,7 +20,21 @@ void nib_system_start_flush(int file, int64_t offset, int64_t bytes) {
     (void)file, (void)offset, (void)bytes;
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+int nib_system_remove_tree(const char *path) {
+    enum { OPEN_FOLDERS = 8 };
+    return nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+}
+
 #else
+
+#include <dirent.h>
+#include <string.h>
+#include <sys/syscall.h>
 
 int nib_system_exchange(const char *one, const char *other) {
     return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE);
@@ -34,14 +49,23 @@ void nib_system_start_flush(int file, int64_t offset, int64_t bytes) {
     (void)sync_file_range(file, offset, bytes, SYNC_FILE_RANGE_WRITE);
 }
 
+// It cleans up after memory has run out, so it cannot use nftw or opendir, which allocate.
+static int remove_within(int parent, const char *name) {
+    if (unlinkat(parent, name, 0) == 0) return 0;
+    int folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder < 0) return -1;
+    _Alignas(struct dirent64) char entries[1024];
+    for (long bytes; (bytes = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;)
+        for (long at = 0; at < bytes;) {
+            const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
+            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+                (void)remove_within(folder, entry->d_name);
+            at += entry->d_reclen;
+        }
+    close(folder);
+    return unlinkat(parent, name, AT_REMOVEDIR);
+}
+
+int nib_system_remove_tree(const char *path) { return remove_within(AT_FDCWD, path); }
+
 #endif
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
-int nib_system_remove_tree(const char *path) {
-    enum { OPEN_FOLDERS = 8 };
-    return nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
-}

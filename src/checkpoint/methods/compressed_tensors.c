@@ -50,7 +50,8 @@ static nib_status name_integers(struct settings *settings, const struct weights 
                                  "tensor, channel, group for integers");
     recipe->one_scale = weights->strategy == TENSOR;
     int64_t group = weights->strategy == GROUP ? weights->group : -1;
-    const char *order = json_object_get_string(nib_member(weights->object, "actorder"));
+    const char *order = NULL;
+    TRY(nib_read_text(settings, nib_member(weights->object, "actorder"), &order));
     recipe->needs_g_idx = group != -1 && nib_find_choice("group, dynamic, true", order) >= 0;
     // Unpacked, a 4-bit code takes a whole byte, and is the same number as an 8-bit one.
     int64_t bits = recipe->unpacked && weights->bits == 4 ? 8 : weights->bits;

@@ -67,10 +67,8 @@ static nib_status read_grids(struct settings *settings, json_object *object) {
 }
 
 // Whether the producer is GPTQModel 0.9 or later.
-static bool subtracts_from_words(json_object *object) {
+static bool subtracts_from_words(const char *producers) {
     static const char NAME[] = "gptqmodel:";
-    const char *producers =
-        json_object_get_string(nib_member(nib_member(object, "meta"), "quantizer"));
     const char *version = producers ? strstr(producers, NAME) : NULL;
     if (!version) return false;
     char *rest = NULL;
@@ -86,7 +84,9 @@ nib_status nib_read_gptq(struct settings *settings, json_object *object) {
     const char *key = nib_member(object, "checkpoint_format") ? "checkpoint_format" : "format";
     TRY(nib_read_choice(settings, object, key, VERSIONS, &version));
     if (version) settings->checkpoint->config.convention = "gptq-v2";
-    settings->zeros_borrow = subtracts_from_words(object);
+    const char *producers = NULL;
+    TRY(nib_read_text(settings, nib_member(nib_member(object, "meta"), "quantizer"), &producers));
+    settings->zeros_borrow = subtracts_from_words(producers);
     return read_grids(settings, object);
 }
 

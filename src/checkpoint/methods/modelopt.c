@@ -16,7 +16,8 @@ static nib_status read_algorithm(struct settings *settings, json_object *object)
     TRY(nib_require_blank(settings, object, "pre_quant_scale"));
     TRY(nib_read_choice(settings, object, "quant_algo", ALGORITHMS, &index));
     if (index < 0 || !FORMATS[index].format) return NIB_OK;
-    const char *group = json_object_get_string(nib_member(object, "group_size"));
+    const char *group = NULL;
+    TRY(nib_read_text(settings, nib_member(object, "group_size"), &group));
     if (group && FORMATS[index].group && nib_find_choice(FORMATS[index].group, group) < 0)
         return nib_refuse_member(settings, object, "group_size", FORMATS[index].group);
     return nib_add_fallback(settings, FORMATS[index].format);
