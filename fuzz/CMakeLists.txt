@@ -11,7 +11,7 @@ endif()
 
 foreach(target header index layers conventions layouts)
   if(NIBBLAS_FUZZ)
-    add_executable(fuzz_${target} ${target}.c)
+    add_executable(fuzz_${target} ${target}.c time_limit.c)
     target_link_libraries(fuzz_${target} PRIVATE fuzz_support -fsanitize=fuzzer)
   else()
     add_executable(replay_${target} ${target}.c replay.c)

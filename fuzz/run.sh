@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Fuzzes each target, or those that are named, for some seconds: run.sh [SECONDS [TARGET...]]
+# Fuzzes each target, or those that are named, for some seconds of CPU time:
+#   run.sh [SECONDS [TARGET...]]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-180}
@@ -14,6 +15,10 @@ cmake --build --preset fuzz
 dictionary=build/fuzz/words.dict
 grep -rohE '"[A-Za-z0-9_.:*+-]{2,40}"' src/{checkpoint,conventions} | sort -u >$dictionary
 
+TMPDIR=$(mktemp -d)
+export TMPDIR
+trap 'rm -r "$TMPDIR"' EXIT
+
 for target in "${targets[@]}"; do
     folders=(build/fuzz/corpus/"$target")
     mkdir -p "${folders[0]}" build/fuzz/findings/"$target"
@@ -23,6 +28,7 @@ for target in "${targets[@]}"; do
     # A target without seeds draws a few dozen choices from its input; the others read text.
     limits=(-len_control=0 -max_len=96)
     [[ ! -d fuzz/seeds/$target ]] || limits=(-max_len=4096 -dict="$dictionary")
-    build/fuzz/fuzz/fuzz_"$target" -max_total_time="$seconds" -timeout=10 "${limits[@]}" \
+    time prlimit --cpu="$seconds": build/fuzz/fuzz/fuzz_"$target" "${limits[@]}" \
+        -timeout=600 -print_final_stats=1 \
         -artifact_prefix=build/fuzz/findings/"$target"/ "${folders[@]}"
 done
