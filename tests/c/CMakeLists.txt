@@ -3,8 +3,8 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 find_package(Threads REQUIRED)
 
 add_library(test_support STATIC
-  support/arrays.c support/buffers.c support/harness.c support/heap.c support/product.c
-  support/refusal.c support/workload.c)
+  support/arrays.c support/buffers.c support/harness.c support/heap.c support/pools.c
+  support/product.c support/reference.c support/refusal.c support/workload.c)
 target_link_libraries(test_support PUBLIC nibblas::nibblas PkgConfig::cmocka Threads::Threads m)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 # cmocka passes every test a parameter that these do not need.

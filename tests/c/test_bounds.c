@@ -1,6 +1,7 @@
 // Every element is written and nothing else is touched, wherever the arrays lie.
 #include "support/buffers.h"
 #include "support/harness.h"
+#include "support/reference.h"
 #include "support/workload.h"
 
 #include <math.h>

@@ -3,6 +3,7 @@
 #include "support/harness.h"
 #include "support/heap.h"
 #include "support/product.h"
+#include "support/reference.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,10 +2,10 @@
 // or a thread in an unusual floating-point mode.
 #include "support/buffers.h"
 #include "support/harness.h"
+#include "support/pools.h"
 #include "support/workload.h"
 
 #include <fenv.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -36,49 +36,6 @@ static uint64_t bits_on_one_thread(const struct workload *workload) {
 }
 
 // ---- The caller's parallel-for ---------------------------------------------------------------
-
-struct pool {
-    int calls, most_tasks;
-};
-
-static void record(struct pool *pool, int count) {
-    pool->calls++;
-    if (count > pool->most_tasks) pool->most_tasks = count;
-}
-
-static void in_order(void *pool, int count, nib_task *task, void *argument) {
-    record(pool, count);
-    for (int i = 0; i < count; i++) task(argument, i);
-}
-
-static void in_reverse(void *pool, int count, nib_task *task, void *argument) {
-    record(pool, count);
-    for (int i = count - 1; i >= 0; i--) task(argument, i);
-}
-
-struct job {
-    pthread_t thread;
-    nib_task *task;
-    void *argument;
-    int index;
-};
-
-static void *run_job(void *argument) {
-    const struct job *job = argument;
-    job->task(job->argument, job->index);
-    return NULL;
-}
-
-// New threads inherit the caller's floating-point mode.
-static void on_new_threads(void *pool, int count, nib_task *task, void *argument) {
-    record(pool, count);
-    struct job jobs[MOST_THREADS];
-    for (int i = 0; i < count; i++) {
-        jobs[i] = (struct job){.task = task, .argument = argument, .index = i};
-        if (pthread_create(&jobs[i].thread, NULL, run_job, &jobs[i])) abort();
-    }
-    for (int i = 0; i < count; i++) pthread_join(jobs[i].thread, NULL);
-}
 
 static void any_parallel_for_gives_the_same_bits(void **state) {
     nib_parallel_for *const loops[] = {in_order, in_reverse, on_new_threads};
@@ -131,7 +88,7 @@ static void many_threads_share_a_weight(void **state) {
         callers[i] =
             (struct caller){.context = new_context((nib_context_options){.threads = 1 + i}),
                             .workload = with_own_outputs(&shared)};
-    on_new_threads(&(struct pool){0}, CALLERS, call, callers);
+    on_new_threads(NULL, CALLERS, call, callers);
     for (int i = 0; i < CALLERS; i++) nib_context_destroy(callers[i].context);
     for (int i = 0; i < CALLERS; i++) assert_int_equal(callers[i].bits, right_bits);
 }
@@ -231,6 +188,27 @@ static void affinity_sets_the_default_thread_count(void **state) {
     assert_int_equal(nib_threads(context), usual);
 }
 
+static void note_thread(void *threads, int index) { ((pid_t *)threads)[index] = gettid(); }
+
+// Threads beyond the CPUs would only take turns, and waking them costs more than a small product.
+static void no_more_threads_run_than_there_are_cpus(void **state) {
+    enum { TASKS = 1024 };
+    if (getenv("OMP_NUM_THREADS")) skip();
+    cpu_set_t allowed;
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    pid_t threads[TASKS] = {0};
+    OK(nib_set_threads(context, TASKS));
+    OK(nib_run_tasks(context, TASKS, note_thread, threads));
+    int distinct = 0;
+    for (int i = 0; i < TASKS; i++) {
+        assert_int_not_equal(threads[i], 0);
+        int first = 0;
+        while (threads[first] != threads[i]) first++;
+        distinct += first == i;
+    }
+    assert_in_range(distinct, 1, CPU_COUNT(&allowed));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(any_parallel_for_gives_the_same_bits),
@@ -240,6 +218,7 @@ int main(void) {
         TEST(the_float_mode_changes_no_bits),
         TEST(the_float_mode_of_a_pool_changes_no_bits),
         TEST(affinity_sets_the_default_thread_count),
+        TEST(no_more_threads_run_than_there_are_cpus),
     };
     return RUN_ON_EVERY_TIER(tests);
 }

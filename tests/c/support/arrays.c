@@ -67,9 +67,16 @@ nib_matrix random_matrix(nib_dtype dtype, int64_t rows, int64_t columns) {
     return matrix;
 }
 
+static int64_t index_of(const nib_matrix *matrix, int64_t row, int64_t column) {
+    return row * (matrix->stride ? matrix->stride : matrix->columns) + column;
+}
+
 double element(const nib_matrix *matrix, int64_t row, int64_t column) {
-    int64_t stride = matrix->stride ? matrix->stride : matrix->columns;
-    return load(matrix->data, matrix->dtype, row * stride + column);
+    return load(matrix->data, matrix->dtype, index_of(matrix, row, column));
+}
+
+void set_element(const nib_matrix *matrix, int64_t row, int64_t column, double value) {
+    store(matrix->data, matrix->dtype, index_of(matrix, row, column), value);
 }
 
 // ---- Quantized weights -----------------------------------------------------------------------

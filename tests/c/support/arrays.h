@@ -13,6 +13,7 @@ nib_matrix new_matrix(nib_dtype dtype, int64_t rows, int64_t columns); // all Na
 nib_matrix random_matrix(nib_dtype dtype, int64_t rows, int64_t columns);
 int64_t matrix_bytes(const nib_matrix *compact);
 double element(const nib_matrix *matrix, int64_t row, int64_t column);
+void set_element(const nib_matrix *matrix, int64_t row, int64_t column, double value);
 
 // A format and the choices that go with it.
 struct variant {

@@ -57,7 +57,7 @@ nib_context *new_context(nib_context_options options) {
     options.isa = tier;
     nib_context *made = NULL;
     assert_int_equal(nib_context_create(&options, &made), NIB_OK);
-    assert_string_equal(nib_isa(made), tier);
+    if (tier) assert_string_equal(nib_isa(made), tier);
     return made;
 }
 
@@ -77,6 +77,8 @@ void release_all(void) {
     while (weight_count) nib_weight_destroy(weights[--weight_count]);
     release_buffers();
 }
+
+void seed_random(uint64_t seed) { random_state = (seed ^ seed << 31) * 0x9E3779B97F4A7C15U; }
 
 int64_t random_below(int64_t limit) {
     random_state = random_state * 6364136223846793005U + 1442695040888963407U;

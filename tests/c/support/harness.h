@@ -13,7 +13,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-// Made anew for each test, on the tier under test, with three threads.
+// Made anew for each test, with three threads, on the tier under test or else on the best.
 extern nib_context *context;
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, begin_test, end_test)
@@ -42,7 +42,8 @@ nib_weight *keep(nib_weight *weight);
 // Releases every buffer and kept weight. The end of a test does so too.
 void release_all(void);
 
-// Both draw from a sequence that starts again with each test.
+// These draw from a sequence that starts again with each test, or from a seed.
+void seed_random(uint64_t seed);
 int64_t random_below(int64_t limit);
 double random_between(double low, double high);
 

@@ -4,7 +4,6 @@
 #include "harness.h"
 
 #include <math.h>
-#include <string.h>
 
 const char *const OPERATION_NAMES[OPERATIONS] = {"matmul", "matmul_experts", "moe"};
 
@@ -55,19 +54,23 @@ void set_tokens(struct product *product, int64_t tokens) {
     }
 }
 
+static const nib_matrix *bias_of(const struct layer *layer) {
+    return layer->bias.rows ? &layer->bias : NULL;
+}
+
 nib_status run_product(nib_context *through, const struct product *product) {
     const struct layer *layers = product->layers;
     if (product->operation == MOE) {
         nib_moe_options options = product->moe_options;
         options.precision = product->precision;
-        options.gate_up_bias = &layers[0].bias;
-        options.down_bias = &layers[1].bias;
+        options.gate_up_bias = bias_of(&layers[0]);
+        options.down_bias = bias_of(&layers[1]);
         return nib_moe(through, layers[0].weight, layers[1].weight, &product->x, &product->routing,
                        &product->y, &options);
     }
     nib_matmul_options options = product->matmul_options;
     options.precision = product->precision;
-    options.bias = &layers[0].bias;
+    options.bias = bias_of(&layers[0]);
     if (product->operation == MATMUL)
         return nib_matmul(through, layers[0].weight, &product->x, &product->y, &options);
     return nib_matmul_experts(through, layers[0].weight, &product->x, &product->routing,
@@ -92,84 +95,4 @@ uint64_t product_bits(const struct product *product) {
         hash = digest(hash, copy.y.data, matrix_bytes(&copy.y));
     }
     return hash;
-}
-
-// ---- The reference ---------------------------------------------------------------------------
-
-static double *new_zeros(int64_t count) { return memset(new_buffer(count * 8, 8), 0, count * 8); }
-
-// Adds factor * (W x + bias) to y, and returns the sum of the squares of its terms.
-static double add_layer(const struct layer *layer, const double *weights, int64_t expert,
-                        double factor, const double *x, double *y) {
-    int64_t rows = layer->source.rows, columns = layer->source.columns;
-    double squares = 0;
-    for (int64_t n = 0; n < rows; n++) {
-        const double *row = weights + (expert * rows + n) * columns;
-        double sum = element(&layer->bias, expert, n);
-        for (int64_t k = 0; k < columns; k++) {
-            double term = x[k] * row[k];
-            sum += term;
-            squares += term * term;
-        }
-        y[n] += factor * sum;
-    }
-    return factor * factor * squares;
-}
-
-// Fills y, and the sum of each of its rows' squared terms.
-static void reference(const struct product *product, const double *const weights[2], double *y,
-                      double *squares) {
-    const struct layer *layers = product->layers;
-    const nib_routing *routing = &product->routing;
-    int64_t width = product->y.columns, middle = layers[0].source.rows / 2;
-    double *x = new_zeros(product->x.columns), *hidden = new_zeros(2 * middle);
-    for (int64_t slot = 0; slot < routing->tokens * routing->top_k; slot++) {
-        int64_t token = slot / routing->top_k, expert = routing->ids[slot];
-        if (expert < 0) continue;
-        for (int64_t k = 0; k < product->x.columns; k++) x[k] = element(&product->x, token, k);
-        if (product->operation != MOE) {
-            squares[slot] = add_layer(&layers[0], weights[0], expert, 1, x, y + slot * width);
-            continue;
-        }
-        memset(hidden, 0, 2 * middle * sizeof *hidden);
-        add_layer(&layers[0], weights[0], expert, 1, x, hidden);
-        for (int64_t i = 0; i < middle; i++)
-            hidden[i] *= hidden[middle + i] / (1 + exp(-hidden[i]));
-        squares[token] += add_layer(&layers[1], weights[1], expert, routing->weights[slot], hidden,
-                                    y + token * width);
-    }
-}
-
-static double error_bound(const struct product *product) {
-    double bound = product->precision == NIB_FAST ? 1e-2 : 1e-4;
-    if (product->operation == MOE) bound *= 3;
-    if (product->y.columns < 64) bound *= 3;
-    return bound + dtype_precision(product->y.dtype);
-}
-
-static void assert_row_is_close(const struct product *product, int64_t row, const double *expected,
-                                double term_squares) {
-    double error_squares = 0, squares = 0;
-    for (int64_t n = 0; n < product->y.columns; n++) {
-        double error = element(&product->y, row, n) - expected[n];
-        error_squares += error * error;
-        squares += expected[n] * expected[n];
-    }
-    double error = sqrt(error_squares), size = sqrt(fmax(squares, term_squares));
-    if (!(error <= error_bound(product) * size))
-        fail_msg("%s, precision %d: row %ld is off by %g of %g",
-                 OPERATION_NAMES[product->operation], product->precision, row, error, size);
-}
-
-void assert_product_is_right(const struct product *product, const double *const weights[2]) {
-    int64_t rows = product->y.rows, width = product->y.columns;
-    double *expected = new_zeros(rows * width), *squares = new_zeros(rows);
-    reference(product, weights, expected, squares);
-    struct product copy = *product;
-    for (copy.precision = NIB_ACCURATE; copy.precision <= NIB_FAST; copy.precision++) {
-        memset(copy.y.data, 0xFF, matrix_bytes(&copy.y));
-        OK(run_product(context, &copy));
-        for (int64_t row = 0; row < rows; row++)
-            assert_row_is_close(&copy, row, expected + row * width, squares[row]);
-    }
 }

@@ -19,7 +19,7 @@ struct product {
     struct layer {
         nib_quantized source;
         nib_weight *weight;
-        nib_matrix bias;
+        nib_matrix bias; // absent if it has no rows
     } layers[2];
     nib_matrix x, y;
     nib_routing routing;
@@ -43,9 +43,5 @@ nib_status product_scratch_size(nib_context *through, const struct product *prod
 
 // Runs the product in both precisions, and hashes what it writes to a compact y.
 uint64_t product_bits(const struct product *product);
-
-// Runs the product in both precisions, and holds it to the promised error against float64.
-// `weights` has each layer's decoded weights.
-void assert_product_is_right(const struct product *product, const double *const weights[2]);
 
 #endif

@@ -56,14 +56,13 @@ nib_status run_step(nib_context *through, const struct workload *workload, int s
     }
 }
 
-// Hashes an output and wipes it, so that a later run cannot pass on what this one wrote.
 static uint64_t take(uint64_t hash, void *data, int64_t bytes) {
     hash = digest(hash, data, bytes);
     memset(data, 0xFF, bytes);
     return hash;
 }
 
-static uint64_t take_output(uint64_t hash, const struct workload *workload, int step) {
+uint64_t take_output(uint64_t hash, const struct workload *workload, int step) {
     const nib_quantized *quantized = &workload->quantized;
     int64_t tokens = workload->routing.tokens;
     const nib_matrix *matrix = &workload->decoded;

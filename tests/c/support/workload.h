@@ -21,8 +21,11 @@ struct workload new_workload(struct variant variant, struct shape shape);
 // Reads the same inputs and weights, and writes elsewhere.
 struct workload with_own_outputs(const struct workload *workload);
 
-// These two assert nothing, so any thread may call them.
+// The rest assert nothing, so any thread may call them.
 nib_status run_step(nib_context *through, const struct workload *workload, int step);
+
+// Folds what a step wrote into a hash, and wipes it, so that a later run cannot pass on it.
+uint64_t take_output(uint64_t hash, const struct workload *workload, int step);
 
 // Hashes what every step writes, in both precisions. Zero means that a step failed.
 uint64_t workload_bits(nib_context *through, const struct workload *workload);
