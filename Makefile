@@ -155,9 +155,9 @@ $(SIMDE): | $(BIN)/uv
 	    { echo "Install micromamba: it fetches SIMDe, to test the tiers that this CPU lacks"; exit 1; }
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge simde=0.8.2
 
-# Installs one dependency group of pyproject.toml.
+# Installs one dependency group of pyproject.toml. llama.cpp builds faster without its vision tools.
 .venv/%.installed: pyproject.toml scripts/pins.txt scripts/excluded.txt | $(BIN)/uv
 	@echo "Installing the Python packages for '$*' into .venv"
-	$(BIN)/uv pip install --python $(BIN)/python --group $* \
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/uv pip install --python $(BIN)/python --group $* \
 	    --constraints scripts/pins.txt --excludes scripts/excluded.txt
 	@touch $@

@@ -7,6 +7,7 @@ enum {
     WAVE_BATCHES = 4,   // of that size, at most
     NARROW_WEIGHT = 32, // outputs per row of x
     LEAST_SHARED_ROWS = 6,
+    BATCH_ROOM = 2 << 20, // for prepared rows, of which most forms fill half
 };
 
 struct wave nib_cpu_take_wave(const nib_context *context, struct arena *arena, int64_t rows) {
@@ -14,9 +15,17 @@ struct wave nib_cpu_take_wave(const nib_context *context, struct arena *arena, i
     return (struct wave){.batches = take(arena, room, sizeof(struct batch)), .room = room};
 }
 
+// Long rows stay in cache only in a shorter batch, but each batch reads the weight again. That costs
+// little if the weight is narrow.
+static int64_t tallest_batch(const nib_weight *weight) {
+    int64_t least = larger(smaller(weight->rows / 8, BATCH_ROWS / 2), MOST_TILE_ROWS);
+    return smaller(larger(BATCH_ROOM / prepared_room(weight), least), BATCH_ROWS);
+}
+
 int64_t nib_cpu_add_to_wave(const nib_context *context, const nib_weight *weight, struct wave *wave,
                             int64_t expert, int64_t rows) {
-    int64_t batches = divide_up(rows, BATCH_ROWS);
+    int64_t tallest = tallest_batch(weight), batches = divide_up(rows, tallest);
+    int64_t room = smaller(wave->room, tallest * smaller(context->threads, WAVE_BATCHES));
     // Threads share the rows if there are too few panels to go round, or if the weight is so narrow
     // that passing it between cores costs less than passing the activations.
     int64_t wanted = larger(divide_up(4 * ((int64_t)context->threads - 1), weight->panels),
@@ -25,7 +34,7 @@ int64_t nib_cpu_add_to_wave(const nib_context *context, const nib_weight *weight
     int64_t added = 0;
     for (; batches > 0; batches--) {
         int64_t count = divide_up(rows - added, batches);
-        if (wave->rows + count > wave->room) break;
+        if (wave->rows + count > room) break;
         wave->batches[wave->batch_count++] = (struct batch){expert, wave->rows, count};
         wave->rows += count;
         added += count;

@@ -4,6 +4,8 @@
 
 #include "cpu/kernels/decode.h"
 
+enum { OUTPUTS_AHEAD = 256 }; // bytes
+
 // Each weight is decoded whole before it meets its outlier, so that a zero weight adds nothing.
 INLINE void add_outliers_as(int element, enum scale_type scale_type, const nib_weight *weight,
                             const uint8_t *panel, const struct row_state *state, vfloat *sums) {
@@ -57,7 +59,9 @@ INLINE void finish_as(nib_dtype dtype, const struct finish_job *job, int64_t cou
         if (state->outlier_count)
             add_outliers(weight, panel_of(weight, job->expert, panel), state, sums);
         uint8_t *y = (uint8_t *)state->y + panel * PANEL * dtype_bytes(dtype);
-
+        // Hardware cannot follow a batch's hundreds of rows, and a short K waits for their lines.
+        for (int64_t at = 0; at < PANEL * dtype_bytes(dtype); at += CACHE_LINE)
+            __builtin_prefetch(y + OUTPUTS_AHEAD + at, 1, 2);
         UNROLLED_FOR (v, PANEL_VECTORS) {
             if (count > v * LANES)
                 store_floats(y + v * LANES * dtype_bytes(dtype), dtype, count - v * LANES,

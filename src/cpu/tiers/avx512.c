@@ -36,7 +36,8 @@ INLINE int streams_for(int element, enum form form, int rows) {
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
     if (element == NIB_ELEMENT_E4M3) return rows > (form == FORM_PAIRS ? 36 : 128);
-    return (element == NIB_ELEMENT_E2M1 || zeros) && rows > 80;
+    if (zeros) return rows > (form == FORM_BYTES ? 36 : 80);
+    return element == NIB_ELEMENT_E2M1 && rows > 80;
 }
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
