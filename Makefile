@@ -4,6 +4,7 @@
 #   make demo      quantize and multiply a dense layer and a MoE layer
 #   make test      everything: linters, C tests, sanitizers, Python tests
 #   make bench     compare with other libraries; ARGS=--help lists the options
+#   make stress    the long runs: races, failed allocations, growth, random cases, fuzzing
 #   make gpu-check test and time the CUDA back end on a card; installs nothing
 #   make lint      the linters and type checks alone
 #   make format    format all C, CUDA and Python
@@ -26,9 +27,9 @@ CUTLASS := .venv/cutlass/cutlass_library/source/include
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 
-.PHONY: all demo test test-c test-sanitize test-tiers test-python bench gpu-check lint format install clean \
-        build-packages test-packages configure configure-tests configure-sanitize build-tests \
-        build-sanitize
+.PHONY: all demo test test-c test-sanitize test-tiers test-python stress bench gpu-check lint format \
+        install clean build-packages test-packages configure configure-tests configure-sanitize \
+        build-tests build-sanitize
 .NOTPARALLEL:
 
 all: configure
@@ -87,6 +88,17 @@ test-python: build-tests build-sanitize .venv/test.installed
 	$(RUN_PYTHON) -m pytest tests/bench
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
 	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
+
+stress: build-tests .venv/test.installed
+	cmake --build --preset release --target crowded_speed
+	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
+	ctest --preset stress --parallel $(JOBS)
+	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
+	cmake --preset races --log-level=WARNING
+	cmake --build --preset races
+	ctest --preset races
+	fuzz/run.sh 600 header index layers
+	fuzz/run.sh 240 conventions layouts
 
 # bench/engines/ggml.c needs ggml's headers, which only `make bench` installs. The kernels are
 # linted as the emulator compiles them.
