@@ -3,7 +3,7 @@ add_library(nibblas_objects OBJECT
   cpu/repeat_heads.c cpu/route.c cpu/slots.c cpu/tier.c cpu/wave.c cpu/weight.c
   format/format.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
-  ops/repeat_heads.c ops/route.c ops/view.c
+  ops/regions.c ops/repeat_heads.c ops/route.c ops/view.c
   runtime/memory.c runtime/parallel.c runtime/system.c)
 target_include_directories(nibblas_objects PRIVATE . ../include)
 # The same bits everywhere need every rounding to be the one that the source asks for.

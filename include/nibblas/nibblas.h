@@ -3,8 +3,13 @@
 //   floats --nib_quantize--> nib_quantized --nib_pack--> nib_weight --> nib_matmul, nib_moe
 //
 // A weight has N rows (outputs) and K columns (inputs), and a product is y = x W^T + bias.
-// Every call that can fail returns a status, leaves its reason in nib_last_error(), and writes
-// nothing. Data arrays need no alignment beyond that of their C pointer type.
+//
+// - A call that fails returns a status, leaves its reason in nib_last_error(), and fills no array.
+// - The structs that describe arrays serve inputs and outputs alike. Inputs are only read, and an
+//   output that overlaps one is refused. No array needs more alignment than its C pointer type.
+// - In an options struct, set `size` to its sizeof, and leave a field zero for its default. A null
+//   pointer in place of the struct means all defaults.
+// - Destroying NULL does nothing.
 #ifndef NIBBLAS_NIBBLAS_H
 #define NIBBLAS_NIBBLAS_H
 
@@ -36,6 +41,7 @@ typedef enum nib_status {
     NIB_EXISTS = 7,    // an output would replace something
 } nib_status;
 
+// Such as "out of memory".
 NIB_API const char *nib_status_name(nib_status status);
 
 // ---- Context ---------------------------------------------------------------------------------
@@ -44,7 +50,8 @@ NIB_API const char *nib_status_name(nib_status status);
 // calling thread its own.
 typedef struct nib_context nib_context;
 
-// Called on the calling thread only. `alignment` is a power of two.
+// Called on the calling thread only. It must outlive all that it gave memory to, weights included.
+// `alignment` is a power of two.
 typedef struct nib_allocator {
     void *(*allocate)(void *state, size_t bytes, size_t alignment); // NULL when out of memory
     void (*release)(void *state, void *memory);
@@ -57,8 +64,7 @@ typedef void nib_task(void *argument, int index);
 // threads. Tasks never wait for each other, and `count` is at most the context's thread count.
 typedef void nib_parallel_for(void *pool, int count, nib_task *task, void *argument);
 
-// Like every option struct: set `size` to its sizeof, and leave a field zero for its default.
-// A null pointer in place of the struct means all defaults.
+// A tier is the set of kernels for one instruction set, such as "avx2".
 typedef struct nib_context_options {
     size_t size;
     int threads;     // default: the CPUs that affinity and the cgroup quota allow
@@ -75,7 +81,7 @@ NIB_API void nib_context_destroy(nib_context *context);
 // Why the context's most recent failing call failed. Never NULL, even for a null context.
 NIB_API const char *nib_last_error(const nib_context *context);
 
-// Zero restores the default.
+// Zero restores the default. No result depends on the count.
 NIB_API nib_status nib_set_threads(nib_context *context, int threads);
 NIB_API int nib_threads(const nib_context *context);
 
@@ -83,7 +89,7 @@ NIB_API int nib_threads(const nib_context *context);
 // not use this context.
 NIB_API nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument);
 
-// The tier that the context quantizes and packs with, such as "avx2".
+// The tier that the context quantizes and packs with. A product uses its weight's.
 NIB_API const char *nib_isa(const nib_context *context);
 
 // The tiers that this machine runs, from "portable" up; NULL past the last.
@@ -173,14 +179,15 @@ typedef struct nib_quantized {
     float *global_scale;   // nvfp4: one multiplier per expert; NULL means 1
     int64_t row_origin, column_origin;
 
-    // Act-order, for integer formats: input k takes the scale in column g_idx[k].
+    // Act-order, for integer formats, scatters a group's inputs: input k takes the scale in column
+    // g_idx[k].
     const int32_t *g_idx; // [K], or NULL
     int64_t g_idx_stride; // elements from one expert's g_idx to the next; 0 means that they share
     int64_t groups;       // columns of `scales` with g_idx; 0 means K / group, rounded up
 } nib_quantized;
 
-// The extent of a view's planes, per expert. Only its format, shape, origin, scale_dtype, and
-// whether it has a g_idx are read.
+// The extent of a nib_quantized's planes, per expert. Only its format, shape, origin, scale_dtype,
+// and whether it has a g_idx are read.
 typedef struct nib_plane_sizes {
     int64_t code_row_bytes;
     int64_t scale_rows, scale_columns; // of `scales` and of `zeros`
@@ -191,7 +198,8 @@ typedef struct nib_plane_sizes {
 NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
                                        nib_plane_sizes *sizes);
 
-// Points the planes, and global_scale if the format has one, into one new allocation.
+// Given the format and the shape, points the planes, and global_scale if the format has one, into
+// one new allocation.
 NIB_API nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized);
 
 // Releases what nib_quantized_allocate gave, through a context with the same allocator.
@@ -208,14 +216,15 @@ typedef struct nib_range {
 NIB_API nib_status nib_shard(nib_context *context, const nib_quantized *whole, nib_range rows,
                              nib_range columns, nib_quantized *shard);
 
-// How a block's scale is chosen. Elements always round to nearest, ties to even.
+// How a block's scale is chosen. Elements always round to nearest, ties to even. FLOOR to CEIL are
+// for the MX formats only, and go by the block's largest magnitude.
 typedef enum nib_rounding {
     NIB_ROUNDING_DEFAULT = 0, // the format's usual rule: for the MX formats, RCEIL kept finite
-    NIB_ROUNDING_FLOOR = 1,   // this and the next three are for the MX formats only
-    NIB_ROUNDING_RCEIL = 2,
-    NIB_ROUNDING_EVEN = 3,
-    NIB_ROUNDING_CEIL = 4,
-    NIB_ROUNDING_SEARCH = 5, // the least squared error among several candidates
+    NIB_ROUNDING_FLOOR = 1,   // it falls in the element's top binade, and may be clipped
+    NIB_ROUNDING_RCEIL = 2,   // the least scale at which it fits
+    NIB_ROUNDING_EVEN = 3,    // FLOOR, once it is rounded to the element's precision
+    NIB_ROUNDING_CEIL = 4,    // FLOOR, once it is rounded up to a power of two
+    NIB_ROUNDING_SEARCH = 5,  // the least squared error among several candidates
 } nib_rounding;
 
 // From "default", "floor", "rceil", "even", "ceil" or "search".
@@ -291,7 +300,7 @@ NIB_API nib_status nib_matmul(nib_context *context, const nib_weight *weight, co
 
 // ---- Mixture of experts ----------------------------------------------------------------------
 
-// Each token's choice of experts. An id that names no expert marks a slot to skip.
+// Each token has `top_k` slots, each with a chosen expert. An id that names none skips its slot.
 typedef struct nib_routing {
     int32_t *ids;   // [tokens, top_k]
     float *weights; // [tokens, top_k]; nib_matmul_experts does not read it
@@ -346,8 +355,8 @@ typedef struct nib_moe_options {
     int64_t global_experts;
 } nib_moe_options;
 
-// y [T, H] = the sum over a token's slots of weight * down(activation(gate_up(x))), with gate_up
-// [experts, 2I, H] and down [experts, H, I].
+// A row of y [tokens, H] is the sum over its slots of weight * down(activation(gate_up(x))).
+// gate_up is [experts, 2I, H] and down [experts, H, I], for hidden size H and intermediate size I.
 NIB_API nib_status nib_moe(nib_context *context, const nib_weight *gate_up, const nib_weight *down,
                            const nib_matrix *x, const nib_routing *routing, const nib_matrix *y,
                            const nib_moe_options *options);
@@ -365,12 +374,14 @@ typedef struct nib_heads {
     int64_t tokens, heads, head_bytes;
 } nib_heads;
 
+// Fills y with copies of x's heads, as grouped-query attention needs. y has a multiple of them.
 NIB_API nib_status nib_repeat_heads(nib_context *context, const nib_heads *x, const nib_heads *y,
                                     nib_head_order order);
 
 // ---- For engines that manage their own memory ------------------------------------------------
 
-// The next two read what nib_quantized_sizes reads, and g_idx. The planes may be null.
+// The bytes that nib_pack would take. This and nib_weight_create read only g_idx and what
+// nib_quantized_sizes reads, so the planes may be null.
 NIB_API nib_status nib_packed_size(nib_context *context, const nib_quantized *parts, size_t count,
                                    size_t *bytes);
 

@@ -4,7 +4,7 @@
 #define NIB_CONVENTIONS_CONVENTION_H
 
 #include "conventions/part.h"
-#include "ops/checks.h"
+#include "ops/view.h"
 
 #include <nibblas/conventions.h>
 

@@ -3,7 +3,7 @@
 #define NIB_LAYOUTS_GRID_H
 
 #include "layouts/tiling.h"
-#include "ops/checks.h"
+#include "ops/view.h"
 
 #include <nibblas/layouts.h>
 

@@ -1,3 +1,4 @@
+// CPU contexts, and the calls that every context answers.
 #include "cpu/cpu.h"
 #include "ops/checks.h"
 #include "runtime/parallel.h"

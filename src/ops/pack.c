@@ -1,5 +1,6 @@
+// Packing plain arrays into a weight, at once or a piece at a time.
 #include "cpu/tier.h"
-#include "ops/checks.h"
+#include "ops/view.h"
 
 #include <string.h>
 
@@ -40,7 +41,7 @@ static nib_status plan_parts(nib_context *context, const nib_quantized *parts, s
     REQUIRE_POINTER(context, parts);
     REQUIRE(context, count > 0, "count is 0; a weight needs at least one part");
     int64_t rows = 0;
-    for (size_t i = count; i-- > 0;) {
+    for (size_t i = count; i-- > 0;) { // backwards, which leaves the first part in `first`
         TRY(nib_check_view(context, &parts[i], depth, first));
         rows += parts[i].rows;
         TRY(nib_check_count(context, "the sum of the parts' rows", rows, 1, MOST_ROWS));
@@ -89,7 +90,7 @@ static nib_status check_apart_from(nib_context *context, const struct view *sour
     return nib_check_apart(context, weight, planes, VIEW_REGIONS);
 }
 
-// Everything that packing these parts could refuse, and all the scratch that it takes.
+// Refuses all that packing these parts could refuse, and reserves the scratch that it takes.
 static nib_status prepare_parts(nib_context *context, const nib_quantized *parts, size_t count,
                                 nib_weight *plan, const void *memory) {
     struct pack_job job = {.weight = plan};

@@ -1,4 +1,4 @@
-// The dense product, the expert product and the fused layer.
+// The dense product, the expert product and the fused MoE layer.
 #include "ops/checks.h"
 
 #include <math.h>

@@ -1,5 +1,6 @@
+// Floats to plain arrays, and back.
 #include "layouts/grid.h"
-#include "ops/checks.h"
+#include "ops/view.h"
 
 #include <float.h>
 #include <string.h>
@@ -24,6 +25,17 @@ nib_status nib_rounding_from_aiter(nib_context *context, int mode, nib_rounding 
     REQUIRE_POINTER(context, rounding);
     REQUIRE(context, mode >= 0 && mode <= 3, "AITER's round mode is %d; expected 0 to 3", mode);
     *rounding = (nib_rounding)(NIB_ROUNDING_FLOOR + mode);
+    return NIB_OK;
+}
+
+static nib_status check_whole(nib_context *context, const nib_quantized *quantized) {
+    if (quantized->g_idx)
+        return FAIL(context, NIB_UNSUPPORTED, "g_idx is given, but quantizing makes no act-order");
+    if (quantized->row_origin || quantized->column_origin)
+        return FAIL(context, NIB_UNSUPPORTED,
+                    "row_origin is %" PRId64 " and column_origin %" PRId64
+                    ", but quantizing fills a whole weight",
+                    quantized->row_origin, quantized->column_origin);
     return NIB_OK;
 }
 
@@ -94,6 +106,19 @@ static nib_status check_layout(nib_context *context, const struct view *view, bo
     return NIB_OK;
 }
 
+// From each other and from the options' arrays, though a global scale may be given in its place.
+static nib_status check_planes_apart(nib_context *context, const struct view *view,
+                                     const struct region planes[VIEW_REGIONS],
+                                     const nib_quantize_options *options) {
+    for (size_t i = 1; i < VIEW_REGIONS; i++) TRY(nib_check_apart(context, planes[i], planes, i));
+    int64_t bytes = view->arrays.experts * 4;
+    struct region scale = array_region("options.global_scale", options->global_scale, bytes);
+    struct region largest = array_region("options.largest", options->largest, bytes);
+    if (options->global_scale != view->arrays.global_scale)
+        TRY(nib_check_apart(context, scale, planes, VIEW_REGIONS));
+    return nib_check_apart(context, largest, planes, VIEW_REGIONS);
+}
+
 nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights,
                                  const nib_quantized *quantized, const char *code_layout,
                                  const char *scale_layout, const nib_quantize_options *options) {
@@ -103,13 +128,7 @@ nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights
     nib_matrix source;
     TRY(read_options(context, options, &chosen, sizeof chosen));
     TRY(nib_check_view(context, quantized, VIEW_PLANES, &view));
-    if (quantized->g_idx)
-        return FAIL(context, NIB_UNSUPPORTED, "g_idx is given, but quantizing makes no act-order");
-    if (quantized->row_origin || quantized->column_origin)
-        return FAIL(context, NIB_UNSUPPORTED,
-                    "row_origin is %" PRId64 " and column_origin %" PRId64
-                    ", but quantizing fills a whole weight",
-                    quantized->row_origin, quantized->column_origin);
+    TRY(check_whole(context, quantized));
     TRY(check_rounding(context, &view, chosen.rounding));
     TRY(check_global_scale(context, &view, chosen.global_scale));
     TRY(check_largest(context, &view, &chosen));
@@ -117,17 +136,11 @@ nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights
     struct arrangement arrangement = {0};
     nib_view_regions(&view, planes);
     TRY(check_layout(context, &view, true, code_layout, &quantized->codes, &arrangement.codes,
-                     &planes[0]));
+                     &planes[CODES_REGION]));
     TRY(check_layout(context, &view, false, scale_layout, &quantized->scales, &arrangement.scales,
-                     &planes[1]));
+                     &planes[SCALES_REGION]));
     TRY(check_floats(context, &view, planes, weights, &source));
-    for (size_t i = 1; i < VIEW_REGIONS; i++) TRY(nib_check_apart(context, planes[i], planes, i));
-    struct region given =
-        array_region("options.global_scale", chosen.global_scale, view.arrays.experts * 4);
-    if (chosen.global_scale != view.arrays.global_scale)
-        TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
-    given = array_region("options.largest", chosen.largest, view.arrays.experts * 4);
-    TRY(nib_check_apart(context, given, planes, VIEW_REGIONS));
+    TRY(check_planes_apart(context, &view, planes, &chosen));
     return context->backend->quantize(context, &source, &view, &chosen, &arrangement);
 }
 

@@ -1,6 +1,5 @@
 // Sizing, allocating and sharding plain arrays.
-#include "ops/checks.h"
-#include "runtime/arena.h"
+#include "ops/view.h"
 
 nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
                                nib_plane_sizes *sizes) {

@@ -1,5 +1,4 @@
-// Checks a nib_quantized, and resolves it into a view.
-#include "ops/checks.h"
+#include "ops/view.h"
 
 nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format) {
     REQUIRE_CONTEXT(context);
@@ -33,20 +32,29 @@ static nib_status check_fields(nib_context *context, struct view *view) {
     return NIB_OK;
 }
 
+static void find_phases(struct view *view) {
+    const nib_quantized *arrays = &view->arrays;
+    const nib_format *format = &view->format;
+    bool has_runs = format->block_columns && !arrays->g_idx;
+    int64_t codes_per_byte = format->bits == 4 ? 2 : 1;
+    view->row_phase = format->block_rows ? arrays->row_origin % format->block_rows : 0;
+    view->column_phase =
+        arrays->column_origin % (has_runs ? format->block_columns : codes_per_byte);
+}
+
+static enum scale_type scale_type_of(const struct view *view) {
+    switch (view->format.scale) {
+    case NIB_SCALE_FLOAT: return (enum scale_type)view->arrays.scale_dtype;
+    case NIB_SCALE_E8M0: return SCALE_E8M0;
+    case NIB_SCALE_E4M3: return SCALE_E4M3;
+    default: return SCALE_NONE;
+    }
+}
+
 static nib_status measure(nib_context *context, struct view *view) {
     nib_quantized *arrays = &view->arrays;
     const nib_format *format = &view->format;
     nib_plane_sizes *sizes = &view->sizes;
-    int64_t period = format->block_columns && !arrays->g_idx ? format->block_columns
-                     : format->bits == 4                     ? 2
-                                                             : 1;
-    view->row_phase = format->block_rows ? arrays->row_origin % format->block_rows : 0;
-    view->column_phase = arrays->column_origin % period;
-    view->scale_type = format->scale == NIB_SCALE_FLOAT  ? (enum scale_type)arrays->scale_dtype
-                       : format->scale == NIB_SCALE_E8M0 ? SCALE_E8M0
-                       : format->scale == NIB_SCALE_E4M3 ? SCALE_E4M3
-                                                         : SCALE_NONE;
-
     int64_t float_bytes = dtype_bytes(arrays->scale_dtype);
     sizes->code_row_bytes = divide_up((first_nibble(view) + arrays->columns) * format->bits, 8);
     sizes->scale_rows = scale_row(view, arrays->rows - 1) + 1;
@@ -61,12 +69,12 @@ static nib_status measure(nib_context *context, struct view *view) {
     sizes->zero_bytes =
         format->zero == NIB_ZERO_OFFSET ? float_bytes : format->zero != NIB_ZERO_NONE;
 
-    int64_t each =
+    int64_t expert_bytes =
         arrays->rows * sizes->code_row_bytes +
         sizes->scale_rows * sizes->scale_columns * (sizes->scale_bytes + sizes->zero_bytes) +
         (format->has_global_scale ? 4 : 0);
     REQUIRE(context,
-            checked_multiply_add(arrays->experts, each, 0, &sizes->total_bytes) &&
+            checked_multiply_add(arrays->experts, expert_bytes, 0, &sizes->total_bytes) &&
                 sizes->total_bytes < INT64_MAX / 16,
             "the size of %" PRId64 " x %" PRId64 " x %" PRId64 " weights overflows",
             arrays->experts, arrays->rows, arrays->columns);
@@ -145,6 +153,8 @@ nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum
     REQUIRE(context, given, "the quantized weight is NULL");
     *view = (struct view){.arrays = *given};
     TRY(check_fields(context, view));
+    view->scale_type = scale_type_of(view);
+    find_phases(view);
     TRY(measure(context, view));
     if (depth >= VIEW_GROUPS && given->g_idx) TRY(check_g_idx(context, view));
     if (depth >= VIEW_PLANES) TRY(check_planes(context, view));
@@ -173,13 +183,13 @@ void nib_view_regions(const struct view *view, struct region regions[VIEW_REGION
     const nib_quantized *arrays = &view->arrays;
     const nib_plane_sizes *sizes = &view->sizes;
     int64_t experts = arrays->experts;
-    regions[0] =
+    regions[CODES_REGION] =
         plane_region("codes", &arrays->codes, experts, arrays->rows, sizes->code_row_bytes);
-    regions[1] = plane_region("scales", &arrays->scales, experts, sizes->scale_rows,
-                              sizes->scale_columns * sizes->scale_bytes);
-    regions[2] = plane_region("zeros", &arrays->zeros, experts, sizes->scale_rows,
-                              sizes->scale_columns * sizes->zero_bytes);
-    regions[3] = array_region("global_scale", arrays->global_scale, experts * 4);
+    regions[SCALES_REGION] = plane_region("scales", &arrays->scales, experts, sizes->scale_rows,
+                                          sizes->scale_columns * sizes->scale_bytes);
+    regions[ZEROS_REGION] = plane_region("zeros", &arrays->zeros, experts, sizes->scale_rows,
+                                         sizes->scale_columns * sizes->zero_bytes);
+    regions[GLOBAL_SCALE_REGION] = array_region("global_scale", arrays->global_scale, experts * 4);
     int64_t indices = arrays->g_idx ? (experts - 1) * arrays->g_idx_stride + arrays->columns : 0;
-    regions[4] = array_region("g_idx", arrays->g_idx, indices * 4);
+    regions[G_IDX_REGION] = array_region("g_idx", arrays->g_idx, indices * 4);
 }

@@ -18,7 +18,7 @@ struct nib_context {
     nib_parallel_for *parallel_for; // NULL for OpenMP
     void *pool;
     int threads;
-    long openmp_process; // the only process in which this context may enter OpenMP
+    long openmp_process; // the only process in which it may enter OpenMP; 0 in a forked child
     void *scratch;
     size_t scratch_bytes;
     char message[MESSAGE_BYTES];
@@ -32,6 +32,14 @@ struct nib_context {
 #define REQUIRE(context, condition, ...)                                                           \
     do {                                                                                           \
         if (!(condition)) return FAIL(context, NIB_INVALID_ARGUMENT, __VA_ARGS__);                 \
+    } while (0)
+
+#define REQUIRE_POINTER(context, pointer) REQUIRE(context, pointer, #pointer " is NULL")
+
+// Without a context there is nowhere to leave a message.
+#define REQUIRE_CONTEXT(context)                                                                   \
+    do {                                                                                           \
+        if (!(context)) return NIB_INVALID_ARGUMENT;                                               \
     } while (0)
 
 // Returns a failing status to the caller.

@@ -6,7 +6,7 @@ nib_status nib_allocate(nib_context *context, size_t bytes, void **memory) {
 }
 
 nib_status nib_reserve_scratch(nib_context *context, size_t bytes) {
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     if (bytes <= context->scratch_bytes) return NIB_OK;
     // Releasing first keeps the peak down, and lets an allocator with one block hand it out again.
     if (context->scratch) context->allocator.release(context->allocator.state, context->scratch);

@@ -84,13 +84,15 @@ struct shares {
 };
 
 // Claims shrink as a share runs out, so that workers finish together.
+static int64_t claim_of(int64_t left) {
+    return left < 2 * RANGE_GRAIN ? divide_up(left, 2) : round_up(left / 4, RANGE_GRAIN);
+}
+
 static void work_through(const struct shares *shares, struct share *share, int worker) {
     int64_t begin = atomic_load_explicit(&share->next, memory_order_relaxed);
     while (begin < share->end) {
         int64_t left = share->end - begin;
-        int64_t count = shares->count == 1       ? left
-                        : left < 2 * RANGE_GRAIN ? divide_up(left, 2)
-                                                 : round_up(left / 4, RANGE_GRAIN);
+        int64_t count = shares->count == 1 ? left : claim_of(left);
         if (!atomic_compare_exchange_weak_explicit(&share->next, &begin, begin + count,
                                                    memory_order_relaxed, memory_order_relaxed))
             continue;

@@ -6,7 +6,7 @@
 #include "runtime/context.h"
 #include "runtime/numbers.h"
 
-// How many workers `work` keeps busy, if fewer than `least_each` is not worth waking one for.
+// As many workers, up to the context's threads, as get `least_each` of `work`; at least one.
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each);
 
 // From one worker's scratch to the next. Hardware prefetchers run far past the end of an array, and
