@@ -53,7 +53,7 @@ static nib_status resolve(struct folder *folder, const char *path, const char *i
     NEED(above && name);
     NEED(above = nib_pool_print(folder->pool, "%s", dirname(above)));
     if (same(above, path)) return refuse(folder, path, "the current folder no longer exists");
-    const char *parent = NULL;
+    const char *parent = above;
     TRY(resolve(folder, above, input, &parent));
     if (mkdir(parent, 0777) != 0 && errno != EEXIST) return cannot_use(folder, parent);
     if (realpath(path, real)) return resolve(folder, path, input, resolved); // it ends in ".."
