@@ -24,6 +24,7 @@ C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*
                       -o -name '*.cpp')
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
+ARM_FILES := src/cpu/tiers/dotprod.c src/cpu/tiers/i8mm.c
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 
@@ -77,7 +78,6 @@ test-sanitize: build-sanitize
 
 # A CPU that runs the tiers above AVX2 needs SIMDe only to keep the simulation tested.
 test-tiers: build-tests
-	@scripts/install-packages.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	@if command -v micromamba >/dev/null || \
 	    ! build/release/tests/tiers/compare_tiers 0 | grep -qE 'avxvnni avx512|dotprod'; then \
 	    $(MAKE) $(SIMDE); fi
@@ -108,9 +108,11 @@ lint: configure-tests configure-sanitize .venv/test.installed build/lint/omp.h b
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	@echo clang-tidy
-	@ls -S $(filter-out bench/engines/ggml.c $(GPU_FILES),$(filter %.c,$(C_FILES))) | \
+	@ls -S $(filter-out bench/engines/ggml.c $(GPU_FILES) $(ARM_FILES),$(filter %.c,$(C_FILES))) | \
 	    xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release \
 	    --extra-arg=-isystem$(abspath build/lint)
+	@$(BIN)/clang-tidy --quiet $(ARM_FILES) src/runtime/system.c -- --target=aarch64-linux-gnu \
+	    -march=armv8.2-a+dotprod+i8mm -Wall -Wextra -Isrc -Iinclude
 	@grep -oP '"file": "\K.*/(cuda|gpu)/[^"]*' build/sanitize/compile_commands.json | \
 	    xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/sanitize \
 	    --extra-arg=-isystem$(abspath build/lint) --extra-arg=-Wno-unused-command-line-argument
@@ -147,7 +149,8 @@ build-packages:
 	@scripts/install-packages.sh build-essential cmake ninja-build libjson-c-dev
 
 test-packages: build-packages
-	@scripts/install-packages.sh git libcmocka-dev pkgconf
+	@scripts/install-packages.sh git libcmocka-dev pkgconf gcc-aarch64-linux-gnu \
+	    libc6-dev-arm64-cross qemu-user
 
 $(BIN)/uv:
 	@scripts/install-packages.sh python3-dev python3-venv ca-certificates

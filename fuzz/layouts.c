@@ -100,7 +100,8 @@ static bool spoil_linear(input *from, nib_marlin_linear *linear) {
     return true;
 }
 
-static void import_spoiled(input *from, const nib_marlin_linear *sound, size_t count) {
+static void import_spoiled(input *from, const nib_marlin_linear *sound, bool moe) {
+    const size_t count = moe ? 2 : 1;
     nib_marlin_linear marlin[2] = {sound[0], sound[1]};
     const int64_t faults = draw(from, 4);
     for (int64_t fault = 0; fault < faults; fault++)
@@ -114,7 +115,8 @@ static void import_spoiled(input *from, const nib_marlin_linear *sound, size_t c
     }
 }
 
-static void check_layer(input *from, size_t count) {
+static void check_layer(input *from, bool moe) {
+    const size_t count = moe ? 2 : 1;
     nib_linear plain[2] = {{.weight.format = draw_name(from, nib_format_at)}};
     nib_quantized *first = &plain[0].weight, *second = &plain[1].weight;
     first->scale_dtype = (nib_dtype)draw(from, 3);
@@ -128,7 +130,7 @@ static void check_layer(input *from, size_t count) {
     nib_marlin_linear marlin[2] = {0};
     if (make_linear(from, &plain[0]) && (count == 1 || make_linear(from, &plain[1])) &&
         accepted(nib_marlin_prepare(context(), plain, count, marlin, &options)))
-        import_spoiled(from, marlin, count);
+        import_spoiled(from, marlin, moe);
     for (size_t at = 0; at < count; at++) {
         nib_marlin_release(context(), &marlin[at]);
         nib_quantized_release(context(), &plain[at].weight);
@@ -141,7 +143,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (linears == 0)
         check_array(&from);
     else
-        check_layer(&from, linears);
+        check_layer(&from, linears == 2);
     release_all();
     return 0;
 }

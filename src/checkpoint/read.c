@@ -14,9 +14,10 @@ nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_pa
     TRY(nib_require_host(context));
     REQUIRE(context, layer, "layer is null");
     REQUIRE(context, (unsigned)axes <= NIB_AXES_TRANSPOSED, "unknown axes %d", (int)axes);
+    *selection = (struct selection){.layer = layer};
     if (layer->fault) return FAIL(context, layer_of(layer)->status, "%s", layer->fault);
     if (axes == NIB_AXES_UNKNOWN || layer_of(layer)->quantized) axes = layer->axes;
-    *selection = (struct selection){.layer = layer, .transposed = axes == NIB_AXES_TRANSPOSED};
+    selection->transposed = axes == NIB_AXES_TRANSPOSED;
     selection->band_bytes = smaller((int64_t)context->threads * BAND_BYTES_EACH, MOST_BAND_BYTES);
     bool swapped = selection->transposed != (layer->axes == NIB_AXES_TRANSPOSED);
     return resolve_part(context, part, layer->experts, swapped ? layer->columns : layer->rows,

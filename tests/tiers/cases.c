@@ -88,6 +88,7 @@ static void *random_codes(const nib_format *format, int64_t rows, int64_t row_by
         uint8_t *first = codes + row * row_bytes;
         if (one_in(4)) memset(first, ENDS[random_below(sizeof ENDS)], (size_t)row_bytes);
         if (format->element != NIB_ELEMENT_E4M3 || (extreme && one_in(8))) continue;
+        // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it cannot follow rows * row_bytes
         for (int64_t k = 0; k < row_bytes; k++) first[k] -= (first[k] & 0x7F) == 0x7F; // no NaN
     }
     return codes;

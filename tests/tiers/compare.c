@@ -78,9 +78,9 @@ static void quantize(const struct test_case *test, nib_context *tier, void *resu
     nib_quantized target = {test->weight.format,
                             test->x.rows,
                             test->x.columns,
-                            .codes = {planes},
-                            .scales = {planes + plane},
-                            .zeros = {planes + 2 * plane},
+                            .codes = {.data = planes},
+                            .scales = {.data = planes + plane},
+                            .zeros = {.data = planes + 2 * plane},
                             .scale_dtype = test->weight.scale_dtype,
                             .global_scale = test->weight.global_scale ? (float *)result + 1 : NULL};
     if (!test->weight.scales.data) target.scales.data = NULL;
