@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -40,7 +41,7 @@ def _evict(path: Path) -> None:
 def _time(folder: Path, cached: bool) -> list[list[float]]:
     """Return the seconds of loading and of reading the file into memory, round by round."""
     path = folder / "model.safetensors"
-    jobs: list[Call] = [partial(nibblas.hf.load, folder), path.read_bytes]
+    jobs: list[Call] = [partial(nibblas.hf.load, folder), partial(np.fromfile, path, np.uint8)]
     samples: list[list[float]] = [[], []]
     for _ in range(FEWEST_ROUNDS):
         for job, seconds in zip(jobs, samples, strict=True):

@@ -19,7 +19,8 @@ from bench.timing import Contender, Timing, race
 from bench.workloads import Array, checked_error
 
 PROMPT_TOKENS = 512
-SHORT_PROMPT_TOKENS, NEW_TOKENS = 64, 16  # for timing generation
+SHORT_PROMPT_TOKENS, NEW_TOKENS = 64, 8  # for timing generation
+GENERATION_RACES = 3  # a race gives slow contenders few rounds, and memory's speed drifts
 GPT_OSS_LAYERS = 2  # in f32, each takes 3.3 GB
 
 # Against the faster of transformers' f32 and bf16.
@@ -114,7 +115,10 @@ class _Course:
                 Contender(name, partial(job, runner), errors[name], pool=type(runner).__name__)
                 for name, runner in runners.items()
             ]
-            self.timings |= {(tokens, t.name): t for t in race(contenders, self._rounds)}
+            for _ in range(GENERATION_RACES if tokens == 1 else 1):
+                for timing in race(contenders, self._rounds):
+                    empty = Timing(timing.name, error=timing.error)
+                    self.timings.setdefault((tokens, timing.name), empty).samples += timing.samples
 
 
 def _label(name: str, rest: str | None) -> str:

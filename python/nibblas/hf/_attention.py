@@ -78,7 +78,7 @@ def _fused(
     batch, heads, tokens, width = query.shape
     if tokens == 1:  # heads that share keys become one head's queries, and read the keys once
         query = query.reshape(batch, key.shape[1], -1, width)
-    fused, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+    fused, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(
         query,
         key,
         value,
