@@ -83,7 +83,9 @@ class Ceilings:
             return operations / float(rate)
 
         names = list(self.multiply_rates)
-        kinds = {"multiply": _library().bench_kind_for(self._isa, format.encode(), precision == "fast")}
+        kinds = {
+            "multiply": _library().bench_kind_for(self._isa, format.encode(), precision == "fast")
+        }
         if names[kinds["multiply"]] in ("f32", "bf16"):  # their target is set against f32
             kinds["f32"] = names.index("f32")
         known = {name: kind for name, kind in kinds.items() if self.multiply_rates[names[kind]]}

@@ -26,14 +26,12 @@ MODEL_TYPES = (
 
 _STRIP_TOKENS = 128
 _LEAST_STRIP_WORK = 1 << 22  # multiplications per thread; below it, Python's overhead shows
+_MOST_CAUSAL_TOKENS = 2048  # then scores leave the cache, and the fused kernel is ahead
 
 
-def _visible(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor:
-    """Spell out the mask, which transformers leaves out when there is no padding and no window."""
-    if mask is not None:
-        return mask
-    everything = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
-    return everything.tril() if is_causal and query.shape[2] > 1 else everything
+def _causal(queries: range, keys: int) -> Tensor:
+    """Rows of the mask that transformers leaves out when there is no padding and no window."""
+    return torch.ones(len(queries), keys, dtype=torch.bool).tril_(queries.start)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,19 +41,26 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _in_strips(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """One sequence, a strip of queries at a time, each against only the keys that it can see."""
-    (heads, tokens, _), groups = query.shape, len(key)
+    (heads, tokens, _), (groups, length, _) = query.shape, key.shape
     output = query.new_empty(tokens, groups, heads // groups, value.shape[-1])
     if sinks is not None:  # each strip takes one more key in front, and gives it the sink's logit
         key, value = (torch.nn.functional.pad(x, (0, 0, 1, 0)) for x in (key, value))
-        visible = torch.nn.functional.pad(visible, (1, 0))
     for start in range(0, tokens, _STRIP_TOKENS):
         strip = slice(start, start + _STRIP_TOKENS)
-        seen = visible[strip].any(0).nonzero()[:, 0].tolist() or [1]
+        visible = _causal(range(tokens)[strip], length) if mask is None else mask[strip]
+        if sinks is not None:
+            visible = torch.nn.functional.pad(visible, (1, 0))
+        seen = visible.any(0).nonzero()[:, 0].tolist() or [1]
         keys = slice(seen[0] - (sinks is not None), seen[-1] + 1)
-        bias = _additive(visible[strip, keys], query.dtype)
+        bias = _additive(visible[:, keys], query.dtype)
         for group, queries in enumerate((query[:, strip] * scale).chunk(groups)):
             scores = float_product(queries.contiguous(), key[group, keys]).add_(bias)
             if sinks is not None:
@@ -103,12 +108,13 @@ def _attend(
     **options: Any,
 ) -> Any:
     (batch, heads, tokens, width), sinks = query.shape, options.get("s_aux")
+    mask = attention_mask
     is_causal = options.get("is_causal", module.is_causal) is not False
     is_plain = is_causal and not (
         module.training
         or options.get("output_attentions", module.config.output_attentions)
         or any(x.requires_grad for x in (query, key, value))
-        or (attention_mask is not None and attention_mask.shape[1] > 1)
+        or (mask is not None and mask.shape[1] > 1)
     )
     work = heads // key.shape[1] * _STRIP_TOKENS * key.shape[2] * width
     if (
@@ -118,18 +124,21 @@ def _attend(
         and tokens >= _STRIP_TOKENS
         and work >= _LEAST_STRIP_WORK * torch.get_num_threads()
         and query.dtype == key.dtype == value.dtype == torch.float32
-        and (visible := _visible(attention_mask, query, key, is_causal)).dtype == torch.bool
+        and (tokens <= _MOST_CAUSAL_TOKENS if mask is None else mask.dtype == torch.bool)
     ):
-        sequences = zip(query, key, value, visible.expand(batch, -1, -1, -1)[:, 0], strict=True)
+        masks = [None] * batch if mask is None else list(mask.expand(batch, 1, tokens, -1)[:, 0])
+        sequences = zip(query, key, value, masks, strict=True)
         return torch.stack([_in_strips(*each, scaling, sinks) for each in sequences]), None
     if is_plain and value.shape[-1] == width and query.dtype == key.dtype == value.dtype:
-        return _fused(query, key, value, attention_mask, scaling, sinks), None
+        return _fused(query, key, value, mask, scaling, sinks), None
 
     general = sdpa_attention_forward
     if sinks is not None:
         general = vars(inspect.getmodule(module))["eager_attention_forward"]
-        attention_mask = _additive(_visible(attention_mask, query, key, is_causal), query.dtype)
-    return general(module, query, key, value, attention_mask, scaling=scaling, **options)
+        if mask is None and is_causal and tokens > 1:
+            mask = _causal(range(tokens), key.shape[2])[None, None]
+        mask = None if mask is None else _additive(mask, query.dtype)
+    return general(module, query, key, value, mask, scaling=scaling, **options)
 
 
 transformers.AttentionInterface.register(NAME, _attend)
