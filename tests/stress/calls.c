@@ -103,6 +103,13 @@ static nib_status fill_weight(struct caller *caller, const struct call *call) {
     return use_weight(caller, status, weight);
 }
 
+static nib_status repeat_heads(struct caller *caller, const struct call *call) {
+    const nib_matrix *floats = &caller->scene->floats;
+    nib_heads x = {floats->data, floats->rows, 2, floats->columns};
+    nib_heads y = {take(caller, 2 * matrix_bytes(floats)), x.tokens, 4, x.head_bytes};
+    return nib_repeat_heads(caller->context, &x, &y, NIB_INTERLEAVED);
+}
+
 // ---- layouts.h -------------------------------------------------------------------------------
 
 static void *take_grid(struct caller *caller, const nib_grid *grid) {
@@ -291,7 +298,7 @@ const struct call *call_at(size_t index) {
         {"pack", step, ARRAYS, PACK},
         {"fill a weight", fill_weight},
         {"route", step, ARRAYS, ROUTE},
-        {"repeat_heads", step, ARRAYS, REPEAT_HEADS},
+        {"repeat_heads", repeat_heads},
         {"arrange bytes", arrange, ARRAYS, 0},
         {"arrange scales", arrange, ARRAYS, 1},
         {"arrange with act-order", arrange, ARRAYS, 2},

@@ -47,7 +47,7 @@ static void one_caller_on_many_threads(struct caller caller) {
         set_case("%s", call_at(i)->name);
         pool.calls = 0;
         assert_int_equal(call_bits(&caller, call_at(i)), right_bits[i]);
-        if (is_long_run() && !pool.calls) print_message("one thread: %s\n", call_at(i)->name);
+        if (is_long_run() && call_at(i)->files != OPENS) assert_int_not_equal(pool.calls, 0);
     }
     nib_context_destroy(caller.context);
 }

@@ -11,6 +11,9 @@ static const double TYPICAL_ERROR[] = {[NIB_ACCURATE] = 1e-4, [NIB_FAST] = 1e-2}
 // How far rounding may move an activation, as a share of the largest in its row.
 static const double ROUNDING[] = {[NIB_ACCURATE] = 1.0 / 30000, [NIB_FAST] = 1.0 / 250};
 
+// An activation function far down its tail is zero in f32.
+static const double NEGLIGIBLE = 1e-30;
+
 struct value {
     double exact;
     double slack[2]; // by precision: the furthest that rounding could take it
@@ -60,15 +63,17 @@ static double gated(const nib_moe_options *options, double gate, double up) {
     }
 }
 
-// Its slack is taken at the corners of its arguments' slack.
+// The furthest values lie at the ends of each argument's slack, or in the dip near a gate of -1.
 static struct value activate(const nib_moe_options *options, struct value gate, struct value up) {
-    struct value result = {gated(options, gate.exact, up.exact)};
-    for (int p = 0; p < 2; p++)
-        for (int corner = 0; corner < 4; corner++) {
-            double moved = gated(options, gate.exact + (corner & 1 ? 1 : -1) * gate.slack[p],
-                                 up.exact + (corner & 2 ? 1 : -1) * up.slack[p]);
+    struct value result = {gated(options, gate.exact, up.exact), {NEGLIGIBLE, NEGLIGIBLE}};
+    for (int p = 0; p < 2; p++) {
+        double low = gate.exact - gate.slack[p], high = gate.exact + gate.slack[p];
+        const double gates[] = {low, high, fmin(fmax(-1, low), high)};
+        for (size_t i = 0; i < 2 * COUNT(gates); i++) {
+            double moved = gated(options, gates[i / 2], up.exact + (i % 2 ? 1 : -1) * up.slack[p]);
             result.slack[p] = fmax(result.slack[p], fabs(moved - result.exact));
         }
+    }
     return result;
 }
 
