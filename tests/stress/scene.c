@@ -85,7 +85,7 @@ struct scene *new_scene(int64_t side) {
 bool use_fixture(struct scene *changed, size_t index) {
     struct model *model = &changed->quantized_model;
     glob_t found;
-    assert_int_equal(glob(FIXTURES "/[!f]*", 0, NULL, &found), 0);
+    assert_int_equal(glob(FIXTURES "/[!f]*", 0, NULL, &found), 0); // leaves out float-llama
     assert_int_equal(glob(FIXTURES "/fp8*", GLOB_APPEND, NULL, &found), 0);
     bool exists = index < found.gl_pathc;
     if (exists) (void)snprintf(model->folder, PATH_MAX, "%s", found.gl_pathv[index]);
