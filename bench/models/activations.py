@@ -15,7 +15,7 @@ from bench.workloads import Array
 
 def _repeated(inputs: Array, rows: int, columns: int) -> Array:
     """The last tokens' inputs, repeated to fill the shape."""
-    return inputs[np.ix_(np.arange(-rows, 0) % len(inputs), np.arange(columns) % inputs.shape[1])]
+    return inputs.take(range(-rows, 0), 0, mode="wrap").take(range(columns), 1, mode="wrap")
 
 
 def record() -> dict[str, Callable[[int, int], Array]]:
