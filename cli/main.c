@@ -44,8 +44,13 @@ static exit_code dispatch(int count, char **arguments) {
         return EXIT_USAGE;
     }
     const char *name = arguments[0];
-    for (size_t i = 0; i < COUNT(COMMANDS); i++)
-        if (strcmp(name, COMMANDS[i]->name) == 0) return run_command(COMMANDS[i], count, arguments);
+    bool asks_help = count == 2 && strcmp(name, "help") == 0;
+    for (size_t i = 0; i < COUNT(COMMANDS); i++) {
+        if (strcmp(arguments[asks_help], COMMANDS[i]->name) != 0) continue;
+        if (!asks_help) return run_command(COMMANDS[i], count, arguments);
+        printf("%s", COMMANDS[i]->help);
+        return EXIT_OK;
+    }
 
     if (strcmp(name, "--version") == 0)
         printf("nibblas %s\n", nib_version());

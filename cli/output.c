@@ -40,10 +40,17 @@ static wint_t next_character(const char **text) {
     return valid ? (wint_t)character : WEOF;
 }
 
+// The C library counts the marks that reorder a line as printable.
+static bool is_printable(wint_t character) {
+    bool reorders = (character >= 0x202A && character <= 0x202E) ||
+                    (character >= 0x2066 && character <= 0x2069);
+    return iswprint(character) && !reorders;
+}
+
 void print_text(FILE *stream, const char *text) {
     while (*text) {
         const char *byte = text;
-        bool printable = iswprint(next_character(&text));
+        bool printable = is_printable(next_character(&text));
         for (; byte < text; byte++)
             (void)fprintf(stream, printable ? "%c" : "\\x%02x", (unsigned char)*byte);
     }
@@ -110,7 +117,7 @@ void json_string(struct json *json, const char *key, const char *value) {
         const char *start = value;
         wint_t character = next_character(&value);
         if (character == '"' || character == '\\') putchar('\\');
-        if (character == WEOF || (!iswprint(character) && character <= LAST_ESCAPABLE))
+        if (character == WEOF || (!is_printable(character) && character <= LAST_ESCAPABLE))
             printf("\\u%04x", character == WEOF ? REPLACEMENT : character);
         else
             printf("%.*s", (int)(value - start), start);

@@ -68,12 +68,12 @@ static void add_rows(struct settings *settings, char *list) {
 
 // A regular expression may hold commas, so it runs to the end.
 static void add_ignored(struct settings *settings, char *list) {
-    while (list) {
+    while (list && *(list += strspn(list, ", "))) {
         size_t bytes = (settings->ignore_count + 1) * sizeof *settings->ignore;
         const char **longer = (const char **)realloc((void *)settings->ignore, bytes);
         if (!longer) DIE(EXIT_TROUBLE, "out of memory");
         settings->ignore = longer;
-        longer[settings->ignore_count++] = strsep(&list, strncmp(list, "re:", 3) == 0 ? "" : ",");
+        longer[settings->ignore_count++] = strsep(&list, strncmp(list, "re:", 3) == 0 ? "" : ", ");
     }
 }
 

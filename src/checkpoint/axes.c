@@ -5,17 +5,20 @@
 #include <string.h>
 
 // Modules with these names are Conv1D, which stores [K, N], in GPT-2 and its descendants.
-static const char CONV1D_NAMES[] = "c_attn, q_attn, c_proj, c_fc, c_fc2";
-static const char CONV1D_MODELS[] = "gpt2, openai-gpt, imagegpt, decision_transformer, clvp";
-static const char LINEAR_MODELS[] = "gpt_bigcode, gpt_neo, starcoder2, qwen, exaone";
+static const char CONV1D_NAMES[] = "c_attn q_attn c_proj c_fc c_fc2";
+static const char CONV1D_MODELS[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp";
+static const char LINEAR_MODELS[] = "gpt_bigcode gpt_neo starcoder2 qwen exaone";
 
 // The two products of stacked experts: [2I, H] and then [H, I].
 static const char *const PAIRS[][2] = {{"gate_up_proj", "down_proj"},
                                        {"input_linear", "output_linear"}};
 
-static const char *last_component(const char *name) {
-    const char *dot = strrchr(name, '.');
-    return dot ? dot + 1 : name;
+bool nib_may_be_conv1d(const nib_layer *layer) {
+    return is_among(last_part(layer->name, '.'), CONV1D_NAMES);
+}
+
+bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    return nib_may_be_conv1d(layer) && is_model(checkpoint, CONV1D_MODELS);
 }
 
 // The layer's rows and columns are still those of its tensor.
@@ -32,21 +35,12 @@ static nib_axes opposite(nib_axes axes) {
                                        : NIB_AXES_STANDARD;
 }
 
-static nib_axes axes_of_module(const nib_config *config, const nib_layer *layer) {
-    if (!config->model_type || !nib_ends_with(layer->tensors[NIB_CODES]->name, ".weight"))
+static nib_axes axes_of_module(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    if (!checkpoint->config.model_type || !ends_with(layer->tensors[NIB_CODES]->name, ".weight"))
         return NIB_AXES_UNKNOWN;
-    if (nib_find_choice(CONV1D_NAMES, last_component(layer->name)) < 0) return NIB_AXES_STANDARD;
-    if (nib_find_choice(CONV1D_MODELS, config->model_type) >= 0) return NIB_AXES_TRANSPOSED;
-    return nib_find_choice(LINEAR_MODELS, config->model_type) >= 0 ? NIB_AXES_STANDARD
-                                                                   : NIB_AXES_UNKNOWN;
-}
-
-static const nib_layer *sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
-                                const char *component) {
-    char name[NAME_ROOM];
-    (void)snprintf(name, sizeof name, "%.*s%s", (int)(last_component(layer->name) - layer->name),
-                   layer->name, component);
-    return nib_checkpoint_layer(checkpoint, name);
+    if (nib_is_conv1d(checkpoint, layer)) return NIB_AXES_TRANSPOSED;
+    bool is_linear = !nib_may_be_conv1d(layer) || is_model(checkpoint, LINEAR_MODELS);
+    return is_linear ? NIB_AXES_STANDARD : NIB_AXES_UNKNOWN;
 }
 
 static nib_axes axes_of_pair(const nib_layer *first, const nib_layer *second) {
@@ -59,11 +53,11 @@ static nib_axes axes_of_pair(const nib_layer *first, const nib_layer *second) {
 }
 
 static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *layer) {
-    const char *name = last_component(layer->name);
+    const char *name = last_part(layer->name, '.');
     for (size_t i = 0; i < sizeof PAIRS / sizeof *PAIRS; i++) {
         if (strcmp(name, PAIRS[i][0]) != 0 && strcmp(name, PAIRS[i][1]) != 0) continue;
-        nib_axes axes = axes_of_pair(sibling(settings->checkpoint, layer, PAIRS[i][0]),
-                                     sibling(settings->checkpoint, layer, PAIRS[i][1]));
+        nib_axes axes = axes_of_pair(nib_sibling(settings->checkpoint, layer, PAIRS[i][0]),
+                                     nib_sibling(settings->checkpoint, layer, PAIRS[i][1]));
         if (axes != NIB_AXES_UNKNOWN) return axes;
     }
     json_object *text = nib_member(settings->model, "text_config");
@@ -77,7 +71,7 @@ static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *
 static nib_axes axes_of(const struct settings *settings, const nib_layer *layer) {
     const nib_tensor *bias = layer->extras[NIB_BIAS];
     nib_axes axes = layer->experts ? axes_of_stack(settings, layer)
-                                   : axes_of_module(&settings->checkpoint->config, layer);
+                                   : axes_of_module(settings->checkpoint, layer);
     // A convolution has three axes and a bias too, but that bias has one.
     if (!bias || bias->rank != (layer->experts ? 2 : 1)) return axes;
     nib_axes told = by_length(layer, bias->shape[bias->rank - 1]);
@@ -85,7 +79,7 @@ static nib_axes axes_of(const struct settings *settings, const nib_layer *layer)
 }
 
 nib_status nib_find_axes(const struct settings *settings) {
-    const struct list *layers = &settings->checkpoint->layers;
+    const struct catalog *layers = &settings->checkpoint->layers;
     for (size_t i = 0; i < layers->count; i++) {
         struct layer *layer = layers->items[i];
         if (!layer->quantized)

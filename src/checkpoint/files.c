@@ -1,6 +1,7 @@
 #include "checkpoint/files.h"
 
 #include "checkpoint/json.h"
+#include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"
 
 #include <dirent.h>
@@ -71,6 +72,10 @@ static nib_status find_entry_point(nib_context *context, DIR *listing, const cha
             TRY(nib_join(context, folder, strlen(folder), entry->d_name, path));
             matches++;
         }
+        if (matches && is_one_of_several(path))
+            return FAIL_IN(context, folder, NIB_BAD_FILE,
+                           "it holds shards but no %s, so the model may be incomplete",
+                           ENTRY_POINTS[0]);
         if (matches == 1) return NIB_OK;
         if (matches > 1)
             return FAIL_IN(context, folder, NIB_BAD_FILE,
@@ -114,6 +119,17 @@ static nib_status follow_cache(nib_context *context, nib_checkpoint *checkpoint,
     return nib_join(context, path, strlen(path), name, followed);
 }
 
+// Saving over an older model leaves both, and loaders differ in which they take.
+static nib_status refuse_rival(nib_context *context, const nib_checkpoint *checkpoint,
+                               const char *folder) {
+    char single[PATH_MAX];
+    TRY(nib_join(context, folder, strlen(folder), ENTRY_POINTS[1], single));
+    if (nib_store_source(checkpoint, single) || access(single, F_OK) != 0) return NIB_OK;
+    return FAIL_IN(context, folder, NIB_BAD_FILE,
+                   "it holds two models, in %s and in the shards of %s: name the one to open",
+                   ENTRY_POINTS[1], ENTRY_POINTS[0]);
+}
+
 nib_status nib_read_files(nib_context *context, nib_checkpoint *checkpoint, const char *given) {
     char path[PATH_MAX], entry_point[PATH_MAX];
     TRY(follow_cache(context, checkpoint, given, path));
@@ -123,5 +139,7 @@ nib_status nib_read_files(nib_context *context, nib_checkpoint *checkpoint, cons
 
     nib_status status = find_entry_point(context, listing, path, entry_point);
     closedir(listing);
-    return status == NIB_OK ? read_file(context, checkpoint, entry_point) : status;
+    TRY(status);
+    TRY(read_file(context, checkpoint, entry_point));
+    return refuse_rival(context, checkpoint, path);
 }

@@ -81,7 +81,7 @@ static struct layer *find_layer(struct gathering *at, const char *ending,
 static const struct part_ending *part_ending(const nib_tensor *tensor) {
     static const struct part_ending BARE = {"", NIB_CODES, NULL};
     for (size_t i = 0; i < COUNT(PARTS); i++)
-        if (nib_ends_with(tensor->name, PARTS[i].ending)) return &PARTS[i];
+        if (ends_with(tensor->name, PARTS[i].ending)) return &PARTS[i];
     return &BARE;
 }
 
@@ -131,7 +131,7 @@ static nib_status join_quantized(struct gathering *at) {
 static nib_status start_float(struct gathering *at, const char *ending) {
     const nib_tensor *tensor = at->tensor;
     if (!is_float(tensor) || tensor->rank < 2 || tensor->rank > 3 || !tensor->elements ||
-        !nib_ends_with(tensor->name, ending) || find_layer(at, ending, ""))
+        !ends_with(tensor->name, ending) || find_layer(at, ending, ""))
         return NIB_OK;
     struct layer *layer = NULL;
     TRY(nib_add_layer(at->settings->context, at->settings->checkpoint, at->name, &layer));
@@ -145,7 +145,7 @@ static nib_status start_float_module(struct gathering *at) { return start_float(
 static struct layer *spoiled_layer(struct gathering *at) {
     static const char SMOOTHING[] = ".input_quantizer._pre_quant_scale";
     const char *name = at->tensor->name, *last = strrchr(name, '.');
-    if (nib_ends_with(name, SMOOTHING)) return find_layer(at, SMOOTHING, "");
+    if (ends_with(name, SMOOTHING)) return find_layer(at, SMOOTHING, "");
     if (!last || nib_find_choice(HARMLESS, last + 1) >= 0) return NULL;
     struct layer *layer = find_layer(at, last, "");
     return layer && (layer->quantized || strcmp(last, ".pre_quant_scale") == 0) ? layer : NULL;
@@ -154,7 +154,7 @@ static struct layer *spoiled_layer(struct gathering *at) {
 // A stack's name sorts before those of its extras, so it is a layer by the time that they come.
 static nib_status place_the_rest(struct gathering *at) {
     for (size_t i = 0; i < COUNT(EXTRAS); i++) {
-        if (!nib_ends_with(at->tensor->name, EXTRAS[i].ending)) continue;
+        if (!ends_with(at->tensor->name, EXTRAS[i].ending)) continue;
         struct layer *layer = find_layer(at, EXTRAS[i].ending, EXTRAS[i].layer_ending);
         // Beside a module "gate", a tensor "gate_bias" is something else.
         if (layer && EXTRAS[i].ending[0] == '_' &&
@@ -172,7 +172,7 @@ static nib_status place_the_rest(struct gathering *at) {
 nib_status nib_gather_layers(const struct settings *settings) {
     static nib_status (*const PASSES[])(struct gathering *) = {start_quantized, join_quantized,
                                                                start_float_module, place_the_rest};
-    const struct list *tensors = &settings->checkpoint->tensors;
+    const struct catalog *tensors = &settings->checkpoint->tensors;
     struct gathering at = {.settings = settings};
     for (size_t pass = 0; pass < COUNT(PASSES); pass++)
         for (size_t i = 0; i < tensors->count; i++) {

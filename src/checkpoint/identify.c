@@ -85,7 +85,7 @@ static nib_status read_shape(nib_context *context, nib_layer *layer, int bits) {
     int64_t along_last = codes->bytes / larger(layer->experts, 1) / shape[0] * 8 / bits;
     if (follows(layer, "awq")) {
         layer->rows = along_last, layer->columns = shape[0];
-    } else if (follows(layer, "gptq, gptq-v2")) {
+    } else if (has_outputs_last(layer->convention)) {
         layer->rows = shape[1], layer->columns = shape[0] * codes->bits / bits;
     } else {
         layer->rows = shape[0], layer->columns = along_last;
@@ -193,7 +193,7 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     if (config->fault)
         return FAIL(context, NIB_UNSUPPORTED, "the configuration cannot be followed");
     REQUIRE(context, codes, "the tensor that holds its codes is missing");
-    if (nib_ends_with(codes->name, "blocks") && follows(public, "float")) {
+    if (ends_with(codes->name, "blocks") && follows(public, "float")) {
         public->convention = "gpt-oss"; // whose original release has no settings
         recipe = &GPT_OSS;
     }

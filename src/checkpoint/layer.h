@@ -2,6 +2,7 @@
 #ifndef NIB_CHECKPOINT_LAYER_H
 #define NIB_CHECKPOINT_LAYER_H
 
+#include "checkpoint/queries.h"
 #include "checkpoint/settings.h"
 
 // A tensor with a longer name belongs to no layer.
@@ -34,7 +35,5 @@ nib_status nib_stack_experts(const struct settings *settings);
 
 // The layer's tensors, for nib_import.
 nib_stored nib_stored_of(const struct layer *layer);
-
-bool nib_ends_with(const char *text, const char *ending);
 
 #endif

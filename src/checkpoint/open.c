@@ -18,7 +18,7 @@ static nib_status configure(struct settings *settings, bool lenient) {
 }
 
 static nib_status find_layers(struct settings *settings, bool lenient) {
-    struct list *layers = &settings->checkpoint->layers;
+    struct catalog *layers = &settings->checkpoint->layers;
     TRY(configure(settings, lenient));
     TRY(nib_gather_layers(settings));
     for (size_t i = 0; i < layers->count; i++) TRY(nib_identify_layer(settings, layers->items[i]));

@@ -45,27 +45,6 @@ static nib_status plan_input(struct packing *packing, struct input *input, nib_q
     return NIB_OK;
 }
 
-// Releases the share of a tensor that lies between two fractions of `whole`.
-static void release_share(const nib_tensor *tensor, int64_t begin, int64_t end, int64_t whole) {
-    int64_t each = tensor->bytes / whole;
-    nib_release_pages((const char *)tensor->data + begin * each, (size_t)((end - begin) * each));
-}
-
-// Where outputs are not stored one after another, every band reads every page of the expert.
-static void release_piece(const struct selection *piece, bool ends_expert) {
-    const nib_layer *layer = piece->layer;
-    const nib_part *part = &piece->part;
-    int64_t experts = larger(layer->experts, 1), first = part->experts.begin * layer->rows;
-    bool by_rows = !piece->transposed && layer->axes != NIB_AXES_TRANSPOSED &&
-                   nib_find_choice("gptq, gptq-v2, awq", layer->convention) < 0;
-    if (by_rows && !ends_expert)
-        release_share(layer->tensors[NIB_CODES], first + part->rows.begin, first + part->rows.end,
-                      experts * layer->rows);
-    for (int role = 0; ends_expert && role < NIB_ROLES; role++)
-        if (layer->tensors[role])
-            release_share(layer->tensors[role], part->experts.begin, part->experts.end, experts);
-}
-
 static nib_status fill_expert(struct packing *packing, const struct selection *selection,
                               int64_t expert, int64_t first_row) {
     const nib_part *part = &selection->part;
@@ -82,7 +61,9 @@ static nib_status fill_expert(struct packing *packing, const struct selection *s
         TRY(nib_weight_fill(packing->context, packing->weight, &quantized,
                             expert - part->experts.begin, first_row + row - part->rows.begin));
         row = band.end;
-        release_piece(&piece, row == part->rows.end);
+        bool ends_expert = row == part->rows.end;
+        if (ends_expert || !piece.transposed)
+            nib_release_part(piece.layer, &piece.part, ends_expert);
     }
     return NIB_OK;
 }
@@ -96,9 +77,9 @@ static nib_status pack(struct packing *packing, const nib_layer *const *layers) 
                        options->axes, &input->selection));
         TRY(plan_input(packing, input, &packing->shapes[i]));
     }
-    TRY(nib_blame_layer(context, layers[0],
-                        nib_weight_create(context, packing->shapes, packing->count, options->pack,
-                                          &packing->weight)));
+    TRY(nib_blame_on(context, layers[0]->name,
+                     nib_weight_create(context, packing->shapes, packing->count, options->pack,
+                                       &packing->weight)));
 
     int64_t first_row = 0;
     for (size_t i = 0; i < packing->count; first_row += packing->shapes[i++].rows) {

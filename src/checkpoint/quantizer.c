@@ -8,8 +8,7 @@
 enum { SCANNED_AT_ONCE = 16 << 20 }; // elements that stay resident while the largest is sought
 
 nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer) {
-    if (!is_integer(quantizer->format.element)) return NIB_F32;
-    return (nib_dtype)nib_find_choice("f32, f16, bf16", layer->format);
+    return is_integer(quantizer->format.element) ? float_dtype(layer) : NIB_F32;
 }
 
 static bool is_scaled_whole(const nib_format *format) {
@@ -90,7 +89,8 @@ nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selectio
                                     .largest =
                                         is_scaled_whole(format) ? &quantizer->largest : NULL};
     TRY(make_planes(quantizer, &whole));
-    TRY(nib_blame_layer(context, piece->layer, nib_quantize(context, &floats, &whole, &options)));
+    TRY(nib_blame_on(context, piece->layer->name,
+                     nib_quantize(context, &floats, &whole, &options)));
     whole.row_origin = window.part.rows.begin;
     whole.column_origin = window.part.columns.begin;
     return nib_shard(context, &whole, within(piece->part.rows, window.part.rows),

@@ -44,11 +44,6 @@ nib_range nib_next_band(const struct selection *selection, int64_t begin) {
     return (nib_range){begin, smaller(end, selection->part.rows.end)};
 }
 
-nib_status nib_blame_layer(nib_context *context, const nib_layer *layer, nib_status status) {
-    return status == NIB_OK ? NIB_OK
-                            : FAIL_IN(context, layer->name, status, "%s", context->message);
-}
-
 nib_status nib_grow(nib_context *context, struct buffer *buffer, size_t bytes) {
     if (bytes <= buffer->bytes) return NIB_OK;
     nib_drop(context, buffer);
@@ -116,8 +111,8 @@ static nib_status own_size(nib_context *context, const struct selection *selecti
         return NIB_OK;
     }
     nib_stored stored = stored_for(selection);
-    return nib_blame_layer(context, selection->layer,
-                           nib_import_size(context, &stored, &selection->part, bytes));
+    return nib_blame_on(context, selection->layer->name,
+                        nib_import_size(context, &stored, &selection->part, bytes));
 }
 
 // The view of a selection, without its planes.
@@ -150,8 +145,8 @@ static nib_status read_own(nib_context *context, const struct selection *selecti
                            struct buffer buffer, nib_quantized *quantized) {
     if (selection->transposed) return read_transposed(context, selection, buffer.memory, quantized);
     nib_stored stored = stored_for(selection);
-    TRY(nib_blame_layer(
-        context, selection->layer,
+    TRY(nib_blame_on(
+        context, selection->layer->name,
         nib_import(context, &stored, &selection->part, buffer.memory, buffer.bytes, quantized)));
     quantized->format = selection->layer->format;
     return NIB_OK;

@@ -21,9 +21,6 @@ nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_pa
 // Some rows of one expert, in the layer that holds its tensors.
 struct selection nib_narrow(const struct selection *selection, int64_t expert, nib_range rows);
 
-// Puts the layer's name before the message of a call that failed.
-nib_status nib_blame_layer(nib_context *context, const nib_layer *layer, nib_status status);
-
 // Memory from the context's allocator, which grows on demand.
 struct buffer {
     void *memory;

@@ -28,7 +28,7 @@ nib_status nib_join(nib_context *context, const char *folder, size_t folder_leng
 // Takes the pages that hold some bytes of a source out of resident memory. They stay readable.
 void nib_release_pages(const void *data, size_t bytes);
 
-// Leaves "path: message" in the context, with all but printable ASCII escaped.
+// Leaves "path: message" in the context, with what is not printable UTF-8 escaped.
 __attribute__((format(printf, 3, 4))) void nib_blame(nib_context *context, const char *path,
                                                      const char *format, ...);
 
@@ -39,6 +39,11 @@ __attribute__((format(printf, 3, 4))) void nib_blame(nib_context *context, const
 static inline nib_status nib_system_error(nib_context *context, const char *path) {
     nib_status status = errno == ENOMEM ? NIB_OUT_OF_MEMORY : NIB_IO_ERROR;
     return FAIL_IN(context, path, status, "%s", strerror(errno));
+}
+
+// Puts a layer's name before the message of a call that failed.
+static inline nib_status nib_blame_on(nib_context *context, const char *name, nib_status status) {
+    return status == NIB_OK ? NIB_OK : FAIL_IN(context, name, status, "%s", context->message);
 }
 
 // Quotes text from a file, cut short so that the rest of the message still fits.

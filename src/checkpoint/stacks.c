@@ -92,7 +92,7 @@ static nib_status describe(const struct settings *settings, struct layer *stack)
 }
 
 nib_status nib_stack_experts(const struct settings *settings) {
-    const struct list *layers = &settings->checkpoint->layers;
+    const struct catalog *layers = &settings->checkpoint->layers;
     size_t stored = layers->count;
     for (size_t i = 0; i < stored; i++) TRY(enrol(settings, layers->items[i]));
     for (size_t i = 0; i < stored; i++) {

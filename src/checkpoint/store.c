@@ -95,7 +95,7 @@ nib_status nib_store_map(nib_context *context, nib_checkpoint *checkpoint, const
     return nib_source_map(context, made);
 }
 
-nib_status nib_store_append(nib_context *context, nib_checkpoint *checkpoint, struct list *list,
+nib_status nib_store_append(nib_context *context, nib_checkpoint *checkpoint, struct catalog *list,
                             const char *name, void *item) {
     if (list->count == list->capacity) {
         size_t capacity = list->capacity ? 2 * list->capacity : FIRST_CAPACITY;
@@ -123,7 +123,8 @@ nib_status nib_store_add(nib_context *context, nib_checkpoint *checkpoint,
     return nib_store_append(context, checkpoint, &checkpoint->tensors, copy->name, copy);
 }
 
-void nib_store_sort(struct list *list, size_t first, int (*compare)(const void *, const void *)) {
+void nib_store_sort(struct catalog *list, size_t first,
+                    int (*compare)(const void *, const void *)) {
     if (first < list->count)
         qsort((void *)(list->items + first), list->count - first, sizeof(void *), compare);
 }

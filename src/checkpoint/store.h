@@ -7,7 +7,7 @@
 #include <nibblas/checkpoint.h>
 
 // Tensors or layers. Each begins with its name.
-struct list {
+struct catalog {
     void **items;
     size_t count, capacity;
     struct lh_table *by_name;
@@ -17,7 +17,7 @@ struct nib_checkpoint {
     nib_allocator allocator;
     struct allocation *allocations;
     struct lh_table *sources; // by path
-    struct list tensors, layers;
+    struct catalog tensors, layers;
     nib_config config;
 };
 
@@ -37,7 +37,7 @@ nib_status nib_store_index(nib_context *context, struct lh_table *table, const c
                            void *value);
 void *nib_look_up(struct lh_table *table, const char *key);
 
-nib_status nib_store_append(nib_context *context, nib_checkpoint *checkpoint, struct list *list,
+nib_status nib_store_append(nib_context *context, nib_checkpoint *checkpoint, struct catalog *list,
                             const char *name, void *item);
 
 // NULL unless nib_store_map has mapped this path.
@@ -51,6 +51,6 @@ nib_status nib_store_add(nib_context *context, nib_checkpoint *checkpoint,
                          const nib_tensor *tensor);
 
 // Sorts the items from `first` on. The comparison is qsort's, of pointers to items.
-void nib_store_sort(struct list *list, size_t first, int (*compare)(const void *, const void *));
+void nib_store_sort(struct catalog *list, size_t first, int (*compare)(const void *, const void *));
 
 #endif

@@ -1,7 +1,7 @@
 #include "rewrite/activations.h"
 
 #include "checkpoint/json_text.h"
-#include "rewrite/names.h"
+#include "checkpoint/names.h"
 
 #include <linkhash.h>
 #include <math.h>

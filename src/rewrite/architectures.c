@@ -1,6 +1,5 @@
 #include "rewrite/architectures.h"
 
-#include "rewrite/names.h"
 #include "runtime/context.h"
 #include "runtime/numbers.h"
 
@@ -15,10 +14,6 @@ static const char PROJECTIONS[] =
     "query key value query_key_value dense_h_to_4h dense_4h_to_h q_[ab]_proj kv_a_proj_with_mqa "
     "kv_b_proj w[qkvo] [wW]qkv W_pack W[io] fc_in fc_out [qkvo] wi wi_[01] [qkv]_lin out_lin "
     "lin[12] c_fc_[01] in_proj in_proj_qkv in_proj_z in_proj_qkvz input_linear output_linear";
-
-// These are Conv1D in some models and linear layers in others.
-static const char CONV1D_NAMES[] = "c_attn q_attn c_proj c_fc";
-static const char MODELS_WITH_CONV1D[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer";
 
 // transformers renames, splits or ties these models' layers in ways that a config cannot follow.
 static const char REARRANGED_MODELS[] =
@@ -45,11 +40,6 @@ static const struct split {
      "gate_proj", "up_proj", "down_proj"},
     {"mixtral phimoe minimax minimax_m2 lfm2_moe", "w1", "w3", "w2"},
 };
-
-static bool is_model(const nib_checkpoint *checkpoint, const char *models) {
-    const char *type = nib_checkpoint_config(checkpoint)->model_type;
-    return type && is_among(type, models);
-}
 
 nib_part nib_matrix_part(const struct matrix *matrix, nib_range rows) {
     nib_part part = {.rows = {matrix->first_row + rows.begin, matrix->first_row + rows.end}};
@@ -82,11 +72,6 @@ bool nib_is_head(const char *name) {
                     "*lm_head* *embed_out output *.head head score classifier* mtp.* *.mtp.*");
 }
 
-bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer) {
-    return is_model(checkpoint, MODELS_WITH_CONV1D) &&
-           is_among(last_part(layer->name, '.'), CONV1D_NAMES);
-}
-
 bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer) {
     if (!layer->experts) return nib_is_conv1d(checkpoint, layer);
     return is_among(layer->name, "*.experts.gate_up_proj *.experts.down_proj") &&
@@ -99,19 +84,11 @@ static const struct split *split_of(const nib_checkpoint *checkpoint) {
     return NULL;
 }
 
-static const nib_layer *sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
-                                const char *name) {
-    char whole[512];
-    int length =
-        snprintf(whole, sizeof whole, "%.*s%s", parent_length(layer->name), layer->name, name);
-    return length < (int)sizeof whole ? nib_checkpoint_layer(checkpoint, whole) : NULL;
-}
-
 // No shapes fit both [2I, H] with [H, I] and their transposes, so these also prove the axes.
 bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack) {
     if (!split_of(checkpoint) || !nib_experts_prefix(stack->name)) return false;
-    const nib_layer *gate_up = sibling(checkpoint, stack, "gate_up_proj");
-    const nib_layer *down = sibling(checkpoint, stack, "down_proj");
+    const nib_layer *gate_up = nib_sibling(checkpoint, stack, "gate_up_proj");
+    const nib_layer *down = nib_sibling(checkpoint, stack, "down_proj");
     if (!gate_up || !down || (stack != gate_up && stack != down)) return false;
     return !gate_up->members && !down->members && !gate_up->extras[NIB_BIAS] &&
            !down->extras[NIB_BIAS] && gate_up->experts == down->experts && down->bytes > 0 &&
@@ -140,8 +117,8 @@ const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *lay
                    : "stacked experts that transformers cannot load quantized";
     if (nib_is_conv1d(checkpoint, layer))
         return "a transposed Conv1D, which compressed-tensors cannot hold";
-    bool is_known = is_among(own, PROJECTIONS) ||
-                    (is_among(own, CONV1D_NAMES) && layer->axes != NIB_AXES_UNKNOWN);
+    bool is_known =
+        is_among(own, PROJECTIONS) || (nib_may_be_conv1d(layer) && layer->axes != NIB_AXES_UNKNOWN);
     const nib_tensor *bias = layer->extras[NIB_BIAS];
     if (!is_known || !is_in_block(name) || is_among(name, "*.indexer.* *adapter* *lora*") ||
         !is_among(layer->tensors[NIB_CODES]->name, "*.weight"))

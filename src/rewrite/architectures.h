@@ -2,9 +2,8 @@
 #ifndef NIB_REWRITE_ARCHITECTURES_H
 #define NIB_REWRITE_ARCHITECTURES_H
 
+#include "checkpoint/queries.h"
 #include "rewrite/pool.h"
-
-#include <nibblas/checkpoint.h>
 
 // Some rows of a layer, or of one expert in a stack, as a module of its own.
 struct matrix {
@@ -25,9 +24,6 @@ bool nib_is_weight(const nib_tensor *tensor);
 bool nib_is_in_tower(const char *name);
 bool nib_is_embedding(const char *name);
 bool nib_is_head(const char *name);
-
-// Whether the layer is GPT-2's Conv1D, which loaders hold as [K, N] and cannot compress.
-bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
 // Whether the model's loaders expect this layer, as a float tensor, with its inputs first.
 bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer);

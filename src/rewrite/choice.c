@@ -1,7 +1,7 @@
 #include "rewrite/choice.h"
 
+#include "checkpoint/names.h"
 #include "checkpoint/pattern.h"
-#include "rewrite/names.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Writes config.json, and the files in which some conventions repeat their part of it.
 #include "checkpoint/json_text.h"
+#include "checkpoint/names.h"
 #include "rewrite/description.h"
-#include "rewrite/names.h"
 #include "runtime/numbers.h"
 
 static json_object *parse(const char *text) { return nib_json_parse_config(text).value; }

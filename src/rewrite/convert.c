@@ -1,6 +1,7 @@
+#include "checkpoint/names.h"
 #include "rewrite/activations.h"
 #include "rewrite/measure.h"
-#include "rewrite/names.h"
+#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 // GPTQ and AWQ spread a piece over every line of a tensor, so theirs are larger.
@@ -18,7 +19,7 @@ static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     if (bad_scales)
         return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, "a scale is NaN or infinite");
     TRY(nib_write_rows(worker, target, piece->range.begin, &rows));
-    nib_forget_part(layer, &part);
+    forget_part(layer, &part);
     return NIB_OK;
 }
 
@@ -45,13 +46,12 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
     (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
     TRY(has_act_order(job, matrix, &stored->act_order));
     TRY(nib_carry_input_scale(job, target, declared));
-    TRY(nib_about(job->context, matrix->name, nib_stored_plan(job->context, stored)));
+    TRY(nib_blame_on(job->context, matrix->name, nib_stored_plan(job->context, stored)));
     TRY(nib_add_target(job, target));
     if (matrix->first_row % larger(target->format.block_rows, 1))
         return REFUSE(job, layer->name, "a block of scales spans the gate and the up projection");
 
-    bool is_spread =
-        is_among(job->convention, "gptq* awq") || is_among(layer->convention, "gptq* awq");
+    bool is_spread = has_outputs_last(job->convention) || has_outputs_last(layer->convention);
     int64_t weights = is_spread ? SPREAD_PIECE_BYTES * 8 / target->format.bits : PIECE_WEIGHTS;
     struct piece piece = {convert_piece, target, .bytes = stored->tensors[NIB_CODES].bytes};
     return nib_add_pieces(&job->pool, &job->pieces, piece, matrix->rows,

@@ -1,8 +1,8 @@
 // Describes the output's quantization, in its convention's terms.
 #include "rewrite/description.h"
 
+#include "checkpoint/names.h"
 #include "rewrite/loaders.h"
-#include "rewrite/names.h"
 
 #include <inttypes.h>
 #include <linkhash.h>

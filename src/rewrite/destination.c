@@ -1,6 +1,6 @@
 // Decides where an output may go without costing the user anything.
+#include "checkpoint/names.h"
 #include "rewrite/folder.h"
-#include "rewrite/names.h"
 #include "rewrite/side_files.h"
 
 #include <dirent.h>

@@ -1,7 +1,7 @@
 // Writes layers as plain floats.
 #include "format/format.h"
 #include "rewrite/job.h"
-#include "rewrite/measure.h"
+#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 enum { PIECE_WEIGHTS = 1 << 20, COLUMN_STEP = 128 };
@@ -38,7 +38,7 @@ static nib_status expand_piece(struct worker *worker, struct piece *piece) {
             &(nib_matrix){data, floats.dtype, floats.columns, floats.rows, 0}));
     }
     TRY(nib_write_entry(worker, expansion->job, expansion->entry, place, data));
-    if (!transposed || piece->range.end == layer->columns) nib_forget_part(layer, &part);
+    if (!transposed || piece->range.end == layer->columns) forget_part(layer, &part);
     return NIB_OK;
 }
 

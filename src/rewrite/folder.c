@@ -1,6 +1,6 @@
 #include "rewrite/folder.h"
 
-#include "rewrite/names.h"
+#include "checkpoint/names.h"
 #include "rewrite/system.h"
 
 #include <dirent.h>

@@ -1,7 +1,8 @@
+#include "checkpoint/names.h"
 #include "checkpoint/source.h"
 #include "rewrite/architectures.h"
 #include "rewrite/measure.h"
-#include "rewrite/names.h"
+#include "rewrite/parts.h"
 #include "rewrite/report.h"
 #include "runtime/numbers.h"
 #include "runtime/options.h"
@@ -54,7 +55,7 @@ static nib_status compare(struct worker *worker, struct piece *piece) {
         nib_add_energy(&piece->energy, &values, &originals);
     }
     other = nib_matrix_part(&original, piece->range);
-    nib_forget_part(original.layer, &other);
+    forget_part(original.layer, &other);
     return NIB_OK;
 }
 
@@ -78,7 +79,7 @@ static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
     nib_status status = NIB_OK;
     if (!same(layer->convention, "float")) status = check_scales(worker, piece, &part);
     if (status == NIB_OK && inspected->original.layer) status = compare(worker, piece);
-    nib_forget_part(layer, &part);
+    forget_part(layer, &part);
     if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
     char *fault = strdup(nib_last_error(worker->context));
     NEED(fault);

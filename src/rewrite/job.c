@@ -1,17 +1,13 @@
 #include "rewrite/job.h"
 
+#include "checkpoint/names.h"
 #include "rewrite/loaders.h"
-#include "rewrite/names.h"
 #include "rewrite/side_files.h"
 #include "runtime/options.h"
 
 #include <inttypes.h>
 
 static const int64_t USUAL_SHARD_BYTES = 5000000000;
-
-nib_status nib_about(nib_context *context, const char *name, nib_status status) {
-    return status == NIB_OK ? status : FAIL_IN(context, name, status, "%s", context->message);
-}
 
 static nib_status spare_inputs(const struct job *job) {
     const char *file = NULL;
@@ -41,6 +37,8 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     NEED(job->report);
     TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
     job->config = nib_checkpoint_config(job->checkpoint);
+    if (is_one_of_several(job->input))
+        return REFUSE(job, job->input, "it is only one shard of a model: name its folder");
     TRY(plan(job, request));
     TRY(nib_suit_loaders(job));
 

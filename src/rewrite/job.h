@@ -73,9 +73,6 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
 // A refusal that concerns one layer or tensor.
 #define REFUSE(job, name, ...) FAIL_IN((job)->context, name, NIB_UNSUPPORTED, __VA_ARGS__)
 
-// Puts a layer's name before the message of a failing status.
-nib_status nib_about(nib_context *context, const char *name, nib_status status);
-
 // ---- For planners ----------------------------------------------------------------------------
 
 // All that `tensor` points to must outlive the job.

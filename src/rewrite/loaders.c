@@ -1,6 +1,6 @@
 #include "rewrite/loaders.h"
 
-#include "rewrite/names.h"
+#include "checkpoint/names.h"
 
 #define FOR_OTHERS "--loader vllm, which writes for vLLM and nibblas alone"
 

@@ -1,7 +1,7 @@
 // The output's tensors: adding them to the plan, and writing parts of them.
 #include "rewrite/job.h"
 
-#include "rewrite/names.h"
+#include "checkpoint/names.h"
 #include "runtime/numbers.h"
 
 enum { COPY_BYTES = 4 << 20 };
@@ -106,12 +106,12 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target, in
     for (int role = 0; role < NIB_ROLES; role++)
         if (own.tensors[role].dtype)
             NEED(own.tensors[role].data = nib_worker_take(worker, own.tensors[role].bytes));
-    TRY(nib_about(worker->context, target->source.name,
-                  nib_export(worker->context, rows, &own, 0, 0)));
+    TRY(nib_blame_on(worker->context, target->source.name,
+                     nib_export(worker->context, rows, &own, 0, 0)));
 
     int64_t shape[] = {whole->rows, whole->columns};
     own.tensors[NIB_SHAPE].data = shape;
-    bool outputs_last = is_among(whole->convention, "gptq* awq");
+    bool outputs_last = has_outputs_last(whole->convention);
     for (int role = 0; role < NIB_ROLES; role++) {
         const nib_array *array = &whole->tensors[role];
         if (!array->dtype || before.tensors[role].bytes == array->bytes) continue;

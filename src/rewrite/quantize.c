@@ -1,7 +1,8 @@
+#include "checkpoint/names.h"
 #include "format/format.h"
 #include "rewrite/choice.h"
 #include "rewrite/measure.h"
-#include "rewrite/names.h"
+#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 #include <stdatomic.h>
@@ -23,7 +24,7 @@ static nib_status read_piece(struct worker *worker, const struct piece *piece, n
                              nib_matrix *floats) {
     const struct matrix *source = &((const struct quantizing *)piece->subject)->target.source;
     *part = nib_matrix_part(source, piece->range);
-    return nib_part_floats(worker, source->layer, part, nib_layer_dtype(source->layer), floats);
+    return nib_part_floats(worker, source->layer, part, float_dtype(source->layer), floats);
 }
 
 static bool is_finite(int32_t magnitude_bits) { return magnitude_bits < 0x7F800000; }
@@ -31,7 +32,7 @@ static bool is_finite(int32_t magnitude_bits) { return magnitude_bits < 0x7F8000
 static nib_status refuse_values(struct worker *worker, const struct target *target,
                                 const nib_matrix *floats) {
     return FAIL_IN(worker->context, target->source.name, NIB_BAD_FILE, "%s",
-                   is_finite(nib_largest_magnitude(floats))
+                   is_finite(nib_largest_magnitude(worker->context, floats))
                        ? "the weights are so large that their scales overflow"
                        : "the weights hold NaN or infinity");
 }
@@ -42,12 +43,12 @@ static nib_status find_largest(struct worker *worker, struct piece *piece) {
     nib_part part;
     nib_matrix floats;
     TRY(read_piece(worker, piece, &part, &floats));
-    int32_t found = nib_largest_magnitude(&floats), known = *quantizing->largest;
+    int32_t found = nib_largest_magnitude(worker->context, &floats), known = *quantizing->largest;
     if (!is_finite(found)) return refuse_values(worker, &quantizing->target, &floats);
     while (found > known && !atomic_compare_exchange_weak(quantizing->largest, &known, found)) {
     }
     if (source->rows * floats.columns * dtype_bytes(floats.dtype) > MOST_KEPT_BYTES)
-        nib_forget_part(source->layer, &part);
+        forget_part(source->layer, &part);
     return NIB_OK;
 }
 
@@ -112,7 +113,7 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
     if (bad_scales) return refuse_values(worker, target, &floats);
     TRY(estimate_error(worker, &floats, &quantized, piece));
-    nib_forget_part(target->source.layer, &part);
+    forget_part(target->source.layer, &part);
     return nib_write_rows(worker, target, piece->range.begin, &quantized);
 }
 
@@ -155,8 +156,8 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
         target->source = *matrix;
         target->stored = (nib_stored){.rows = matrix->rows,
                                       .columns = matrix->layer->columns,
-                                      .scale_dtype = nib_layer_dtype(matrix->layer)};
-        TRY(nib_about(job->context, matrix->name, plan_storage(job, format, &target->stored)));
+                                      .scale_dtype = float_dtype(matrix->layer)};
+        TRY(nib_blame_on(job->context, matrix->name, plan_storage(job, format, &target->stored)));
         TRY(nib_add_target(job, target));
 
         bool is_global = target->format.has_global_scale;
@@ -171,7 +172,7 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
 
 static int64_t source_bytes(const struct quantizing *quantizing) {
     const struct matrix *source = &quantizing->target.source;
-    return source->rows * source->layer->columns * dtype_bytes(nib_layer_dtype(source->layer));
+    return source->rows * source->layer->columns * dtype_bytes(float_dtype(source->layer));
 }
 
 static nib_status add_pass(struct job *job, struct quantizing *const *batch, size_t count,
@@ -210,7 +211,7 @@ static nib_status keep_float(struct job *job, const struct choice *choice) {
                             .columns = layer->columns};
         expert.bytes = layer->bytes / layer->experts / layer->rows * matrix->rows;
         TRY(nib_add_expansion(job, nib_pool_print(&job->pool, "%s.weight", matrix->name), *matrix,
-                              0, nib_layer_dtype(layer), false));
+                              0, float_dtype(layer), false));
         return nib_add_float(job, &expert, choice->reason);
     }
     if (matrix->expert || matrix->first_row) return NIB_OK; // the stack stays whole

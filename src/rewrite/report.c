@@ -1,6 +1,6 @@
 #include "rewrite/report.h"
 
-#include "rewrite/names.h"
+#include "checkpoint/names.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "rewrite/side_files.h"
 
+#include "checkpoint/names.h"
 #include "rewrite/job.h"
-#include "rewrite/names.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -132,6 +132,23 @@ def test_paths_that_hold_no_checkpoint(tmp_path):
     assert "2 files match" in refusal("inspect", tmp_path, status=TROUBLE)
 
 
+def test_a_download_that_stopped_after_one_shard(tmp_path):
+    (tmp_path / "model-00001-of-00002.safetensors").write_bytes(GOOD)
+    assert "shards but no model.safetensors.index" in refusal("inspect", tmp_path, status=TROUBLE)
+
+
+def test_a_model_saved_over_another(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(GOOD)
+    (tmp_path / "shard").write_bytes(GOOD)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "shard"}}')
+    assert "two models" in refusal("inspect", tmp_path, status=TROUBLE)
+
+
+def test_a_message_keeps_the_letters_of_any_language(tmp_path):
+    message = refusal("inspect", tmp_path / "modèle 模型 🤗\u202e\x9b\udce6", status=TROUBLE)
+    assert "modèle 模型 🤗\\xe2\\x80\\xae\\xc2\\x9b\\xe6: No such file" in message
+
+
 @pytest.mark.parametrize(
     ("index", "cause"),
     [

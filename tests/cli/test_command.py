@@ -10,6 +10,7 @@ from cli_support import TROUBLE, USAGE, refusal, run, run_json
 def test_help_names_each_command_and_gives_examples(command):
     assert f"\n  {command} " in run("--help").stdout
     assert f"examples:\n  nibblas {command}" in run(command, "--help").stdout
+    assert run("help", command).stdout == run(command, "-h").stdout
 
 
 def test_no_command_is_a_usage_error():

@@ -129,12 +129,12 @@ def test_a_folder_opens_by_its_only_file_unless_it_has_a_model_file(tmp_path):
 
 
 def test_control_characters_in_names_and_paths_stay_text(tmp_path):
-    name = 'a\x1b[2J\n\x7f\x9b"\\'
+    name = 'a\x1b[2J\n\x7f\x9b\u202e"\\'
     file = tmp_path / "\udcff\x1b.safetensors"
     save_file({name: np.ones(1)}, tmp_path / "plain")
     (tmp_path / "plain").rename(file)
 
-    assert 'a\\x1b[2J\\x0a\\x7f\\xc2\\x9b"\\\n' in run("inspect", file).stdout
+    assert 'a\\x1b[2J\\x0a\\x7f\\xc2\\x9b\\xe2\\x80\\xae"\\\n' in run("inspect", file).stdout
     output = run("inspect", file, "--json").stdout
     assert output[:-1].isprintable()
     [tensor] = json.loads(output)["tensors"]

@@ -152,6 +152,7 @@ def test_a_shape_that_does_not_fit_stays_float_and_is_listed(tmp_path):
     [
         ("down_proj", ["down"]),
         (f"{BLOCK}.self_attn.o_proj.weight,mlp", ["down", "gate", "o", "up"]),
+        ("o_proj, down_proj,", ["down", "o"]),
         ("*.k_proj", ["k", "q", "v"]),
         (r"re:.*layers\.\d{1,2}\.(?:mlp).*?up_proj$", ["gate", "up"]),
         ("proj", []),
@@ -208,6 +209,15 @@ def test_a_quantized_input_is_refused(tmp_path):
     out = quantize(save(tmp_path / "in", llama()), "mxfp4")[0]
     message = refusal("quantize", out, "-o", tmp_path / "again", "--format", "nvfp4", status=USAGE)
     assert "already quantized" in message
+
+
+def test_one_shard_of_a_model_is_refused(tmp_path):
+    model = save(tmp_path / "in", llama())
+    shard = (model / "model.safetensors").rename(model / "model-00001-of-00002.safetensors")
+    words = ["-o", tmp_path / "out", "--format", "nvfp4"]
+    assert "only one shard" in refusal("quantize", shard, *words, status=USAGE)
+    shard.rename(model / "model-00001-of-00001.safetensors")
+    run("quantize", model, *words)
 
 
 def test_shards_are_valid_and_indexed(tmp_path):

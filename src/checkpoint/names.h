@@ -1,13 +1,19 @@
-// Matching names against lists.
-#ifndef NIB_REWRITE_NAMES_H
-#define NIB_REWRITE_NAMES_H
+// Taking names apart, and matching them against lists.
+#ifndef NIB_CHECKPOINT_NAMES_H
+#define NIB_CHECKPOINT_NAMES_H
 
 #include <fnmatch.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static inline bool same(const char *one, const char *other) { return strcmp(one, other) == 0; }
+
+static inline bool ends_with(const char *text, const char *ending) {
+    size_t length = strlen(text), ending_length = strlen(ending);
+    return length >= ending_length && same(text + length - ending_length, ending);
+}
 
 // Whether `name` matches one of the shell patterns in `list`, which spaces separate.
 static inline bool is_among(const char *name, const char *list) {
@@ -31,5 +37,11 @@ static inline const char *last_part(const char *name, char separator) {
 
 // The length of a module's name up to and including its last dot, for "%.*s".
 static inline int parent_length(const char *name) { return (int)(last_part(name, '.') - name); }
+
+// Whether a file is named as one of several shards, as "model-00001-of-00003.safetensors" is.
+static inline bool is_one_of_several(const char *file) {
+    return is_among(last_part(file, '/'), "*-[0-9]*-of-[0-9]*.safetensors") &&
+           strtol(last_part(file, '-'), NULL, 10) > 1;
+}
 
 #endif
