@@ -129,10 +129,7 @@ nib_status nib_restored_shape(nib_context *context, const char *layout, const ni
 }
 
 static nib_status check_nibbles(nib_context *context, const nib_grid *plain) {
-    const uint8_t *values = plain->data;
-    uint8_t largest = 0;
-    for (int64_t i = 0, count = readable(context, values, grid_bytes(plain)); i < count; i++)
-        largest = values[i] > largest ? values[i] : largest;
+    uint8_t largest = nib_largest_byte(context, plain->data, grid_bytes(plain));
     REQUIRE(context, largest <= 15, "plain holds %d; a 4-bit value is at most 15", largest);
     return NIB_OK;
 }

@@ -1,7 +1,9 @@
-// Checking and padding grids.
+// Checking, scanning and padding grids.
 #include "layouts/grid.h"
 
 #include "runtime/parallel.h"
+
+#include <stdatomic.h>
 
 // Leaves room to pad a grid and to count its bits.
 static const int64_t MOST_GRID_BYTES = (int64_t)1 << 48;
@@ -39,6 +41,29 @@ nib_status nib_check_grid_like(nib_context *context, const char *name, const nib
             GRID_VALUES(*wanted));
     REQUIRE(context, grid.data, "%s.data is NULL", name);
     return NIB_OK;
+}
+
+struct scan {
+    const uint8_t *bytes;
+    _Atomic uint8_t *largest;
+};
+
+static void scan_bytes(const void *argument, int worker, nib_range range) {
+    (void)worker;
+    const struct scan *job = argument;
+    const uint8_t *bytes = job->bytes;
+    uint8_t found = 0, known = *job->largest;
+    for (int64_t i = range.begin; i < range.end; i++) found = bytes[i] > found ? bytes[i] : found;
+    while (found > known && !atomic_compare_exchange_weak(job->largest, &known, found)) {
+    }
+}
+
+uint8_t nib_largest_byte(const nib_context *context, const uint8_t *bytes, int64_t count) {
+    _Atomic uint8_t largest = 0;
+    if (readable(context, bytes, count))
+        nib_run_ranges(context, nib_workers_for(context, count, LEAST_BYTES), count, scan_bytes,
+                       &(struct scan){bytes, &largest});
+    return largest;
 }
 
 struct padding {

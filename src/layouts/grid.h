@@ -33,6 +33,9 @@ nib_status nib_check_grid(nib_context *context, const char *name, const nib_grid
 nib_status nib_check_grid_like(nib_context *context, const char *name, const nib_grid *given,
                                const nib_grid *wanted);
 
+// 0 for memory that the host cannot read.
+uint8_t nib_largest_byte(const nib_context *context, const uint8_t *bytes, int64_t count);
+
 // How nib_quantize_arranged moves a plane of `plain`'s shape, at its `data`, into a layout.
 nib_status nib_check_plane_layout(nib_context *context, const char *name, bool is_codes,
                                   const nib_grid *plain, struct permutation *permutation);

@@ -99,7 +99,8 @@ static nib_plane encoded_scales(const nib_context *context, const struct pairing
         if (is_float)
             nib_rescale(context, rescaling, pairing->spare + 2 * i * runs.length, run, runs.length);
         else
-            nib_encode_nvfp4_scales(pairing->spare + i * runs.length, run, runs.length, lift);
+            nib_encode_nvfp4_scales(context, pairing->spare + i * runs.length, run, runs.length,
+                                    lift);
     }
     nib_plane spare = spare_scales(pairing);
     // Going backward, no block's scales are overwritten before its last output has them.

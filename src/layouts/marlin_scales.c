@@ -122,19 +122,14 @@ float nib_decode_global_scale(float global_scale, nib_dtype dtype) {
     return ldexpf(global_scale, -global_exponent(dtype));
 }
 
-static uint8_t largest_byte(const uint8_t *bytes, int64_t count) {
-    uint8_t largest = 0;
-    for (int64_t i = 0; i < count; i++) largest = bytes[i] > largest ? bytes[i] : largest;
-    return largest;
-}
-
 nib_status nib_check_nvfp4_encoding(nib_context *context, struct runs runs,
                                     const float *global_scale, nib_dtype dtype, int *lift) {
     int64_t largest = 0;
     for (int64_t i = 0; i < runs.experts * runs.count; i++)
         largest =
-            larger(largest, largest_byte(plane_row(&runs.plane, i / runs.count, i % runs.count),
-                                         runs.length));
+            larger(largest,
+                   nib_largest_byte(context, plane_row(&runs.plane, i / runs.count, i % runs.count),
+                                    runs.length));
     if (largest > E4M3_LARGEST)
         return FAIL(context, NIB_UNSUPPORTED,
                     "scales holds the byte 0x%02X, but Marlin has no negative or NaN NVFP4 scale",
@@ -149,11 +144,26 @@ nib_status nib_check_nvfp4_encoding(nib_context *context, struct runs runs,
     return NIB_OK;
 }
 
-void nib_encode_nvfp4_scales(uint8_t *to, const uint8_t *from, int64_t count, int lift) {
-    for (int64_t i = 0; i < count; i++) {
-        int8_t lifted = (int8_t)(normalized(from[i]) + lift * BINADE);
-        to[i] = from[i] && lifted >= BINADE ? (uint8_t)(lifted + MARLIN_EXCESS) : 0;
+struct encoding {
+    uint8_t *to;
+    const uint8_t *from;
+    int lift;
+};
+
+static void encode_nvfp4(const void *argument, int worker, nib_range range) {
+    (void)worker;
+    const struct encoding job = *(const struct encoding *)argument;
+    for (int64_t i = range.begin; i < range.end; i++) {
+        int8_t lifted = (int8_t)(normalized(job.from[i]) + job.lift * BINADE);
+        job.to[i] = job.from[i] && lifted >= BINADE ? (uint8_t)(lifted + MARLIN_EXCESS) : 0;
     }
+}
+
+void nib_encode_nvfp4_scales(const nib_context *context, uint8_t *to, const uint8_t *from,
+                             int64_t count, int lift) {
+    enum { LEAST_SCALES = 128 << 10 }; // worth a thread
+    nib_run_ranges(context, nib_workers_for(context, count, LEAST_SCALES), count, encode_nvfp4,
+                   &(struct encoding){to, from, lift});
 }
 
 static bool is_foreign(uint8_t byte) {
@@ -188,7 +198,7 @@ nib_status nib_marlin_encode_nvfp4_scales(nib_context *context, const nib_grid *
     int lift = 0;
     TRY(check_nvfp4(context, scales, global_scale, dtype, &runs));
     TRY(nib_check_nvfp4_encoding(context, runs, global_scale, dtype, &lift));
-    nib_encode_nvfp4_scales(scales->data, scales->data, runs.experts * runs.length, lift);
+    nib_encode_nvfp4_scales(context, scales->data, scales->data, runs.experts * runs.length, lift);
     for (int64_t expert = 0; expert < runs.experts; expert++)
         global_scale[expert] = nib_encode_global_scale(global_scale[expert], dtype, lift);
     return NIB_OK;

@@ -39,7 +39,8 @@ void nib_rescale(const nib_context *context, struct rescaling rescaling, void *t
 // All experts' scales are lifted by one power of two, so that fewer fall under 2^-6.
 nib_status nib_check_nvfp4_encoding(nib_context *context, struct runs runs,
                                     const float *global_scale, nib_dtype dtype, int *lift);
-void nib_encode_nvfp4_scales(uint8_t *to, const uint8_t *from, int64_t count, int lift);
+void nib_encode_nvfp4_scales(const nib_context *context, uint8_t *to, const uint8_t *from,
+                             int64_t count, int lift);
 float nib_encode_global_scale(float global_scale, nib_dtype dtype, int lift);
 
 nib_status nib_check_nvfp4_decoding(nib_context *context, const uint8_t *scales, int64_t count);
