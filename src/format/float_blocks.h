@@ -11,14 +11,16 @@ INLINE vint largest_magnitude_bits(const struct block *block) {
     return largest;
 }
 
+INLINE vfloat add_squared_miss(struct minifloat type, vfloat size, vfloat error) {
+    vfloat miss = size - nearest_magnitude(type, size);
+    return fused(miss, miss, error);
+}
+
 // The squared error of encoding with this reciprocal of a scale, in units of that scale.
 INLINE vfloat minifloat_error(struct minifloat type, const struct block *block, vfloat reciprocal) {
     vfloat error = splat(0);
-    for (int64_t k = 0; k < block->count; k++) {
-        vfloat size = magnitude(block->values[k]) * reciprocal;
-        vfloat miss = size - nearest_magnitude(type, size);
-        error = fused(miss, miss, error);
-    }
+    for (int64_t k = 0; k < block->count; k++)
+        error = add_squared_miss(type, magnitude(block->values[k]) * reciprocal, error);
     return error;
 }
 
@@ -125,13 +127,22 @@ INLINE vfloat fp8_scale(nib_dtype dtype, vfloat wanted) {
 // Scales one binade apart are alike, so the candidates spread over that range.
 INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usual) {
     enum { CANDIDATES = 8 };
+    vfloat scales[CANDIDATES], reciprocals[CANDIDATES], errors[CANDIDATES];
+    for (int i = 0; i < CANDIDATES; i++) {
+        scales[i] = fp8_scale(dtype, usual * (1 + (float)i / (float)CANDIDATES));
+        reciprocals[i] = 1 / scales[i];
+        errors[i] = splat(0);
+    }
+    // Side by side, since each sum over a long block waits on itself.
+    for (int64_t k = 0; k < block->count; k++) {
+        vfloat size = magnitude(block->values[k]);
+        for (int i = 0; i < CANDIDATES; i++)
+            errors[i] = add_squared_miss(E4M3, size * reciprocals[i], errors[i]);
+    }
     struct search search = {0};
     vfloat best = usual;
-    for (int i = 0; i < CANDIDATES; i++) {
-        vfloat scale = fp8_scale(dtype, usual * (1 + (float)i / (float)CANDIDATES));
-        vfloat error = minifloat_error(E4M3, block, 1 / scale);
-        best = pick_float(improves(&search, i == 0, scale, error), scale, best);
-    }
+    for (int i = 0; i < CANDIDATES; i++)
+        best = pick_float(improves(&search, i == 0, scales[i], errors[i]), scales[i], best);
     return best;
 }
 
