@@ -19,6 +19,7 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a hub id")
     add("--peer", default=sys.executable, help="a Python that has llmcompressor")
     add("--text", type=Path, help="for perplexity (default: Python's language reference)")
+    add("--rounding", default="search", help="ours, for perplexity")
     add("--tokens", type=int, default=8192)
     add("--gigabytes", type=float, default=4, help="of each synthetic model")
     add("--folder", help="where to work (default: the system's temporary folder)")

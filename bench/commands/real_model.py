@@ -80,7 +80,8 @@ def quality(options: argparse.Namespace, work: Path) -> None:
         *["format", "nibblas", "llmcompressor"],
     )
     for format in options.formats:
-        seconds(quantize(options.command, model, work / "ours", format, "search"), work / "ours")
+        words = quantize(options.command, model, work / "ours", format, options.rounding)
+        seconds(words, work / "ours")
         ours, theirs = (
             score(load(folder), windows, original, states)
             for folder in (work / "ours", work / "peer" / format)

@@ -17,9 +17,10 @@ static const char PROJECTIONS[] =
 
 // transformers renames, splits or ties these models' layers in ways that a config cannot follow.
 static const char REARRANGED_MODELS[] =
-    "axk2 bailing_hybrid blip cosmos3* deepseek_v4 dory ergo glm5_next* hrm_text hy_v4* "
-    "kimi_linear "
-    "lara_mini minimax_m3_vl* mistral_large4* molmo3* nemo_speechlm param2moe pi05 sarvam_moe "
+    "axk2 bailing_hybrid bark blip cohere_asr_v2 cosmos3* deepseek_v4 dory ergo glm5_next* "
+    "gradium* gte hrm_text hy_v4* ibert jina_embeddings_v3 kimi_linear lara_mini lfm3_vl_vision "
+    "liquid_codec lw_detr mask2former maskformer minimax_m3_vl* mistral_large4* molmo3* "
+    "nemo_speechlm nomic_bert oneformer param2moe pi05 pp_doclayout* radio rf_detr sarvam_moe "
     "unlimited_ocr vision-encoder-decoder zamba*";
 
 static const char *const FUSED[] = {

@@ -49,10 +49,10 @@ static const char *truth(bool value) { return value ? "true" : "false"; }
 
 // A head that is tied to the embeddings has no tensor, yet loaders must leave it alone too.
 static void list_floats(struct text *text, const struct description *all) {
-    const char *const *names = (const char **)all->job->floats.items;
     if (!all->has_head) nib_text_string(text, "lm_head");
     for (size_t i = 0; i < all->job->floats.count; i++)
-        if (!is_among(names[i], "lm_head *embed_tokens")) nib_text_string(text, names[i]);
+        if (!is_among(float_at(all->job, i), "lm_head *embed_tokens"))
+            nib_text_string(text, float_at(all->job, i));
 }
 
 // ---- compressed-tensors ----------------------------------------------------------------------
@@ -150,44 +150,61 @@ static void describe_groups(struct text *text, const struct description *all, bo
                  ACTIVATIONS[all->job->has_kv_scales ? ACTIVATIONS_FP8_STATIC : ACTIVATIONS_FLOAT]);
 }
 
-// A name from its block's number on, or the last part of one outside the blocks.
-static const char *tail_of(const char *name) {
-    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.'))
-        if (dot[1] >= '0' && dot[1] <= '9') return dot + 1;
-    return last_part(name, '.');
+// The shortest ending of a name that keeps its block's number and is not `taken`, or NULL.
+static const char *free_tail(const char *name, struct lh_table *taken) {
+    const char *tail = last_part(name, '.');
+    for (const char *part = tail; part > name; part--)
+        if (part[-1] == '.' && *part >= '0' && *part <= '9') tail = part;
+    while (lh_table_lookup_entry(taken, tail)) {
+        if (tail == name) return NULL;
+        do tail--;
+        while (tail > name && tail[-1] != '.');
+    }
+    return tail;
 }
 
-// transformers renames the modules of many models as it loads them, and matches `ignore` against
-// the new names. So what stays float is listed by the end of its name too, where that is safe.
+// Lists each float by an ending of its name that no quantized layer has.
+static nib_status list_tails(struct text *text, const struct description *all,
+                             struct lh_table *taken, struct lh_table *listed) {
+    for (size_t i = 0; i < all->job->targets.count; i++) {
+        const char *name = all->targets[i]->source.name;
+        for (const char *tail = name; *tail; tail++)
+            if ((tail == name || tail[-1] == '.') && !lh_table_lookup_entry(taken, tail))
+                NEED(lh_table_insert(taken, tail, NULL) == 0);
+    }
+    for (size_t i = 0; i < all->job->floats.count; i++) {
+        const char *name = float_at(all->job, i), *tail = free_tail(name, taken);
+        if (!tail || nib_is_embedding(name) || lh_table_lookup_entry(listed, tail)) continue;
+        if (!all->has_tower && nib_is_in_tower(name)) continue;
+        nib_text_regex(text, "re:(.*[.])?", tail, "$");
+        NEED(lh_table_insert(listed, tail, NULL) == 0);
+    }
+    return NIB_OK;
+}
+
+// transformers renames the modules of many models as it loads them, adds or drops a prefix to suit
+// the class, and matches `ignore` against the new names. So most floats get a pattern too.
 static nib_status list_renamed_floats(struct text *text, const struct description *all) {
     static const char HEADS[] = "lm_head|lm_head[.]out_proj|embed_out|output_projection|proj_out|"
-                                "decoder|pred_layer[.]proj";
-    const char *const *names = (const char **)all->job->floats.items;
+                                "decoder|pred_layer[.]proj|vocab_projector|ctc_head";
     bool is_multimodal = false, has_router = false;
     for (size_t i = 0; i < all->job->floats.count; i++) {
-        is_multimodal |= nib_is_in_tower(names[i]);
-        has_router |= is_among(names[i], "*.block_sparse_moe.gate *.router.layer");
+        is_multimodal |= nib_is_in_tower(float_at(all->job, i));
+        has_router |= is_among(float_at(all->job, i), "*.block_sparse_moe.gate *.router.layer");
     }
-    if (!all->has_head && !is_among(all->targets[0]->source.name, "model.layers.*"))
+    bool is_usual = is_among(all->targets[0]->source.name, "model.layers.*") &&
+                    !is_model(all->job->checkpoint, "modernbert*");
+    if (!all->has_head && !is_usual)
         nib_text_add(text, ",\"re:.*(%s)$\"", HEADS); // which may be tied, and so not stored
     if (has_router) nib_text_regex(text, "re:.*", ".router", "$");
-    if (!is_multimodal) return NIB_OK;
-    if (!all->has_tower) nib_text_add(text, ",\"re:.*(%s)\"", nib_tower_words);
+    if (is_multimodal && !all->has_tower) nib_text_add(text, ",\"re:.*(%s)\"", nib_tower_words);
+    if (is_usual && !is_multimodal) return NIB_OK;
 
-    struct lh_table *tails = lh_kchar_table_new(64, NULL);
-    NEED(tails);
-    int failed = 0;
-    for (size_t i = 0; i < all->job->targets.count; i++)
-        failed |= lh_table_insert(tails, tail_of(all->targets[i]->source.name), NULL);
-    for (size_t i = 0; i < all->job->floats.count && !failed; i++) {
-        const char *tail = tail_of(names[i]);
-        if (nib_is_embedding(names[i]) || lh_table_lookup_entry(tails, tail)) continue;
-        if (!all->has_tower && nib_is_in_tower(names[i])) continue;
-        nib_text_regex(text, "re:(.*[.])?", tail, "$");
-        failed |= lh_table_insert(tails, tail, NULL);
-    }
-    lh_table_free(tails);
-    return failed ? NIB_OUT_OF_MEMORY : NIB_OK;
+    struct lh_table *taken = lh_kchar_table_new(64, NULL), *listed = lh_kchar_table_new(64, NULL);
+    nib_status status = taken && listed ? list_tails(text, all, taken, listed) : NIB_OUT_OF_MEMORY;
+    if (taken) lh_table_free(taken);
+    if (listed) lh_table_free(listed);
+    return status;
 }
 
 static nib_status describe_compressed_tensors(struct text *text, const struct description *all) {

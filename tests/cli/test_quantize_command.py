@@ -273,3 +273,12 @@ def test_a_tied_head_of_another_name_is_ignored(tmp_path):
     [pattern] = (entry[3:] for entry in quantization(out)["ignore"] if entry.startswith("re:"))
     assert re.match(pattern, "proj_out")
     assert not re.match(pattern, "model.decoder.layers.0.fc1")
+
+
+def test_floats_stay_ignored_without_their_prefix_and_take_nothing_with_them(tmp_path):
+    floats = ["pooler.dense", "pooler.output.dense", "visual_head.dense"]
+    quantized = "encoder.layer.0.output.dense"
+    tensors = gaussian({f"bert.{name}.weight": (8, 32) for name in [*floats, quantized]})
+    out = quantize(save(tmp_path / "in", tensors, model_type="bert"), "mxfp4")[0]
+    pattern = "|".join(entry[3:] for entry in quantization(out)["ignore"] if entry[:3] == "re:")
+    assert [name for name in [*floats, quantized] if re.match(pattern, name)] == floats
