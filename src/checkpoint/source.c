@@ -105,6 +105,6 @@ void nib_blame(nib_context *context, const char *path, const char *format, ...) 
     size_t cut = strlen(path) > PATH_TAIL ? strlen(path) - PATH_TAIL : 0;
     size_t length = (size_t)snprintf(context->message, MESSAGE_BYTES, "%s", cut ? "..." : "");
     length = append_escaped(context->message, length, MESSAGE_BYTES / 2, path + cut);
-    length = append_escaped(context->message, length, MESSAGE_BYTES, ": ");
+    length += (size_t)snprintf(context->message + length, MESSAGE_BYTES - length, ": ");
     append_escaped(context->message, length, MESSAGE_BYTES, reason);
 }
