@@ -48,7 +48,9 @@ def draw(report: Record, path: Path) -> None:
     axes.invert_yaxis()
     bars = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
     shown = [label for label in LABELS if label in bars]
-    figure.legend(map(bars.get, shown), shown, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(
+        [bars[label] for label in shown], shown, loc="outside lower center", ncols=6, frameon=False
+    )
     figure.suptitle(f"{dense[0]['shape']} weights on {report['setting']['machine']}")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nibblas"}):
         figure.savefig(path, metadata={"Date": None})

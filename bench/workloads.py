@@ -47,8 +47,8 @@ def activation_kinds() -> dict[str, Callable[[int, int], Array]]:
     """Each way to draw [rows, columns] activations. The real ones take a model from the hub."""
     from bench.models import activations  # it imports transformers
 
-    drawn = {"gaussian": gaussian, "heavy-tailed": heavy_tailed, "outliers": with_outliers}
-    return {**drawn, **activations.record()}
+    real = activations.record()
+    return {"gaussian": gaussian, "heavy-tailed": heavy_tailed, "outliers": with_outliers, **real}
 
 
 def swiglu(gate_up: Array, clamped: bool = False) -> Array:

@@ -1,10 +1,11 @@
 """Products that nobody tuned for, drawn at random and ranked, through each interface."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +26,8 @@ from bench.workloads import (
     cold_copies,
 )
 from nibblas._matmul import Precision
+
+T = TypeVar("T")
 
 CASES = 96
 MOST_OPERATIONS = 1e11
@@ -58,14 +61,17 @@ class Case(NamedTuple):
 
 def _draw(plan: Plan, random: np.random.Generator, kind: str) -> Case:
     def between(least: int, most: int) -> int:
-        return round(least * (most / least) ** random.random())
+        return round(math.exp(random.uniform(math.log(least), math.log(most))))
+
+    def one_of(choices: Sequence[T]) -> T:
+        return choices[int(random.integers(len(choices)))]
 
     outputs, inputs = (between(*extent) for extent in SHAPES[kind])
     rows = between(1, COLD_ROWS) if random.random() < 0.75 else between(COLD_ROWS, 2048)
     rows = min(rows, int(MOST_OPERATIONS / (2 * outputs * inputs)))
-    lists = plan.formats_or(), plan.precisions, list(DTYPES), list(activation_kinds())
-    format, precision, dtype, activations = (each[random.integers(len(each))] for each in lists)
-    return Case(format, kind, outputs, inputs, rows, precision, dtype, activations)  # type: ignore[arg-type]
+    format, precision = one_of(plan.formats_or()), one_of(plan.precisions)
+    dtype, activations = one_of(list(DTYPES)), one_of(list(activation_kinds()))
+    return Case(format, kind, outputs, inputs, rows, precision, dtype, activations)
 
 
 def _layer(case: Case) -> Layer:

@@ -39,5 +39,6 @@ def commands(page):
 def test_the_commands_run(page, workplace):
     earlier = commands("quantizing")[:1] if page == "cli" else []  # makes what it inspects
     for arguments in earlier + commands(page):
-        brief = ["--rows", "1"] * (arguments[0] == "bench")
+        brief = ["--rows", "1"] if arguments[0] == "bench" else []
+        brief += ["--shape", "512x512"] if "--shape" in arguments else []
         subprocess.run([os.environ["NIBBLAS_COMMAND"], *arguments, *brief], check=True)
