@@ -242,15 +242,15 @@ static nib_status plan_quantizing(struct job *job, const char *format) {
     const struct choice *choices = listed.items;
     TRY(add_targets(job, format, rounding, choices, listed.count));
     if (!job->targets.count) return refuse_model(job, choices, listed.count);
+    TRY(add_work(job));
 
-    // Copies go first, so that the disk takes them while the rest is worked out.
     for (size_t i = 0; i < listed.count; i++)
         if (choices[i].reason) TRY(keep_float(job, &choices[i]));
     for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++) {
         const nib_tensor *tensor = nib_checkpoint_tensor_at(job->checkpoint, i);
         if (!nib_is_weight(tensor)) TRY(nib_add_copy(job, tensor));
     }
-    return add_work(job);
+    return NIB_OK;
 }
 
 nib_status nib_quantize_checkpoint(nib_context *context, const char *input, const char *output,
