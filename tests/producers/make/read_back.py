@@ -29,14 +29,7 @@ CASES = {
         ]
     },
     "gptqmodel": {
-        "gptq": [
-            "ct-uint4",
-            "ct-int4-act-order",
-            "awq-moe",
-            "gptq-dynamic",
-            "gptq-v2-uint8",
-            "gptq-zero-at-zero",
-        ],
+        "gptq": ["ct-uint4", "ct-int4-act-order", "ct-int4-moe", "awq"],
         "awq": ["gptq-zero-at-zero"],
     },
     "autoawq": {"awq": ["ct-int4", "gptq-int4"]},
