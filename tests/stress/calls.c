@@ -134,6 +134,20 @@ static nib_status arrange(struct caller *caller, const struct call *call) {
     return nib_restore(caller->context, layout, &arranged, &plain, &options);
 }
 
+// Both steps first search their bytes for the largest.
+static nib_status pack_and_encode(struct caller *caller, const struct call *call) {
+    const nib_matrix *floats = &caller->scene->floats;
+    nib_grid bytes = {NULL, floats->rows, floats->columns, 1}, words = {0};
+    uint8_t *values = bytes.data = take_grid(caller, &bytes);
+    for (int64_t i = 0; i < bytes.rows * bytes.columns; i++) values[i] = (uint8_t)(i % 13);
+    TRY(nib_arranged_shape(caller->context, "gptq-4bit", &bytes, &words));
+    words.data = take_grid(caller, &words);
+    TRY(nib_arrange(caller->context, "gptq-4bit", &bytes, &words, NULL));
+    float *global_scale = take(caller, sizeof *global_scale);
+    *global_scale = 1;
+    return nib_marlin_encode_nvfp4_scales(caller->context, &bytes, global_scale, NIB_F16);
+}
+
 static nib_status pad(struct caller *caller, const struct call *call) {
     const nib_matrix *floats = &caller->scene->floats;
     nib_grid from = {floats->data, floats->rows, floats->columns, 2};
@@ -302,6 +316,7 @@ const struct call *call_at(size_t index) {
         {"arrange bytes", arrange, ARRAYS, 0},
         {"arrange scales", arrange, ARRAYS, 1},
         {"arrange with act-order", arrange, ARRAYS, 2},
+        {"pack codes, and encode scales", pack_and_encode},
         {"pad", pad},
         {"quantize_arranged", quantize_arranged},
         {"marlin", marlin},
