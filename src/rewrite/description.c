@@ -215,6 +215,8 @@ static nib_status describe_compressed_tensors(struct text *text, const struct de
                  "{\"quant_method\":\"compressed-tensors\",\"format\":\"%s\","
                  "\"quantization_status\":\"compressed\",",
                  compression);
+    if (all->scheme_count == 1 && nib_must_expand_at_once(all->job, &all->schemes[0]->format))
+        nib_text_add(text, "\"dequantize\":true,");
     describe_groups(text, all, true);
     nib_text_add(text, ",\"ignore\":[");
     list_floats(text, all);

@@ -39,6 +39,18 @@ bool nib_joins_only_floats(const struct job *job) {
     return first_joined_float(job) && !first_joined_target(job);
 }
 
+// Byte scales would make bf16 weights in a model of any dtype, and T5 asks for weights as it loads.
+bool nib_must_expand_at_once(const struct job *job, const nib_format *format) {
+    if (!job->for_transformers) return false;
+    if (is_model(job->checkpoint, "*t5 switch_transformers")) return true;
+    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
+        if (nib_is_embedding(layer->name) && !same(layer->format, "bf16"))
+            return format->scale != NIB_SCALE_FLOAT;
+    }
+    return false;
+}
+
 static const char *misreading_of(const char *format) {
     if (same(format, "nvfp4")) return "drops the global scale";
     if (same(format, "mxfp8")) return "misreads the scales";

@@ -13,4 +13,7 @@ nib_status nib_suit_loaders(struct job *job);
 // Whether the experts that transformers joins as it loads them are all float.
 bool nib_joins_only_floats(const struct job *job);
 
+// Whether transformers fails on layers of this format if they stay packed until the first pass.
+bool nib_must_expand_at_once(const struct job *job, const nib_format *format);
+
 #endif

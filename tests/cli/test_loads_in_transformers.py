@@ -62,10 +62,10 @@ def distance(values, expected):
     return float((values.float() - expected.float()).norm() / expected.float().norm())
 
 
-def make(folder, model_type, stacked=False, **sizes):
+def make(folder, model_type, stacked=False, dtype=torch.bfloat16, **sizes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type] | sizes)
-    original = auto_class(model_type).from_config(config, dtype=torch.bfloat16).eval()
+    original = auto_class(model_type).from_config(config, dtype=dtype).eval()
     original.save_pretrained(folder, save_original_format=not stacked)
     return original
 
@@ -125,6 +125,28 @@ def test_experts(tmp_path, model_type, format, stacked, layers):
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "llama4_text"])
 def test_experts_that_stay_float(tmp_path, model_type):
     check(tmp_path, model_type, "int4-g32", "--ignore", "experts")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "dtype"),
+    [
+        ("llama", "nvfp4", torch.float16),
+        ("llama", "mxfp8", torch.float32),
+        ("qwen3_moe", "mxfp4", torch.float16),
+        ("gpt_oss", "mxfp4", torch.float32),
+    ],
+)
+def test_byte_scales_in_a_model_that_is_not_bf16(tmp_path, model_type, format, dtype):
+    check(tmp_path, model_type, format, dtype=dtype)
+
+
+def test_t5_which_asks_for_weights_while_loading(tmp_path):
+    config = transformers.T5Config(vocab_size=32, d_model=64, d_ff=64, num_layers=1, num_heads=1)
+    original = transformers.T5Model(config)
+    original.save_pretrained(tmp_path / "in")
+    run("quantize", tmp_path / "in", "-o", tmp_path / "out", "--format", "int8-g32")
+    weights = transformers.T5Model.from_pretrained(tmp_path / "out").state_dict()
+    assert 0 < max(distance(weights[name], w) for name, w in original.state_dict().items()) < 0.01
 
 
 def test_a_tower_and_an_ignored_layer_whose_modules_are_renamed(tmp_path):
