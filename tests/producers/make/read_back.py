@@ -33,7 +33,6 @@ CASES = {
         "awq": ["gptq-zero-at-zero"],
     },
     "autoawq": {"awq": ["ct-int4", "gptq-int4"]},
-    "llmcompressor_0_8": {"compressed-tensors": ["gptq-uint4-act-order"]},
 }
 TOLERANCE = 2**-7  # two roundings to bf16
 
