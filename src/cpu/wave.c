@@ -15,7 +15,7 @@ struct wave nib_cpu_take_wave(const nib_context *context, struct arena *arena, i
     return (struct wave){.batches = take(arena, room, sizeof(struct batch)), .room = room};
 }
 
-// Long rows stay in cache only in a shorter batch, but each batch reads the weight again. That costs
+// Long rows stay in cache only in a shorter batch. Each batch reads the weight again, which costs
 // little if the weight is narrow.
 static int64_t tallest_batch(const nib_weight *weight) {
     int64_t least = larger(smaller(weight->rows / 8, BATCH_ROWS / 2), MOST_TILE_ROWS);
