@@ -119,6 +119,11 @@ static void check_layer(const nib_layer *layer, input *choices) {
     nib_layer_release(layer);
 }
 
+// The one fault that nib_checkpoint_open lets pass, since each expert can still be read.
+static bool has_unlike_experts(const nib_layer *layer) {
+    return layer->members && strstr(layer->fault, "read them one at a time");
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     write_model((input){data, size});
     uint8_t random[1024];
@@ -136,7 +141,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             const nib_layer *layer = nib_checkpoint_layer_at(checkpoint, at);
             REQUIRE(nib_checkpoint_layer(checkpoint, layer->name) == layer);
             check_layer(layer, &choices);
-            sound &= !layer->fault;
+            sound &= !layer->fault || has_unlike_experts(layer);
         }
     }
     REQUIRE(sound == opened);
