@@ -31,7 +31,9 @@ JOBS := $(shell nproc)
 .PHONY: all demo test test-c test-sanitize test-tiers test-python stress bench gpu-check lint format \
         install clean build-packages test-packages configure configure-tests configure-sanitize \
         build-tests build-sanitize
+ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
+endif
 
 all: configure
 	cmake --build --preset release
@@ -66,7 +68,10 @@ clean:
 
 # ---- Tests -------------------------------------------------------------------------------------
 
-test: lint test-c test-sanitize test-tiers test-python
+# Installing goes first, and alone. Then two stages run at a time, since each has serial stretches.
+test: test-packages .venv/lint.installed .venv/test.installed .venv/cutlass.installed
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=line --no-print-directory \
+	    lint test-sanitize test-python test-c test-tiers
 
 test-c: build-tests
 	ctest --preset release --parallel $(JOBS)
@@ -74,7 +79,7 @@ test-c: build-tests
 
 test-sanitize: build-sanitize
 	ctest --preset sanitize --parallel $(JOBS)
-	build/sanitize/cli/nibblas check
+	build/sanitize/cli/nibblas check --format mxfp4,nvfp4,uint4-g128,uint8-g64-offset,fp8-block,bf16
 
 # A CPU that runs the tiers above AVX2 needs SIMDe only to keep the simulation tested.
 test-tiers: build-tests
