@@ -5,7 +5,6 @@ from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
