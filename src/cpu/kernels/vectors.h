@@ -9,7 +9,10 @@
 #include <string.h>
 
 // Unrolling takes minutes in instrumented builds, and in tests that simulate the instructions.
-#if defined(__SANITIZE_ADDRESS__) || defined(NIB_SIMULATED)
+#ifndef __has_feature
+#define __has_feature(name) 0 // NOLINT: gcc 12 lacks it, and clang has no __SANITIZE_ADDRESS__
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) || defined(NIB_SIMULATED)
 #define INLINE static inline __attribute__((unused))
 #define UNROLL
 #else
