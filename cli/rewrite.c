@@ -80,7 +80,8 @@ const struct command QUANTIZE = {
         "usage: nibblas quantize MODEL -o OUT --format FORMAT [options]\n\n"
         "Quantizes the linear layers and experts of MODEL, and writes a weight-only\n"
         "compressed-tensors checkpoint for transformers, vLLM or nibblas. Embeddings, norms,\n"
-        "routers, the output head and vision towers stay as they are.\n\n" OUTPUT_HELP
+        "routers, the output head and vision towers stay as they are. A gpt-oss model in mxfp4\n"
+        "gets gpt-oss's own convention instead.\n\n" OUTPUT_HELP
         "  --format FORMAT    mxfp4, nvfp4, mxfp8, fp8-tensor, fp8-channel, fp8-block, or int4,\n"
         "                     int8, uint4 or uint8 with -channel or a group, as in int4-g128\n"
         "  --rounding RULE    search (the default), which tries several scales for each block;\n"

@@ -98,8 +98,9 @@ typedef struct nib_rewrite_options {
 } nib_rewrite_options;
 
 // Writes a float checkpoint's linear layers in `format` to the folder `output`, as a weight-only
-// compressed-tensors checkpoint with the input's config and tokenizer. The report's errors are
-// estimated from a sample of each large layer's rows.
+// compressed-tensors checkpoint with the input's config and tokenizer; or gpt-oss's experts in
+// "mxfp4", in that model's own convention. The report's errors are estimated from a sample of each
+// large layer's rows.
 NIB_API nib_status nib_quantize_checkpoint(nib_context *context, const char *input,
                                            const char *output, const char *format,
                                            const nib_rewrite_options *options, nib_report **report);

@@ -47,7 +47,7 @@ static nib_status fill(nib_context *context, nib_checkpoint *checkpoint, const c
 static nib_status open_checkpoint(nib_context *context, const char *path, bool lenient,
                                   nib_checkpoint **checkpoint) {
     if (checkpoint) *checkpoint = NULL;
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     REQUIRE(context, checkpoint, "checkpoint is null");
     REQUIRE(context, path && path[0], "path is %s", path ? "empty" : "null");
 

@@ -94,7 +94,7 @@ static nib_status pack(struct packing *packing, const nib_layer *const *layers) 
 nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers, size_t count,
                            const nib_layers_options *options, nib_weight **weight) {
     if (weight) *weight = NULL;
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     TRY(nib_require_host(context));
     REQUIRE(context, layers && weight, "%s is null", layers ? "weight" : "layers");
     REQUIRE(context, count > 0 && count <= INT32_MAX,

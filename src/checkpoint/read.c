@@ -10,7 +10,7 @@ enum { BAND_BYTES_EACH = 384 << 10, MOST_BAND_BYTES = 16 << 20, BLOCK_ROWS = 128
 
 nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_part *part,
                       nib_axes axes, struct selection *selection) {
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     TRY(nib_require_host(context));
     REQUIRE(context, layer, "layer is null");
     REQUIRE(context, (unsigned)axes <= NIB_AXES_TRANSPOSED, "unknown axes %d", (int)axes);

@@ -227,7 +227,7 @@ static bool find_float_dtype(const char *name, nib_dtype *dtype) {
 }
 
 nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor, nib_matrix *matrix) {
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     REQUIRE(context, tensor, "tensor is null");
     REQUIRE(context, matrix, "matrix is null");
     nib_matrix view = {.data = (void *)tensor->data, .rows = 1};

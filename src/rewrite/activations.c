@@ -92,7 +92,7 @@ static enum activations dynamic_activations(const struct job *job, struct target
     bool to_modelopt = same(job->convention, "modelopt");
     // There, and in vLLM's experts, one scale per tensor needs a static input scale.
     if (same(format, "fp8-tensor") &&
-        (to_modelopt || (job->for_vllm && nib_is_single_expert(target->source.name))))
+        (to_modelopt || (is_for(job, "vllm") && nib_is_single_expert(target->source.name))))
         memcpy(format, "fp8-channel", sizeof "fp8-channel");
     if (!to_modelopt && (!declared->activations || !is_among(source, "modelopt fp8")))
         return ACTIVATIONS_FLOAT;

@@ -34,17 +34,21 @@ static const char *const FUSED[] = {
 // each expert, under these names. Shapes cannot tell the first: gpt-oss alternates gate and up.
 static const struct split {
     const char *models, *gate, *up, *down;
+    bool in_transformers; // and not only in vLLM
 } SPLITS[] = {
     {"qwen2_moe qwen3_moe qwen3_next qwen3_5_moe* qwen3_omni_moe* deepseek_v2 deepseek_v3 "
      "deepseek_v32 glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa olmoe flex_olmo dots1 afmoe "
      "ernie4_5_moe exaone_moe hunyuan_v1_moe cohere2_moe solar_open jamba llama4 llama4_text",
-     "gate_proj", "up_proj", "down_proj"},
-    {"mixtral phimoe minimax minimax_m2 lfm2_moe", "w1", "w3", "w2"},
+     "gate_proj", "up_proj", "down_proj", true},
+    {"mixtral phimoe minimax minimax_m2 lfm2_moe", "w1", "w3", "w2", true},
+    {"qwen3_vl_moe* granitemoe granitemoeshared granitemoehybrid", "gate_proj", "up_proj",
+     "down_proj", false},
 };
 
-nib_part nib_matrix_part(const struct matrix *matrix, nib_range rows) {
+nib_part nib_matrix_part(const struct matrix *matrix, int64_t expert, nib_range rows) {
+    expert += matrix->expert;
     nib_part part = {.rows = {matrix->first_row + rows.begin, matrix->first_row + rows.end}};
-    if (matrix->layer->experts) part.experts = (nib_range){matrix->expert, matrix->expert + 1};
+    if (matrix->layer->experts) part.experts = (nib_range){expert, expert + 1};
     return part;
 }
 
@@ -85,15 +89,42 @@ static const struct split *split_of(const nib_checkpoint *checkpoint) {
     return NULL;
 }
 
-// No shapes fit both [2I, H] with [H, I] and their transposes, so these also prove the axes.
-bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack) {
-    if (!split_of(checkpoint) || !nib_experts_prefix(stack->name)) return false;
-    const nib_layer *gate_up = nib_sibling(checkpoint, stack, "gate_up_proj");
-    const nib_layer *down = nib_sibling(checkpoint, stack, "down_proj");
+// Granite's stacks lie beside its router, in no module named "experts".
+static bool is_granite_stack(const char *name) {
+    return is_among(name, "*_moe.input_linear *_moe.output_linear");
+}
+
+struct stacks {
+    const nib_layer *gate_up, *down;
+};
+
+// Whether it is one of a block's two stacks. No shapes fit both [2I, H] with [H, I] and their
+// transposes, so these also prove the axes.
+static bool find_stacks(const nib_checkpoint *checkpoint, const nib_layer *stack,
+                        struct stacks *found) {
+    bool is_granite = is_granite_stack(stack->name);
+    if (!is_granite && !nib_experts_prefix(stack->name)) return false;
+    const nib_layer *gate_up =
+        nib_sibling(checkpoint, stack, is_granite ? "input_linear" : "gate_up_proj");
+    const nib_layer *down =
+        nib_sibling(checkpoint, stack, is_granite ? "output_linear" : "down_proj");
+    *found = (struct stacks){gate_up, down};
     if (!gate_up || !down || (stack != gate_up && stack != down)) return false;
-    return !gate_up->members && !down->members && !gate_up->extras[NIB_BIAS] &&
-           !down->extras[NIB_BIAS] && gate_up->experts == down->experts && down->bytes > 0 &&
-           gate_up->rows == 2 * down->columns && gate_up->columns == down->rows;
+    return !gate_up->members && !down->members && gate_up->experts == down->experts &&
+           down->bytes > 0 && gate_up->rows == 2 * down->columns && gate_up->columns == down->rows;
+}
+
+bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack,
+                   bool for_transformers) {
+    const struct split *split = split_of(checkpoint);
+    struct stacks both;
+    return split && (split->in_transformers || !for_transformers) &&
+           find_stacks(checkpoint, stack, &both) && !both.gate_up->extras[NIB_BIAS] &&
+           !both.down->extras[NIB_BIAS];
+}
+
+bool nib_is_gpt_oss_stack(const nib_checkpoint *checkpoint, const nib_layer *stack) {
+    return is_model(checkpoint, "gpt_oss") && find_stacks(checkpoint, stack, &(struct stacks){0});
 }
 
 bool nib_is_rearranged(const nib_checkpoint *checkpoint) {
@@ -112,10 +143,7 @@ const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *lay
     if (is_among(name, "*.gate *router* *expert_gate *.gate.*")) return "a router";
     if (layer->experts && !nib_experts_prefix(name) && !is_among(own, "*_linear *_proj"))
         return "not a matrix";
-    if (layer->experts)
-        return nib_can_split(checkpoint, layer)
-                   ? NULL
-                   : "stacked experts that transformers cannot load quantized";
+    if (layer->experts) return NULL;
     if (nib_is_conv1d(checkpoint, layer))
         return "a transposed Conv1D, which compressed-tensors cannot hold";
     bool is_known =
@@ -136,13 +164,15 @@ nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint
         return NIB_OK;
     }
     const struct split *split = split_of(checkpoint);
-    bool is_down = same(last_part(layer->name, '.'), "down_proj");
+    bool is_down = is_among(layer->name, "*.down_proj *.output_linear");
+    const char *module = is_granite_stack(layer->name) ? "experts." : "";
     int64_t rows = is_down ? layer->rows : layer->rows / 2;
     for (int64_t expert = 0; expert < layer->experts; expert++)
         for (int64_t first = 0; first < layer->rows; first += rows) {
             const char *own = is_down ? split->down : first ? split->up : split->gate;
-            const char *name = nib_pool_print(pool, "%.*s%" PRId64 ".%s",
-                                              parent_length(layer->name), layer->name, expert, own);
+            const char *name =
+                nib_pool_print(pool, "%.*s%s%" PRId64 ".%s", parent_length(layer->name),
+                               layer->name, module, expert, own);
             NEED(name && APPEND(pool, matrices, struct matrix, name, layer, expert, first, rows));
         }
     return NIB_OK;

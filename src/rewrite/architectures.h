@@ -5,15 +5,19 @@
 #include "checkpoint/queries.h"
 #include "rewrite/pool.h"
 
-// Some rows of a layer, or of one expert in a stack, as a module of its own.
+// A layer, a whole stack, or some rows of one expert in a stack as a module of their own.
 struct matrix {
     const char *name;
     const nib_layer *layer;
     int64_t expert, first_row, rows;
 };
 
-// The part of its layer that holds these rows of a matrix.
-nib_part nib_matrix_part(const struct matrix *matrix, nib_range rows);
+static inline bool is_whole_stack(const struct matrix *matrix) {
+    return matrix->layer->experts && matrix->name == matrix->layer->name;
+}
+
+// The part of its layer that holds these rows of a matrix. `expert` is 0 but in a whole stack.
+nib_part nib_matrix_part(const struct matrix *matrix, int64_t expert, nib_range rows);
 
 // The words in the names of the parts of a model that do not handle text, between bars.
 extern const char nib_tower_words[];
@@ -34,11 +38,15 @@ bool nib_is_rearranged(const nib_checkpoint *checkpoint);
 // Why a float layer must not be quantized; NULL for a linear layer or a stack of them.
 const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
-// Whether the model's loaders take quantized experts one by one, in place of this stack.
-bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack);
+// Whether the model's loaders take quantized experts one by one, in place of this stack. For a few
+// models, all but transformers do.
+bool nib_can_split(const nib_checkpoint *checkpoint, const nib_layer *stack, bool for_transformers);
 
 // Whether they then take float experts only in that way too.
 bool nib_must_split(const nib_checkpoint *checkpoint);
+
+// Whether gpt-oss's own convention can hold this float stack, in MXFP4.
+bool nib_is_gpt_oss_stack(const nib_checkpoint *checkpoint, const nib_layer *stack);
 
 // Appends a dense layer as one matrix, or the matrices of a stack that can be split.
 nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint,

@@ -6,6 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+static const char STACKED[] = "stacked experts that the loaders cannot read quantized";
+
 // A shell pattern may match any run of whole parts, such as "layers.0" or "down_proj".
 static bool matches(const char *pattern, const char *name, int64_t *budget) {
     if (strncmp(pattern, "re:", 3) == 0) return nib_pattern_matches(pattern + 3, name, budget);
@@ -27,7 +29,7 @@ static nib_status ignore_matches(struct job *job, const char *pattern, struct li
         if (matches(pattern, name, &budget) ||
             (stack != name && matches(pattern, stack, &budget))) {
             matched = true;
-            if (!choice->reason) choice->reason = "ignored as asked";
+            if (!choice->reason || choice->reason == STACKED) choice->reason = "ignored as asked";
         }
         if (budget < 0) fault = "it takes too long to match";
     }
@@ -90,8 +92,13 @@ static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_f
     struct matrix whole = {layer->name, layer, .rows = layer->rows};
     struct list matrices = {&whole, 1, 1};
     if (layer->experts && !reason) {
-        matrices = (struct list){0};
-        TRY(nib_list_matrices(&job->pool, job->checkpoint, layer, &matrices));
+        bool is_mxfp4 = format->element == NIB_ELEMENT_E2M1 && format->scale == NIB_SCALE_E8M0;
+        if (nib_can_split(job->checkpoint, layer, is_for(job, "transformers"))) {
+            matrices = (struct list){0};
+            TRY(nib_list_matrices(&job->pool, job->checkpoint, layer, &matrices));
+        } else if (!is_mxfp4 || !nib_is_gpt_oss_stack(job->checkpoint, layer)) {
+            reason = STACKED;
+        }
     }
     for (size_t i = 0; i < matrices.count; i++) {
         struct choice choice = {((struct matrix *)matrices.items)[i], .reason = reason};
@@ -101,6 +108,40 @@ static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_f
         NEED(nib_pool_append(&job->pool, choices, &choice, sizeof choice));
     }
     return NIB_OK;
+}
+
+// Only gpt-oss's convention holds quantized stacks, and it holds nothing else.
+static void choose_convention(struct job *job, struct choice *choices, size_t count) {
+    bool has_stacks = false;
+    for (size_t i = 0; i < count; i++)
+        has_stacks |= !choices[i].reason && is_whole_stack(&choices[i].matrix);
+    job->convention = has_stacks ? "gpt-oss" : "compressed-tensors";
+    for (size_t i = 0; i < count && has_stacks; i++)
+        if (!choices[i].reason && !is_whole_stack(&choices[i].matrix))
+            choices[i].reason = "gpt-oss's convention quantizes only the experts";
+}
+
+// Such stacks are most of their model, so a line in the table of layers is not enough.
+static nib_status note_float_stacks(struct job *job, const struct choice *choices, size_t count) {
+    const nib_layer *stack = NULL;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (choices[i].reason != STACKED) continue;
+        stack = choices[i].matrix.layer;
+        bytes += stack->bytes;
+    }
+    if (!stack) return NIB_OK;
+    const char *way_out = nib_is_gpt_oss_stack(job->checkpoint, stack)
+                              ? "loaders read them only in --format mxfp4"
+                          : nib_can_split(job->checkpoint, stack, false)
+                              ? "transformers cannot load them quantized; --loader vllm quantizes "
+                                "them for vLLM and nibblas"
+                              : "no loader is known to read them quantized";
+    const char *note =
+        nib_pool_print(&job->pool, "the stacked experts, %.0f%% of the input, stay float: %s",
+                       100 * (double)bytes / (double)nib_tensor_bytes(job->checkpoint), way_out);
+    NEED(note);
+    return nib_report_note(job->report, NULL, note);
 }
 
 nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices) {
@@ -116,5 +157,6 @@ nib_status nib_choose_matrices(struct job *job, const char *format, struct list 
         TRY(ignore_matches(job, job->options.ignore[i], choices));
     if (choices->count) qsort(choices->items, choices->count, sizeof(struct choice), by_fusion);
     keep_modules_whole(choices->items, choices->count);
-    return NIB_OK;
+    choose_convention(job, choices->items, choices->count);
+    return note_float_stacks(job, choices->items, choices->count);
 }

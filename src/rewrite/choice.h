@@ -10,7 +10,8 @@ struct choice {
     const char *fusion; // the same for projections that engines fuse
 };
 
-// Lists every layer, with stacks split where they can be, and each fusion's members together.
+// Lists every layer, with stacks split where they must be, and each fusion's members together. It
+// also chooses the job's convention.
 nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices);
 
 #endif

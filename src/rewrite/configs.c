@@ -16,6 +16,14 @@ static nib_status write_document(struct job *job, const char *name, json_object 
     return nib_folder_add(&job->folder, name, text, strlen(text));
 }
 
+// Adds or replaces a member. Returns false for lack of memory.
+static bool set_member(json_object *object, const char *key, const char *json) {
+    json_object *value = parse(json);
+    if (value && json_object_object_add(object, key, value) == 0) return true;
+    json_object_put(value);
+    return false;
+}
+
 // `quantization` is NULL if no layer is written anew.
 static nib_status write_config(struct job *job, const char *quantization) {
     static const char *const STALE[] = {"quantization_config", "quantization",
@@ -27,13 +35,13 @@ static nib_status write_config(struct job *job, const char *quantization) {
         json_object_object_del(config, STALE[i]);
         if (json_object_is_type(inner, json_type_object)) json_object_object_del(inner, STALE[i]);
     }
-    json_object *added = quantization ? parse(quantization) : NULL;
-    if (quantization && (!added || json_object_object_add(config, STALE[0], added) != 0)) {
-        json_object_put(added);
-        json_object_put(config);
-        return NIB_OUT_OF_MEMORY;
-    }
-    return write_document(job, "config.json", config);
+    bool is_whole = !quantization || set_member(config, STALE[0], quantization);
+    if (job->loading == LOADING_AS_BF16) // under its new name and its old
+        is_whole = is_whole && set_member(config, "dtype", "\"bfloat16\"") &&
+                   set_member(config, "torch_dtype", "\"bfloat16\"");
+    if (is_whole) return write_document(job, "config.json", config);
+    json_object_put(config);
+    return NIB_OUT_OF_MEMORY;
 }
 
 nib_status nib_write_configs(struct job *job) {

@@ -10,7 +10,7 @@ enum { PIECE_WEIGHTS = 2 << 20, SPREAD_PIECE_BYTES = 8 << 20 };
 static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     const struct target *target = piece->subject;
     const nib_layer *layer = target->source.layer;
-    nib_part part = nib_matrix_part(&target->source, piece->range);
+    nib_part part = nib_matrix_part(&target->source, 0, piece->range);
     nib_quantized rows;
     TRY(nib_read_part(worker, layer, &part, &rows));
     rows.row_origin = 0; // a piece begins where a block does
@@ -18,7 +18,7 @@ static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     TRY(nib_count_bad_scales(worker->context, &rows, &bad_scales));
     if (bad_scales)
         return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, "a scale is NaN or infinite");
-    TRY(nib_write_rows(worker, target, piece->range.begin, &rows));
+    TRY(nib_write_rows(worker, target, piece, &rows));
     forget_part(layer, &part);
     return NIB_OK;
 }
@@ -26,7 +26,7 @@ static nib_status convert_piece(struct worker *worker, struct piece *piece) {
 static nib_status has_act_order(struct job *job, const struct matrix *matrix, bool *act_order) {
     if (!matrix->layer->tensors[NIB_G_IDX]) return NIB_OK;
     struct worker worker = {.context = job->context};
-    nib_part part = nib_matrix_part(matrix, (nib_range){0, 1});
+    nib_part part = nib_matrix_part(matrix, 0, (nib_range){0, 1});
     nib_quantized row = {0};
     nib_status status = nib_read_part(&worker, matrix->layer, &part, &row);
     *act_order = row.g_idx != NULL;
@@ -64,7 +64,7 @@ static nib_status convert_layer(struct job *job, const nib_layer *layer,
     if (nib_is_embedding(layer->name)) obstacle = "a quantized embedding";
     if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
         obstacle = "a quantized Conv1D";
-    if (layer->experts && !nib_can_split(job->checkpoint, layer))
+    if (layer->experts && !nib_can_split(job->checkpoint, layer, is_for(job, "transformers")))
         obstacle = "this model's stacked experts";
     if (obstacle)
         return REFUSE(job, layer->name, "loaders of %s do not read %s; bf16 can hold it",

@@ -215,8 +215,7 @@ static nib_status describe_compressed_tensors(struct text *text, const struct de
                  "{\"quant_method\":\"compressed-tensors\",\"format\":\"%s\","
                  "\"quantization_status\":\"compressed\",",
                  compression);
-    if (all->scheme_count == 1 && nib_must_expand_at_once(all->job, &all->schemes[0]->format))
-        nib_text_add(text, "\"dequantize\":true,");
+    if (all->job->loading == LOADING_EXPANDED) nib_text_add(text, "\"dequantize\":true,");
     describe_groups(text, all, true);
     nib_text_add(text, ",\"ignore\":[");
     list_floats(text, all);
@@ -271,6 +270,14 @@ static nib_status describe_awq(struct text *text, const struct description *all)
     list_floats(text, all);
     nib_text_add(text, "]}");
     return NIB_OK;
+}
+
+// ---- gpt-oss ---------------------------------------------------------------------------------
+
+static void describe_gpt_oss(struct text *text, const struct description *all) {
+    nib_text_add(text, "{\"quant_method\":\"mxfp4\",\"modules_to_not_convert\":[");
+    list_floats(text, all);
+    nib_text_add(text, "]}");
 }
 
 // ---- ModelOpt --------------------------------------------------------------------------------
@@ -332,6 +339,7 @@ nib_status nib_describe_output(struct job *job, struct text *text, struct text *
     if (same(job->convention, "compressed-tensors")) TRY(describe_compressed_tensors(text, &all));
     if (same(job->convention, "awq")) TRY(describe_awq(text, &all));
     if (same(job->convention, "modelopt")) describe_modelopt(text, modelopt_file, &all);
+    if (same(job->convention, "gpt-oss")) describe_gpt_oss(text, &all);
     if (is_among(job->convention, "gptq*")) describe_gptq(text, &all);
     return text->failed || modelopt_file->failed ? NIB_OUT_OF_MEMORY : NIB_OK;
 }

@@ -19,10 +19,9 @@ static nib_status expand_piece(struct worker *worker, struct piece *piece) {
     const struct expansion *expansion = piece->subject;
     struct matrix matrix = expansion->matrix;
     const nib_layer *layer = matrix.layer;
-    matrix.expert += piece->expert;
     bool transposed = expansion->transposed;
-    nib_part part =
-        nib_matrix_part(&matrix, transposed ? (nib_range){0, matrix.rows} : piece->range);
+    nib_part part = nib_matrix_part(&matrix, piece->expert,
+                                    transposed ? (nib_range){0, matrix.rows} : piece->range);
     if (transposed) part.columns = piece->range;
     nib_matrix floats;
     TRY(nib_part_floats(worker, layer, &part, expansion->dtype, &floats));

@@ -39,22 +39,21 @@ struct inspection {
 static nib_status compare(struct worker *worker, struct piece *piece) {
     const struct inspected *inspected = piece->subject;
     const nib_layer *layer = inspected->layer;
-    struct matrix own = {.layer = layer, .expert = piece->expert}, original = inspected->original;
-    original.expert += piece->expert;
+    struct matrix own = {.layer = layer}, original = inspected->original;
     int64_t step = nib_rows_for(COMPARED_WEIGHTS, layer->columns, &(nib_format){0});
     size_t buffers = worker->buffers_taken;
     nib_part part, other;
     for (int64_t first = piece->range.begin; first < piece->range.end; first += step) {
         nib_range rows = {first, smaller(first + step, piece->range.end)};
-        part = nib_matrix_part(&own, rows);
-        other = nib_matrix_part(&original, rows);
+        part = nib_matrix_part(&own, piece->expert, rows);
+        other = nib_matrix_part(&original, piece->expert, rows);
         nib_matrix values, originals;
         worker->buffers_taken = buffers;
         TRY(nib_part_floats(worker, layer, &part, NIB_F32, &values));
         TRY(nib_part_floats(worker, original.layer, &other, NIB_F32, &originals));
         nib_add_energy(&piece->energy, &values, &originals);
     }
-    other = nib_matrix_part(&original, piece->range);
+    other = nib_matrix_part(&original, piece->expert, piece->range);
     forget_part(original.layer, &other);
     return NIB_OK;
 }
@@ -74,8 +73,7 @@ static nib_status check_scales(struct worker *worker, struct piece *piece, const
 static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
     struct inspected *inspected = piece->subject;
     const nib_layer *layer = inspected->layer;
-    nib_part part =
-        nib_matrix_part(&(struct matrix){.layer = layer, .expert = piece->expert}, piece->range);
+    nib_part part = nib_matrix_part(&(struct matrix){.layer = layer}, piece->expert, piece->range);
     nib_status status = NIB_OK;
     if (!same(layer->convention, "float")) status = check_scales(worker, piece, &part);
     if (status == NIB_OK && inspected->original.layer) status = compare(worker, piece);
@@ -110,7 +108,7 @@ static nib_status list_originals(struct inspection *all) {
     for (size_t i = 0; i < nib_checkpoint_layer_count(all->original); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(all->original, i);
         bool may_be_absent = layer->members || layer->stack || nib_is_head(layer->name);
-        if (layer->experts && nib_can_split(all->original, layer))
+        if (layer->experts && nib_can_split(all->original, layer, false))
             TRY(nib_list_matrices(&all->pool, all->original, layer, &all->originals));
         else if (!may_be_absent && !nib_checkpoint_layer(all->checkpoint, layer->name))
             TRY(nib_report_problem(all->report, layer->name, "only the original has this layer"));
@@ -248,7 +246,7 @@ static nib_status inspect(struct inspection *all, const char *path,
 nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
                                   const nib_inspect_options *options, nib_report **report) {
     if (report) *report = NULL;
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     nib_inspect_options chosen;
     TRY(read_options(context, options, &chosen, sizeof chosen));
     struct inspection all = {.context = context, .report = nib_report_create()};

@@ -22,8 +22,8 @@ static nib_status report_targets(struct job *job) {
     for (size_t i = 0; i < job->targets.count; i++) {
         const struct target *target = target_at(job, i);
         const nib_stored *stored = &target->stored;
-        nib_layer_report layer = {target->source.name, stored->format, .rows = stored->rows,
-                                  .columns = stored->columns};
+        nib_layer_report layer = {target->source.name, stored->format, stored->experts,
+                                  stored->rows, .columns = stored->columns};
         for (int role = 0; role < NIB_ROLES; role++)
             if (target->entries[role]) layer.bytes += stored->tensors[role].bytes;
         bool is_measured = same(target->source.layer->convention, "float");
@@ -62,7 +62,7 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
                        const char *request, const nib_rewrite_options *options,
                        nib_report **report) {
     if (report) *report = NULL;
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     struct job job = {.context = context, .input = input};
     TRY(read_options(context, options, &job.options, sizeof job.options));
     REQUIRE(context, output && output[0], "the output is %s", output ? "empty" : "null");
@@ -70,7 +70,9 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     REQUIRE(context, job.options.shard_bytes >= 0, "options.shard_bytes is %" PRId64,
             job.options.shard_bytes);
     if (!job.options.shard_bytes) job.options.shard_bytes = USUAL_SHARD_BYTES;
-    TRY(nib_choose_loaders(&job));
+    const char *loader = job.options.loader;
+    REQUIRE(context, !loader || is_among(loader, "transformers vllm nibblas"),
+            "unknown loader \"%.64s\": expected transformers, vllm or nibblas", loader);
 
     job.folder = (struct folder){.context = context, .pool = &job.pool};
     job.report = nib_report_create();

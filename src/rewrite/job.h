@@ -23,7 +23,10 @@ enum activations {
     ACTIVATIONS_NVFP4,
 };
 
-// A quantized layer of the output.
+// What the config asks of transformers, so that it can run the output.
+enum loading { LOADING_USUAL, LOADING_EXPANDED, LOADING_AS_BF16 };
+
+// A quantized layer of the output, or a stack of them.
 struct target {
     struct job *job;
     struct matrix source;
@@ -44,11 +47,10 @@ struct job {
     struct folder folder;
     struct report *report;
 
-    bool for_transformers, for_vllm; // which must be able to load the output
-
     const char *convention; // of the output
     bool keeps_config;      // the input's description of its quantization is still true
     bool has_kv_scales;
+    enum loading loading;
     struct list entries, targets; // of pointers
     struct list floats;           // of const char *: the modules that are not quantized
     struct list pieces;
@@ -60,6 +62,11 @@ static inline struct target *target_at(const struct job *job, size_t index) {
 
 static inline const char *float_at(const struct job *job, size_t index) {
     return ((const char **)job->floats.items)[index];
+}
+
+// Whether "transformers" or "vllm" must be able to load the output.
+static inline bool is_for(const struct job *job, const char *loader) {
+    return !job->options.loader || same(job->options.loader, loader);
 }
 
 // `request` is the format or the convention that the caller asked for.
@@ -94,9 +101,9 @@ nib_status nib_add_expansion(struct job *job, const char *name, struct matrix ma
 nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
                            struct place place, const void *data);
 
-// Writes the target's rows from `first_row` on.
-nib_status nib_write_rows(struct worker *worker, const struct target *target, int64_t first_row,
-                          const nib_quantized *rows);
+// Writes the rows of the target that a piece covers.
+nib_status nib_write_rows(struct worker *worker, const struct target *target,
+                          const struct piece *piece, const nib_quantized *rows);
 
 // ---- The steps of nib_rewrite ----------------------------------------------------------------
 

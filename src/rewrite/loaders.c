@@ -1,17 +1,10 @@
 #include "rewrite/loaders.h"
 
+#include "checkpoint/json_text.h"
 #include "checkpoint/names.h"
 
 #define FOR_OTHERS "--loader vllm, which writes for vLLM and nibblas alone"
-
-nib_status nib_choose_loaders(struct job *job) {
-    const char *loader = job->options.loader;
-    REQUIRE(job->context, !loader || is_among(loader, "transformers vllm nibblas"),
-            "unknown loader \"%.64s\": expected transformers, vllm or nibblas", loader);
-    job->for_transformers = !loader || same(loader, "transformers");
-    job->for_vllm = !loader || same(loader, "vllm");
-    return NIB_OK;
-}
+#define FOR_TRANSFORMERS "--loader transformers, which writes for transformers and nibblas alone"
 
 // ---- transformers ----------------------------------------------------------------------------
 
@@ -39,18 +32,6 @@ bool nib_joins_only_floats(const struct job *job) {
     return first_joined_float(job) && !first_joined_target(job);
 }
 
-// Byte scales would make bf16 weights in a model of any dtype, and T5 asks for weights as it loads.
-bool nib_must_expand_at_once(const struct job *job, const nib_format *format) {
-    if (!job->for_transformers) return false;
-    if (is_model(job->checkpoint, "*t5 switch_transformers")) return true;
-    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
-        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (nib_is_embedding(layer->name) && !same(layer->format, "bf16"))
-            return format->scale != NIB_SCALE_FLOAT;
-    }
-    return false;
-}
-
 static const char *misreading_of(const char *format) {
     if (same(format, "nvfp4")) return "drops the global scale";
     if (same(format, "mxfp8")) return "misreads the scales";
@@ -58,7 +39,7 @@ static const char *misreading_of(const char *format) {
     return is_among(format, "uint*") ? "drops the zero points" : NULL;
 }
 
-static nib_status suit_transformers(struct job *job) {
+static nib_status check_joined_experts(struct job *job) {
     const struct target *first = first_joined_target(job);
     if (!first) return NIB_OK;
     const char *format = first->stored.format;
@@ -86,6 +67,60 @@ static nib_status suit_transformers(struct job *job) {
                   format, is_quantizing ? "one format for all, or fp8-channel" : "another target");
 }
 
+// It runs a model in the config's dtype, or else in that of the tensors.
+static nib_status runs_in_bf16(const struct job *job, bool *is_bf16) {
+    *is_bf16 = true;
+    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
+        if (nib_is_embedding(layer->name)) *is_bf16 &= same(layer->format, "bf16");
+    }
+    json_object *config = nib_json_parse_config(job->config->text ? job->config->text : "{}").value;
+    NEED(config);
+    json_object *dtype = json_object_object_get(config, "dtype");
+    if (!dtype) dtype = json_object_object_get(config, "torch_dtype");
+    if (json_object_is_type(dtype, json_type_string))
+        *is_bf16 = same(json_object_get_string(dtype), "bfloat16");
+    json_object_put(config);
+    return NIB_OK;
+}
+
+// If it expands layers while loading, it reads all but the joined experts by one scheme.
+static bool can_expand(const struct job *job) {
+    const char *format = NULL;
+    for (size_t i = 0; i < job->targets.count; i++) {
+        const struct target *target = target_at(job, i);
+        if (nib_is_single_expert(target->source.name) && !nib_must_split(job->checkpoint)) continue;
+        if (format && !same(format, target->stored.format)) return false;
+        format = target->stored.format;
+    }
+    return true;
+}
+
+// Layers that stay packed until the first pass become bf16 if they have byte scales, whatever the
+// model's dtype. And T5 asks for its weights before then.
+static nib_status choose_loading(struct job *job) {
+    bool is_t5 = is_model(job->checkpoint, "*t5 switch_transformers");
+    bool has_byte_scales = false, is_bf16 = true;
+    for (size_t i = 0; i < job->targets.count; i++)
+        has_byte_scales |= target_at(job, i)->format.scale != NIB_SCALE_FLOAT;
+    if (has_byte_scales) TRY(runs_in_bf16(job, &is_bf16));
+    if (is_bf16 && !is_t5) return NIB_OK;
+    job->loading = can_expand(job) ? LOADING_EXPANDED : LOADING_AS_BF16;
+    if (job->loading == LOADING_EXPANDED) return NIB_OK;
+    if (is_t5)
+        return REFUSE(job, job->input,
+                      "transformers 5.27 cannot load a T5 in several formats; use another target, "
+                      "or " FOR_OTHERS);
+    return nib_report_note(job->report, NULL,
+                           "the config's dtype is now bfloat16, since transformers runs this mix "
+                           "of formats in no other; --loader vllm leaves it as it was");
+}
+
+static nib_status suit_transformers(struct job *job) {
+    TRY(check_joined_experts(job));
+    return choose_loading(job);
+}
+
 // ---- vLLM ------------------------------------------------------------------------------------
 
 // It has no weight-only product for FP8 experts, and scales their inputs as finely as the weights.
@@ -100,8 +135,7 @@ static nib_status suit_vllm(struct job *job) {
         if (same(format, "fp8-tensor"))
             return REFUSE(job, job->input,
                           "vLLM 0.36 runs experts in fp8-tensor only with calibrated input scales; "
-                          "use fp8-channel, or --loader transformers, which writes for "
-                          "transformers and nibblas alone");
+                          "use fp8-channel, or " FOR_TRANSFORMERS);
         target->activations =
             same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FP8_TOKEN;
         quantizes_inputs = true;
@@ -112,16 +146,29 @@ static nib_status suit_vllm(struct job *job) {
                            "runs FP8 experts in no other way");
 }
 
+// In gpt-oss's own convention, it takes the experts of every block for quantized.
+static nib_status check_gpt_oss(const struct job *job) {
+    for (size_t i = 0; i < job->floats.count; i++)
+        if (ends_with(float_at(job, i), ".experts"))
+            return REFUSE(job, float_at(job, i),
+                          "they stay float, but vLLM 0.36 cannot load float gpt-oss experts beside "
+                          "mxfp4 ones; ignore all experts or none, or use " FOR_TRANSFORMERS);
+    return NIB_OK;
+}
+
 // ---- Both ------------------------------------------------------------------------------------
 
 nib_status nib_suit_loaders(struct job *job) {
+    bool for_transformers = is_for(job, "transformers"), for_vllm = is_for(job, "vllm");
+    if (job->keeps_config) return NIB_OK;
+    if (same(job->convention, "gpt-oss") && for_vllm) return check_gpt_oss(job);
     if (!same(job->convention, "compressed-tensors")) return NIB_OK;
     for (size_t i = 0; i < job->targets.count; i++)
-        if (target_at(job, i)->stored.act_order && (job->for_transformers || job->for_vllm))
+        if (target_at(job, i)->stored.act_order && (for_transformers || for_vllm))
             return REFUSE(job, target_at(job, i)->source.name,
                           "it has act-order, which transformers and vLLM read only as gptq since "
                           "compressed-tensors 0.21; --loader nibblas writes it all the same, for "
                           "nibblas and older releases");
-    if (job->for_transformers) TRY(suit_transformers(job));
-    return job->for_vllm ? suit_vllm(job) : NIB_OK;
+    if (for_transformers) TRY(suit_transformers(job));
+    return for_vllm ? suit_vllm(job) : NIB_OK;
 }

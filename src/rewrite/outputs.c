@@ -91,17 +91,18 @@ nib_status nib_add_target(struct job *job, struct target *target) {
 static nib_status plan_rows(nib_context *context, const struct target *target, int64_t rows,
                             nib_stored *stored) {
     *stored = target->stored;
+    stored->experts = 0;
     stored->rows = rows;
     return nib_stored_plan(context, stored);
 }
 
 // The rows are exported as a small layer of their own. Each of its tensors then follows what the
 // rows before it would make: along the first axis, or the last in GPTQ and AWQ.
-nib_status nib_write_rows(struct worker *worker, const struct target *target, int64_t first_row,
-                          const nib_quantized *rows) {
+nib_status nib_write_rows(struct worker *worker, const struct target *target,
+                          const struct piece *piece, const nib_quantized *rows) {
     const nib_stored *whole = &target->stored;
     nib_stored before = {0}, own;
-    if (first_row) TRY(plan_rows(worker->context, target, first_row, &before));
+    if (piece->range.begin) TRY(plan_rows(worker->context, target, piece->range.begin, &before));
     TRY(plan_rows(worker->context, target, rows->rows, &own));
     for (int role = 0; role < NIB_ROLES; role++)
         if (own.tensors[role].dtype)
@@ -118,6 +119,7 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target, in
         int64_t lines = outputs_last && array->rank == 2 ? array->shape[0] : 1;
         struct place place = {before.tensors[role].bytes / lines, own.tensors[role].bytes, lines,
                               array->bytes / lines};
+        if (whole->experts) place.offset += piece->expert * (array->bytes / whole->experts);
         TRY(nib_write_entry(worker, target->job, target->entries[role], place,
                             own.tensors[role].data));
     }

@@ -23,7 +23,7 @@ struct quantizing {
 static nib_status read_piece(struct worker *worker, const struct piece *piece, nib_part *part,
                              nib_matrix *floats) {
     const struct matrix *source = &((const struct quantizing *)piece->subject)->target.source;
-    *part = nib_matrix_part(source, piece->range);
+    *part = nib_matrix_part(source, piece->expert, piece->range);
     return nib_part_floats(worker, source->layer, part, float_dtype(source->layer), floats);
 }
 
@@ -114,7 +114,7 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     if (bad_scales) return refuse_values(worker, target, &floats);
     TRY(estimate_error(worker, &floats, &quantized, piece));
     forget_part(target->source.layer, &part);
-    return nib_write_rows(worker, target, piece->range.begin, &quantized);
+    return nib_write_rows(worker, target, piece, &quantized);
 }
 
 // ---- Planning --------------------------------------------------------------------------------
@@ -154,9 +154,11 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
         NEED(quantizing);
         struct target *target = &quantizing->target;
         target->source = *matrix;
-        target->stored = (nib_stored){.rows = matrix->rows,
-                                      .columns = matrix->layer->columns,
-                                      .scale_dtype = float_dtype(matrix->layer)};
+        target->stored =
+            (nib_stored){.experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
+                         .rows = matrix->rows,
+                         .columns = matrix->layer->columns,
+                         .scale_dtype = float_dtype(matrix->layer)};
         TRY(nib_blame_on(job->context, matrix->name, plan_storage(job, format, &target->stored)));
         TRY(nib_add_target(job, target));
 
@@ -182,8 +184,9 @@ static nib_status add_pass(struct job *job, struct quantizing *const *batch, siz
         piece.subject = batch[i];
         piece.bytes = source_bytes(batch[i]) / (batch[i]->largest ? 2 : 1);
         piece.sum = &target->energy;
-        TRY(nib_add_pieces(&job->pool, &job->pieces, piece, target->stored.rows,
-                           nib_rows_for(PIECE_WEIGHTS, target->stored.columns, &target->format)));
+        int64_t step = nib_rows_for(PIECE_WEIGHTS, target->stored.columns, &target->format);
+        for (piece.expert = 0; piece.expert < larger(target->stored.experts, 1); piece.expert++)
+            TRY(nib_add_pieces(&job->pool, &job->pieces, piece, target->stored.rows, step));
         piece.waits = false;
     }
     return NIB_OK;
@@ -229,7 +232,6 @@ static nib_status refuse_model(struct job *job, const struct choice *choices, si
 }
 
 static nib_status plan_quantizing(struct job *job, const char *format) {
-    job->convention = "compressed-tensors";
     nib_rounding rounding = NIB_ROUNDING_DEFAULT;
     TRY(try_format(job, format, &rounding));
     if (nib_is_rearranged(job->checkpoint))

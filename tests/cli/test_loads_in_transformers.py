@@ -1,11 +1,13 @@
 """The command's output, loaded by transformers and compressed-tensors alone."""
 
+import json
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
-from checkpoints import FIXTURES, quantization
+from checkpoints import FIXTURES, decode, error, quantization
 from cli_support import USAGE, refusal, run, run_json
 
 SIZES = {
@@ -31,6 +33,7 @@ MODELS = {
     "qwen3_moe": SIZES | MOE,
     "mixtral": SIZES | LOCAL | {"intermediate_size": 256},
     "gpt_oss": SIZES | LOCAL,
+    "granitemoe": SIZES | LOCAL,
     "llama4_text": SIZES | LOCAL | {"intermediate_size_mlp": 128},
     "llava": {
         "text_config": SIZES | {"model_type": "llama"},
@@ -113,7 +116,8 @@ def test_a_dense_model_with_a_tied_head(tmp_path, format):
         ("mixtral", "fp8-channel", True, 13),
         ("llama4_text", "fp8-block", False, 16),
         ("llama4_text", "nvfp4", False, 16),
-        ("gpt_oss", "mxfp4", False, 4),
+        ("gpt_oss", "mxfp4", False, 2),
+        ("gpt_oss", "int4-g32", False, 4),
     ],
 )
 def test_experts(tmp_path, model_type, format, stacked, layers):
@@ -122,9 +126,41 @@ def test_experts(tmp_path, model_type, format, stacked, layers):
     )
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "llama4_text"])
-def test_experts_that_stay_float(tmp_path, model_type):
-    check(tmp_path, model_type, "int4-g32", "--ignore", "experts")
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [
+        ("qwen3_moe", "int4-g32"),
+        ("mixtral", "int4-g32"),
+        ("llama4_text", "int4-g32"),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_experts_that_stay_float(tmp_path, model_type, format):
+    report = check(tmp_path, model_type, format, "--ignore", "experts")
+    assert (report["convention"], report["notes"]) == ("compressed-tensors", [])
+
+
+def test_only_transformers_loads_float_gpt_oss_experts_beside_quantized_ones(tmp_path):
+    options = [*FIRST_BLOCK, "--loader", "transformers"]
+    report = check(tmp_path, "gpt_oss", "mxfp4", *options, num_hidden_layers=2)
+    assert (report["convention"], report["formats"]["mxfp4"]["layers"]) == ("gpt-oss", 2)
+    words = ["quantize", tmp_path / "in", "-o", tmp_path / "both", "--format", "mxfp4"]
+    assert "vLLM 0.36" in refusal(*words, *FIRST_BLOCK, status=USAGE)
+
+
+@pytest.mark.parametrize("stacked", [False, True])  # under Granite's own names, or the usual ones
+def test_granite_experts_are_split_only_for_vllm(tmp_path, stacked):
+    [note] = check(tmp_path, "granitemoe", "int8-g32", stacked=stacked)["notes"]
+    assert re.search("experts, 6.% of the input, stay float.* --loader vllm", note["message"])
+
+    out = tmp_path / "vllm"
+    run("quantize", tmp_path / "in", "-o", out, "--format", "int8-g32", "--loader", "vllm")
+    assert run_json("inspect", out, "--against", tmp_path / "in")["error"] < 0.01
+    name, decoded = "model.layers.0.block_sparse_moe.experts", decode(out)
+    stacks = loaded(tmp_path / "in")[0].get_submodule(name).requires_grad_(False).float()
+    gate, up = stacks.gate_up_proj[2].chunk(2)
+    for own, source in {"gate": gate, "up": up, "down": stacks.down_proj[2]}.items():
+        assert error(decoded[f"{name}.2.{own}_proj"], source.numpy()) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -159,6 +195,34 @@ def test_a_converted_model_equals_its_expansion(tmp_path, fixture):
     for target in "compressed-tensors", "bf16":
         run("convert", FIXTURES / fixture, "-o", tmp_path / target, "--to", target)
     assert distance(loaded(tmp_path / "compressed-tensors")[1], loaded(tmp_path / "bf16")[1]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("fixture", "key", "dtype", "becomes"),
+    [
+        ("modelopt-mixed", "dtype", "float16", "bfloat16"),
+        ("quark-mixed", "torch_dtype", "float32", "bfloat16"),
+        ("modelopt-mxfp8", "torch_dtype", "float16", "float16"),
+    ],
+)
+def test_converted_byte_scales_run_whatever_the_dtype(tmp_path, fixture, key, dtype, becomes):
+    model = shutil.copytree(FIXTURES / fixture, tmp_path / "in")
+    config = json.loads((model / "config.json").read_text())
+    del config["dtype"]
+    (model / "config.json").write_text(json.dumps(config | {key: dtype}))
+    run("convert", model, "-o", tmp_path / "bf16", "--to", "bf16")
+    report = run_json("convert", model, "-o", tmp_path / "out", "--to", "compressed-tensors")
+    assert ("dtype is now bfloat16" in str(report["notes"])) == (becomes != dtype)
+
+    converted, logits = loaded(tmp_path / "out")
+    expanded, expected = loaded(tmp_path / "bf16")
+    assert converted.dtype == getattr(torch, becomes)
+    assert distance(logits, expected) < 0.2  # its activations are quantized too
+    for name, weight in expanded.state_dict().items():
+        assert distance(converted.state_dict()[name], weight) < 0.01, name
+
+    run("convert", model, "-o", tmp_path / "vllm", "--to", "compressed-tensors", "--loader", "vllm")
+    assert json.loads((tmp_path / "vllm" / "config.json").read_text())[key] == dtype
 
 
 @pytest.mark.parametrize(

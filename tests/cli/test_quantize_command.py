@@ -94,7 +94,8 @@ def test_fused_projections_share_a_global_scale(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "transposed"), [("qwen3_moe", False), ("llama4_text", True)]
+    ("model_type", "transposed"),
+    [("qwen3_moe", False), ("llama4_text", True), ("qwen3_vl_moe", True)],
 )
 def test_stacked_experts_are_split_along_the_right_axes(tmp_path, model_type, transposed):
     tensors = stacks()
@@ -120,10 +121,29 @@ def test_stacked_experts_are_split_along_the_right_axes(tmp_path, model_type, tr
     assert run_json("inspect", out, "--against", model)["error"] < 0.1
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "unheard_of"])
-def test_stacks_whose_order_is_not_known_stay_float(tmp_path, model_type):
+def test_gpt_oss_stacks_of_several_pieces_keep_their_own_convention(tmp_path):
+    shapes = {f"{EXPERTS}.gate_up_proj": (2, 1056, 1088), f"{EXPERTS}.down_proj": (2, 544, 1056)}
+    tensors = gaussian(shapes)
+    out = quantize(save(tmp_path / "in", tensors, model_type="gpt_oss"), "mxfp4")[0]
+    assert quantization(out)["quant_method"] == "mxfp4"
+    written = load(out)
+    for name, stack in tensors.items():
+        expected = nibblas.quantize(stack.swapaxes(1, 2).copy(), "mxfp4", rounding="search")
+        assert written[f"{name}_blocks"].shape == (*expected.scales.shape, 16)
+        assert written[f"{name}_blocks"].tobytes() == expected.codes.tobytes()
+        np.testing.assert_array_equal(written[f"{name}_scales"], expected.scales)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "way_out"),
+    [("gpt_oss", "--format mxfp4"), ("qwen3_vl_moe", "--loader vllm"), ("unheard_of", "no loader")],
+)
+def test_stacks_that_loaders_cannot_read_stay_float_with_a_note(tmp_path, model_type, way_out):
     tensors = stacks()
-    out, layers, _ = quantize(save(tmp_path / "in", tensors, model_type=model_type), "mxfp4")
+    out, layers, report = quantize(
+        save(tmp_path / "in", tensors, model_type=model_type), "int4-g32"
+    )
+    assert way_out in report["notes"][0]["message"]
     name = f"{EXPERTS}.gate_up_proj"
     assert "stacked experts" in layers[name]["reason"]
     assert load(out)[name].tobytes() == tensors[name].tobytes()
