@@ -22,7 +22,10 @@ from nibblas._formats import describe
 SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "dense": dense.dense,
     "shapes": dense.shapes,
-    "survey": survey.survey,
+    "survey": survey.products,
+    "survey-moe": survey.mixtures,
+    "survey-weights": survey.weights,
+    "survey-command": survey.command,
     "variants": evenness.variants,
     "sweep": evenness.sweep,
     "scaling": evenness.scaling,

@@ -68,10 +68,10 @@ def load(layer: Layer, cold: bool) -> dict[Precision, Engine]:
 class Experts:
     """Copies of a model's experts."""
 
-    def __init__(self, model: Model, format: str) -> None:
+    def __init__(self, model: Model, format: str, cold: bool = True) -> None:
         self.format = format
         self._distinct = [nibblas.quantize(floats, format) for floats in model.floats()]
-        self._decoded = [weight.dequantize() for weight in self._distinct]
+        self.decoded = [weight.dequantize() for weight in self._distinct]
         self.expert_bytes = [weight.nbytes / model.DISTINCT for weight in self._distinct]
         stacks = []
         for weight in self._distinct:
@@ -79,40 +79,42 @@ class Experts:
                 name: model.stacked(plane) for name, plane in planes_of(weight).items()
             }
             stacks.append(Quantized(format, (model.experts, *weight.shape[1:]), **planes))
-        copies = range(cold_copies(stacks[0].nbytes))
+        copies = range(cold_copies(stacks[0].nbytes) if cold else 1)
         self._copies = [list(map(nibblas.pack, stacks)) for _ in copies]
         self._dense_copies: list[list[Weight]] = []
         self._turns = count()
 
-    def contender(self, batch: Batch, precision: Precision) -> Contender:
-        y = batch.empty_result()
+    def calls(self, batch: Batch, precision: Precision) -> list[partial[Array]]:
+        """The public call, for each routing and copy."""
         gate_up_bias, down_bias = batch.model.biases()
 
-        def call(ids: Array, gate_up: Weight, down: Weight) -> Call:
+        def call(ids: Array, gate_up: Weight, down: Weight) -> partial[Array]:
             if not batch.fused:
-                return prepared(
-                    "matmul",
-                    lambda: nibblas.matmul_experts(
-                        batch.x, gate_up, ids, gate_up_bias, precision, out=y
-                    ),
+                return partial(
+                    nibblas.matmul_experts, batch.x, gate_up, ids, gate_up_bias, precision
                 )
-            return prepared(
-                "moe",
-                lambda: nibblas.moe(
-                    *(batch.x, gate_up, down, ids, batch.weights),
-                    activation="clamped_swiglu" if batch.model.clamped else "silu",
-                    precision=precision,
-                    gate_up_bias=gate_up_bias,
-                    down_bias=down_bias,
-                    out=y,
-                ),
+            return partial(
+                nibblas.moe,
+                *(batch.x, gate_up, down, ids, batch.weights),
+                activation="clamped_swiglu" if batch.model.clamped else "silu",
+                precision=precision,
+                gate_up_bias=gate_up_bias,
+                down_bias=down_bias,
             )
 
-        calls = [call(ids, *weights) for ids in batch.routings for weights in self._copies]
+        return [call(ids, *weights) for ids in batch.routings for weights in self._copies]
+
+    def prepared_calls(self, batch: Batch, precision: Precision, y: Array) -> list[Call]:
+        name = "moe" if batch.fused else "matmul"
+        return [prepared(name, partial(call, out=y)) for call in self.calls(batch, precision)]
+
+    def contender(self, batch: Batch, precision: Precision) -> Contender:
+        y = batch.empty_result()
+        calls = self.prepared_calls(batch, precision, y)
         calls[0]()
         tolerance = TOLERANCES[precision] * (3 if batch.fused else 1)
         error = checked_error(
-            "nibblas", y[:CHECKED_TOKENS], batch.expected(*self._decoded), tolerance
+            "nibblas", y[:CHECKED_TOKENS], batch.expected(*self.decoded), tolerance
         )
         return Contender("nibblas", rotation(calls, turns=self._turns), error)
 
