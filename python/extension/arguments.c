@@ -118,12 +118,21 @@ int to_heads(PyObject *array, void *heads) {
     return true;
 }
 
-int to_matrix(PyObject *pair_or_none, void *matrix) {
-    if (pair_or_none == Py_None) return true;
+static bool read_compact_matrix(PyObject *fields, nib_matrix *matrix) {
+    *matrix = (nib_matrix){.data = PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0)),
+                           .dtype = (nib_dtype)PyLong_AsLong(PyTuple_GetItem(fields, 1)),
+                           .rows = PyLong_AsLongLong(PyTuple_GetItem(fields, 2)),
+                           .columns = PyLong_AsLongLong(PyTuple_GetItem(fields, 3))};
+    return !PyErr_Occurred();
+}
+
+int to_matrix(PyObject *fields_or_none, void *matrix) {
+    if (fields_or_none == Py_None) return true;
+    if (PyTuple_Size(fields_or_none) == 4) return read_compact_matrix(fields_or_none, matrix);
     PyObject *array = NULL;
     int dtype = 0;
     struct layout layout;
-    if (!PyArg_ParseTuple(pair_or_none, "Oi", &array, &dtype) || !read_layout(array, &layout))
+    if (!PyArg_ParseTuple(fields_or_none, "Oi", &array, &dtype) || !read_layout(array, &layout))
         return false;
     *(nib_matrix *)matrix = (nib_matrix){.data = layout.data,
                                          .dtype = (nib_dtype)dtype,

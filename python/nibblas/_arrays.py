@@ -28,6 +28,7 @@ Like = TypeVar("Like", NDArray[Any], "Tensor")  # a result has the array type of
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 Matrix: TypeAlias = tuple[Array, int]  # compact, or 2-D with a row stride; and its nib_dtype
+CompactMatrix: TypeAlias = tuple[int, int, int, int]  # host address, nib_dtype, rows, columns
 
 FLOATS: dict[DType, int] = {
     np.dtype(np.float32): _core.F32,

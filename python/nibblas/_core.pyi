@@ -2,7 +2,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ._arrays import Array, Matrix, Shape
+from ._arrays import Array, CompactMatrix, Matrix, Shape
 from ._conventions import Description
 from ._devices import Arguments, Result
 from ._planes import View
@@ -59,9 +59,9 @@ def pack(views: tuple[View, ...], memory: Array | None, /) -> _Handle: ...
 def weight_describe(weight: _Handle, /) -> tuple[str, str, int, int, int]: ...
 def matmul(
     weight: _Handle,
-    x: Matrix,
-    y: Matrix,
-    bias: Matrix | None,
+    x: Matrix | CompactMatrix,
+    y: Matrix | CompactMatrix,
+    bias: Matrix | CompactMatrix | None,
     precision: str,
     routing: _Routing = ...,
     /,
@@ -80,9 +80,9 @@ def route(
 def moe(
     gate_up: _Handle,
     down: _Handle,
-    x: Matrix,
+    x: Matrix | CompactMatrix,
     routing: _Routing,
-    y: Matrix,
+    y: Matrix | CompactMatrix,
     precision: str,
     activation: str,
     swiglu: Array | None,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LEAST_BYTES = 1 << 17  # malloc keeps smaller blocks itself
+LEAST_BYTES = 1 << 17  # malloc keeps smaller blocks itself
 _SPARE_BYTES = 1 << 27
 _SPARE_BLOCKS = 16
 _CACHE_LINE = 64
@@ -39,7 +39,7 @@ def _keep(block: NDArray[Any]) -> None:
 
 
 def is_pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-    return _LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _SPARE_BYTES
+    return LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _SPARE_BYTES
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -46,6 +46,12 @@ class _Writable:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """0 for a tensor without memory, such as one whose storage was freed."""
+    address = tensor.data_ptr()
+    return 0 if address == tensor.storage_offset() * tensor.itemsize else address
+
+
 class TensorArray:
     """A tensor behind the part of ndarray's interface that the package uses."""
 
@@ -97,12 +103,11 @@ class TensorArray:
     def layout(self) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...]]:
         """For the extension. It is asked at each call, since a tensor's storage can move."""
         tensor = self.tensor
-        address, item_bytes = tensor.data_ptr(), self.dtype.itemsize
-        if address == tensor.storage_offset() * item_bytes or not address:
+        if not (address := address_of(tensor)):
             if 0 not in self.shape:
                 raise ValueError(f"a tensor of shape {self.shape} has no memory behind it")
             address = _NOWHERE
-        return address, tensor.get_device(), item_bytes, self.shape, tensor.stride()
+        return address, tensor.get_device(), self.dtype.itemsize, self.shape, tensor.stride()
 
     def is_compact(self) -> bool:
         return bool(self.tensor.is_contiguous())
@@ -137,7 +142,7 @@ class TensorArray:
             result.copy_(self.tensor.view(result.shape))
 
 
-def _why_unreadable(tensor: torch.Tensor) -> str | None:
+def why_unreadable(tensor: torch.Tensor) -> str | None:
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"is on {tensor.device}, but must be on the CPU or a CUDA device"
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -160,7 +165,7 @@ def _wants_gradient(tensor: torch.Tensor) -> bool:
 
 def take(name: str, tensor: torch.Tensor) -> TensorArray:
     """Check that a tensor's memory holds its values, and that no gradient would be lost."""
-    if problem := _why_unreadable(tensor):
+    if problem := why_unreadable(tensor):
         raise ValueError(f"{name} {problem}")
     if _wants_gradient(tensor):
         raise ValueError(

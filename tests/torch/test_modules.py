@@ -24,6 +24,28 @@ def test_linear(format, leading):
     torch.testing.assert_close(layer(x), exact(x.double()).float(), atol=5e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t.repeat_interleave(2, -1)[..., ::2], lambda t: torch._neg_view(-t)],
+    ids=["with gaps", "negated"],
+)
+def test_a_tensor_whose_memory_is_not_its_values(view):
+    (layer, exact), x = linear(), torch.randn(3, 96)
+    assert_near(layer(view(x)), exact(x.double()))
+    layer.bias.data = view(layer.bias.data)
+    assert_near(layer(x), exact(x.double()))
+
+
+def test_a_tensor_that_cannot_be_read_is_refused():
+    layer, freed = linear()[0], torch.ones(2, 96)[1:]
+    freed.untyped_storage().resize_(0)
+    inputs = {"no memory": freed, "axes": torch.ones(()), "0 columns": torch.ones(2, 0)}
+    inputs |= {"sparse": torch.ones(96).to_sparse(), "float64": torch.ones(96).double()}
+    for message, x in inputs.items():
+        with pytest.raises(ValueError, match=message):
+            layer(x)
+
+
 def test_precision_reaches_the_library():
     q, x = quantized("mxfp4", (70, 96)), torch.randn(3, 96)
     fast = nibblas.matmul(x, nibblas.pack(q), precision="fast")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import Weight, moe, nn, ops
 from .._matmul import Precision
+from ..nn import _direct
 from ..nn._module import autocast, is_unobserved, wants_gradient
 from . import _activations
 
@@ -50,14 +51,17 @@ class _Fused(torch.nn.Module):
         is_plain = len(arguments) == 1 and not options and not self.training
         if not (is_plain and self._is_untouched()) or wants_gradient(*arguments):
             return super().forward(*arguments, **options)
-        (x,), layers = arguments, (self._parts[self._input], self._parts["down_proj"])
+        (x,), first, second = arguments, self._parts[self._input], self._parts["down_proj"]
+        weights, is_direct = (first.weight.packed, second.weight.packed), is_unobserved(x)
+        options = self._options | {"precision": second.precision}
+        if is_direct and (y := _direct.mlp(x, *weights, **options)) is not None:
+            return y
         slots = (*x.shape[:-1], 1)
         routing = x.new_zeros(slots, dtype=torch.int32), x.new_ones(slots, dtype=torch.float32)
-        options = self._options | {"precision": layers[1].precision}
-        if is_unobserved(x):
-            return moe(x, layers[0].weight.packed, layers[1].weight.packed, *routing, **options)
-        first, second = (layer._handle("weight") for layer in layers)
-        return ops.moe(autocast(x), first, second, *routing, **options)
+        if is_direct:
+            return moe(x, *weights, *routing, **options)
+        handles = first._handle("weight"), second._handle("weight")
+        return ops.moe(autocast(x), *handles, *routing, **options)
 
 
 @cache

@@ -9,6 +9,7 @@ from .. import ops
 from .._matmul import Precision, matmul
 from .._quantize import quantize
 from .._weight import pack
+from . import _direct
 from ._module import (
     Packable,
     PackedModule,
@@ -67,7 +68,9 @@ class Linear(PackedModule, torch.nn.Linear):
         """Return input W^T + bias, in the dtype of the input unless `out_dtype` is given."""
         bias = self.bias
         if is_unobserved(input) and not wants_gradient(input, bias):
-            return matmul(input, self.weight.packed, bias, self.precision, out_dtype=out_dtype)
+            packed, precision = self.weight.packed, self.precision
+            y = None if out_dtype else _direct.matmul(input, packed, bias, precision)
+            return matmul(input, packed, bias, precision, out_dtype=out_dtype) if y is None else y
         return ops.matmul(autocast(input), self._handle("weight"), bias, self.precision, out_dtype)
 
     def extra_repr(self) -> str:

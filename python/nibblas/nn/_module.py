@@ -40,7 +40,10 @@ def is_unobserved(x: Tensor) -> bool:
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    for tensor in tensors:  # any() would take longer than a small product
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def autocast(x: Tensor) -> Tensor:
