@@ -27,8 +27,9 @@ static constexpr tile TILE[] = {
 constexpr int TILES = COUNT(TILE);
 constexpr int STAGES = 3;      // of activations in shared memory
 constexpr int STAGE_LOADS = 4; // of 16 bytes of codes that a lane has in flight: 32 KB for 16 warps
-constexpr int FOLDING_ROWS =
-    32; // from here, bf16 weights are scaled before the mma instead of after it
+
+// From here, bf16 weights are scaled before the mma instead of after it.
+constexpr int FOLDING_ROWS = 32;
 
 constexpr int MOST_SPLITS = 16;
 constexpr int LEAST_SPLIT_STEPS = 8;

@@ -117,7 +117,7 @@ nib_status nib_cuda_context_create(const nib_cuda_options *options, nib_context 
 }
 
 static nib_status check_on_gpu(nib_context *context) {
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     REQUIRE(context, context->gpu, "the context's back end is %s, not cuda",
             context->backend->name);
     return NIB_OK;

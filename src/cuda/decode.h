@@ -16,20 +16,25 @@ ANYWHERE constexpr uint32_t pair_of_powers(nib_dtype dtype, int exponent) {
     return ((uint32_t)(exponent_bias(dtype) + exponent) << mantissa_bits(dtype)) * BOTH_HALVES;
 }
 
+INLINE uint32_t byte_of(uint32_t word, int index) { return permute_bytes(word, 0, 0x4440 + index); }
+
 INLINE uint32_t pair_product(nib_dtype dtype, uint32_t a, uint32_t b) {
     return pair_fma(dtype, a, b, SIGNS);
 }
 
 // Two E2M1 or E4M3 codes, `shift` bits into each half, as 2^-deficit_of() times their values.
-// Their fields go to the same places in the wider type, and an addition carries the sign to the
-// top.
+// Their fields go to the same places in the wider type, and their signs to the top.
 INLINE uint32_t place_floats(int bits, nib_dtype dtype, uint32_t word, int shift) {
     int low = mantissa_bits(dtype) - (bits == 4 ? 1 : 3), nibble = shift % 8;
     uint32_t sign = 1u << (low + bits - 1), field = ((1u << bits) - 1) << nibble;
-    // The compiler cannot move this mask past the shift, which leaves it one multiply-add.
+    uint32_t kept = SIGNS | (sign - (1u << low)) * BOTH_HALVES;
+    // The compiler cannot move this mask past the shift, which leaves it one instruction.
     uint32_t codes = mask_and_set(word >> (shift - nibble), field * BOTH_HALVES, 0);
-    uint32_t carried = (codes << (low - nibble)) + (0x8000 - sign) * BOTH_HALVES;
-    return carried & (SIGNS | (sign - (1u << low)) * BOTH_HALVES);
+    // Where there is room, a second copy of the code brings the sign. That product runs on the
+    // multipliers, while a shift and an addition would queue for the integer unit with the masks.
+    if (low + 2 * bits <= 16)
+        return codes * ((1u << (low - nibble)) + (1u << (16 - bits - nibble))) & kept;
+    return ((codes << (low - nibble)) + (0x8000 - sign) * BOTH_HALVES) & kept;
 }
 
 INLINE int deficit_of(int bits, nib_dtype dtype) {
@@ -103,7 +108,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static DEVICE void load_scales(const packed &weight, const uint8_t *header, float scales[2]) {
         if (SCALE == NIB_SCALE_FLOAT) return load_floats(weight, header, scales);
         uint32_t bytes = load_bytes(header);
-        UNROLLED_FOR (side, 2) scales[side] = decode_finite_e8m0((vint)(bytes >> 8 * side & 0xFF));
+        UNROLLED_FOR (side, 2) scales[side] = decode_finite_e8m0((vint)byte_of(bytes, side));
     }
 
     static DEVICE void read_nvfp4_header(const uint8_t *header, group_state groups[2]) {
@@ -147,7 +152,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
             points = load_bytes(zeros);
         UNROLLED_FOR (side, 2)
             groups[side] = OFFSETS ? with_offset(scales[side], offsets[side])
-                                   : with_zero(scales[side], points >> 8 * side & 0xFF);
+                                   : with_zero(scales[side], byte_of(points, side));
     }
 
     static DEVICE uint32_t unscaled_pair(const group_state &group, uint32_t word, int shift) {

@@ -55,8 +55,10 @@ PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask);
 PRIMITIVE int32_t atomic_add(int32_t *address, int32_t value);
 PRIMITIVE int32_t atomic_max(int32_t *address, int32_t value);
 
-// __threadfence, and the load (ld.global.cg) that sees what another block wrote before its own.
-PRIMITIVE void fence_device();
+// atom.acq_rel.gpu.inc: whether this is the last of `count` arrivals, which leaves the counter
+// zero. It orders what the block wrote before a barrier, and what it loads (ld.global.cg) after
+// one.
+PRIMITIVE bool arrives_last(uint32_t *counter, uint32_t count);
 PRIMITIVE words4 load_coherent(const words4 *global);
 
 // ld.global.nc.L1::no_allocate, for what is read once and that the kernel does not write.

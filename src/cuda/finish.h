@@ -64,63 +64,76 @@ INLINE void store_zeros(const tile_job &job, const tile_place &place) {
         store_quad(job, place, row, zeros);
 }
 
+// Each turn waits for the second-level cache, so it has ROWS x SPLITS_TOGETHER loads in flight.
+template <int ROWS>
+INLINE void add_splits(const tile_place &place, const words4 *partial, int first_row) {
+    constexpr int SPLITS_TOGETHER = 4;
+    int splits = (int)grid_size().y, tile_quads = place.tile_rows * place.quads;
+    auto row_of = [&](int r) { return first_row + r * place.row_step; };
+    float totals[ROWS][QUAD] = {};
+    ROLLED for (int first = 0; first < splits; first += SPLITS_TOGETHER) {
+        words4 parts[SPLITS_TOGETHER][ROWS] = {};
+        UNROLLED_FOR (i, SPLITS_TOGETHER * ROWS) {
+            int split = first + i / ROWS, row = row_of(i % ROWS);
+            if (split < splits && row < place.rows.rows)
+                parts[i / ROWS][i % ROWS] =
+                    load_coherent(partial + split * tile_quads + row * place.quads);
+        }
+        UNROLLED_FOR (i, SPLITS_TOGETHER * ROWS) {
+            UNROLLED_FOR (k, QUAD)
+                totals[i % ROWS][k] += as_float((vint)parts[i / ROWS][i % ROWS].word[k]);
+        }
+    }
+    UNROLLED_FOR (r, ROWS) {
+        words4 joined;
+        UNROLLED_FOR (k, QUAD) joined.word[k] = as_int(totals[r][k]);
+        *own_sums(place, row_of(r)) = joined;
+    }
+}
+
 // Every block of a split tile publishes its sums. The last to arrive adds them all up in order of
 // K, so the bits do not depend on which that is. Returns whether it was this one.
-INLINE bool join_splits(const tile_job &job, const tile_place &place) {
-    int splits = (int)grid_size().y, tile_quads = place.tile_rows * place.quads;
+template <int ROWS_TOGETHER> INLINE bool join_splits(const tile_job &job, const tile_place &place) {
+    uint32_t splits = grid_size().y, tile_quads = place.tile_rows * place.quads;
     words4 *partial =
         job.partial_sums + (int64_t)block_index().x * splits * tile_quads + place.quad;
     ROLLED for (int row = place.first_row; row < place.rows.rows; row += place.row_step)
         partial[block_index().y * tile_quads + row * place.quads] = *own_sums(place, row);
-    fence_device();
     sync_block();
-    int32_t *arrivals = job.arrivals + block_index().x;
-    bool last = false;
-    if (thread_index() == 0) {
-        fence_device();
-        last = atomic_add(arrivals, 1) == splits - 1;
-        fence_device();
-        if (last) *arrivals = 0;
-    }
-    if (!sync_block_or(last)) return false;
-    fence_device();
-
-    constexpr int TOGETHER = 4; // loads in flight
-    ROLLED for (int row = place.first_row; row < place.rows.rows; row += place.row_step) {
-        float totals[QUAD] = {};
-        ROLLED for (int first = 0; first < splits; first += TOGETHER) {
-            words4 parts[TOGETHER] = {};
-            UNROLLED_FOR (s, TOGETHER) {
-                if (first + s < splits)
-                    parts[s] =
-                        load_coherent(partial + (first + s) * tile_quads + row * place.quads);
-            }
-            UNROLLED_FOR (i, TOGETHER * QUAD)
-                totals[i % QUAD] += as_float((vint)parts[i / QUAD].word[i % QUAD]);
-        }
-        words4 joined;
-        UNROLLED_FOR (i, QUAD) joined.word[i] = as_int(totals[i]);
-        *own_sums(place, row) = joined;
-    }
+    if (!sync_block_or(thread_index() == 0 && arrives_last(job.arrivals + block_index().x, splits)))
+        return false;
+    ROLLED for (int row = place.first_row; row < place.rows.rows;
+                row += ROWS_TOGETHER * place.row_step)
+        add_splits<ROWS_TOGETHER>(place, partial, row);
     return true;
 }
 
-INLINE void store_outputs(const tile_job &job, const tile_place &place) {
+struct output_terms {
+    float multipliers[QUAD], biases[QUAD];
+};
+
+INLINE output_terms load_terms(const tile_job &job, const tile_place &place) {
+    output_terms terms = {};
     int64_t output = own_output(place);
-    if (output >= job.weight.rows) return;
-    float multipliers[QUAD], biases[QUAD] = {};
+    if (output >= job.weight.rows) return terms;
+    UNROLLED_FOR (i, QUAD) terms.multipliers[i] = own_notes(job, place)[i].multiplier;
     UNROLLED_FOR (i, QUAD) {
-        multipliers[i] = own_notes(job, place)[i].multiplier;
         if (job.bias.data && output + i < job.weight.rows)
-            biases[i] = load_float(job.bias.data, job.bias.dtype,
-                                   place.rows.expert * job.bias.stride + output + i);
+            terms.biases[i] = load_float(job.bias.data, job.bias.dtype,
+                                         place.rows.expert * job.bias.stride + output + i);
     }
+    return terms;
+}
+
+INLINE void store_outputs(const tile_job &job, const tile_place &place, const output_terms &terms) {
+    if (own_output(place) >= job.weight.rows) return;
     ROLLED for (int row = place.first_row; row < place.rows.rows; row += place.row_step) {
         float factor = job.row_factors ? job.row_factors[place.rows.first_row + row] : 1;
         words4 sums = *own_sums(place, row);
         float values[QUAD];
         UNROLLED_FOR (i, QUAD)
-            values[i] = fused(as_float((vint)sums.word[i]) * multipliers[i], factor, biases[i]);
+            values[i] =
+                fused(as_float((vint)sums.word[i]) * terms.multipliers[i], factor, terms.biases[i]);
         store_quad(job, place, row, values);
     }
 }

@@ -12,8 +12,8 @@ constexpr int MAXIMA = MOST_COLUMNS / 64; // two for each group of 128 in a row
 
 // Device memory that a context always has.
 struct counters {
-    int32_t arrivals[ARRIVALS]; // of the blocks that split a tile; zero between launches
-    int32_t maxima[MAXIMA];     // the quantizers' first pass
+    uint32_t arrivals[ARRIVALS]; // of the blocks that split a tile; zero between launches
+    int32_t maxima[MAXIMA];      // the quantizers' first pass
 };
 
 struct gpu {

@@ -46,7 +46,7 @@ struct tile_job {
 
     // Filled in by nib_cuda_multiply.
     int output_tiles, split_steps, stage_headers;
-    int32_t *arrivals;
+    uint32_t *arrivals;
 };
 
 typedef void tile_kernel(tile_job job);

@@ -21,7 +21,15 @@ PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask) {
 
 PRIMITIVE int32_t atomic_add(int32_t *address, int32_t value) { return atomicAdd(address, value); }
 PRIMITIVE int32_t atomic_max(int32_t *address, int32_t value) { return atomicMax(address, value); }
-PRIMITIVE void fence_device() { __threadfence(); }
+
+PRIMITIVE bool arrives_last(uint32_t *counter, uint32_t count) {
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(__cvta_generic_to_global(counter)), "r"(count - 1)
+                 : "memory");
+    return before == count - 1;
+}
 
 #define WORDS_OUT(v) "=r"((v).word[0]), "=r"((v).word[1]), "=r"((v).word[2]), "=r"((v).word[3])
 

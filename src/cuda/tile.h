@@ -30,8 +30,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
 
     const tile_job &job;
     int first_step, end_step, batch_rows;
-    const words4 *first_codes;    // the lane's, in the warp's first panel
-    const uint8_t *first_headers; // likewise
+    const words4 *next_codes;     // the lane's, in the warp's first panel
+    const uint8_t *first_headers; // of that panel
     uint32_t x_runs[PASSES];      // where the rows begin
     int last_panel;               // of the expert, counted from the warp's first
     int units_left;               // under the current header
@@ -58,7 +58,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         int own_panel = min_int(first_panel + warp_index() * PANELS, weight.panels - 1);
         last_panel = weight.panels - 1 - own_panel;
         int64_t panel = (int64_t)rows.expert * weight.panels + own_panel;
-        first_codes = codes_at(weight, format::BITS, panel, 0);
+        next_codes = codes_at(weight, format::BITS, panel, first_step);
         first_headers = header_at(weight, panel, 0);
         UNROLLED_FOR (p, PANELS)
             format::start(weight.notes + (panel + clamped(p)) * PANEL + lane_index() / 4,
@@ -84,15 +84,16 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         return stage + ROWS * ROW_BYTES + (warp_index() * PANELS + p) * panel_header_bytes();
     }
 
-    DEVICE void load_codes(int step, stage_codes &codes) const {
+    DEVICE void load_codes(int step, stage_codes &codes) {
         UNROLLED_FOR (p, PANELS) {
             const words4 *source =
-                first_codes + (int64_t)(clamped(p) * job.weight.steps + step) * (LOADS * WARP);
+                next_codes + (int64_t)(clamped(p) * job.weight.steps) * (LOADS * WARP);
             UNROLLED_FOR (i, STEPS * LOADS) {
                 if (step + i / LOADS < end_step)
                     codes.loads[i / LOADS][p][i % LOADS] = load_streaming(source + i * WARP);
             }
         }
+        next_codes += STEPS * LOADS * WARP;
     }
 
     DEVICE void copy_rows(int step, uint8_t *stage) const {
@@ -268,7 +269,11 @@ static KERNEL(TILE[TILE_INDEX].warps *WARP, TILE[TILE_INDEX].blocks)
     tile.run();
     tile.share_sums();
     place = find_place(); // again, to spare the loop its registers
-    if (grid_size().y == 1 || join_splits(job, place)) store_outputs(job, place);
+    // They come from memory while the splits meet.
+    output_terms terms = load_terms(job, place);
+    constexpr int ROWS_EACH = pipeline::ROWS * pipeline::OUTPUTS / QUAD / pipeline::THREADS;
+    if (grid_size().y == 1 || join_splits<(ROWS_EACH < 4 ? ROWS_EACH : 4)>(job, place))
+        store_outputs(job, place, terms);
 }
 
 // Instantiates every kernel of one dtype, and returns the one at codec * TILES + tile.

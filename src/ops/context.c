@@ -50,7 +50,7 @@ static nib_status configure(nib_context *context, const nib_context_options *giv
 }
 
 nib_status nib_context_create(const nib_context_options *options, nib_context **context) {
-    if (!context) return NIB_INVALID_ARGUMENT;
+    REQUIRE_CONTEXT(context);
     nib_context made = {
         .backend = &nib_cpu_backend,
         .tier = nib_tier_up_to(NULL),

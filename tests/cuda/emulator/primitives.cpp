@@ -82,7 +82,13 @@ int32_t atomic_max(int32_t *address, int32_t value) {
     return old;
 }
 
-void fence_device() { record_fence(); }
+bool arrives_last(uint32_t *counter, uint32_t count) {
+    uint32_t before = uint32_t(atomic_read(reinterpret_cast<int32_t *>(counter)));
+    *counter = before >= count - 1 ? 0 : before + 1;
+    record_fence();
+    return before == count - 1;
+}
+
 words4 load_coherent(const words4 *global) { return load_global(global, cache::COHERENT); }
 words4 load_streaming(const words4 *global) { return load_global(global, cache::READ_ONLY); }
 

@@ -40,7 +40,7 @@ template <bool commits, int pending, void (*sync)()> void pipeline(uint32_t *glo
 template <bool fences, words4 (*load)(const words4 *)> void hand_over(uint32_t *global) {
     if (thread_index() != 0) return;
     global[4 + 4 * block_index().x] = 1;
-    if (fences) fence_device();
+    if (fences) arrives_last(global + 1, 2);
     if (atomic_add(reinterpret_cast<int32_t *>(global), 1) == 0)
         load(as_words4(global) + 2 - block_index().x);
 }
