@@ -54,10 +54,15 @@ bench: build-packages .venv/bench.installed
 	cmake --build --preset release --target nibblas_python nibblas_bench nibblas_cli
 	$(RUN_PYTHON) -m bench $(ARGS)
 
+# Nothing may be installed here, so the Python package is tested only if the machine has its needs.
 # A failed test does not keep the timings from being printed.
 gpu-check:
 	nvidia-smi --list-gpus
-	cmake --preset gpu --log-level=WARNING
+	$(PYTHON) -c 'import ml_dtypes, pytest, safetensors, torch; torch.cuda.init()' && \
+	    cmake --preset gpu --log-level=WARNING -DNIBBLAS_CHECKPOINT=ON -DNIBBLAS_PYTHON=ON \
+	        -DPython_EXECUTABLE="$$(command -v $(PYTHON))" || \
+	    { echo "Leaving out the Python tests, for the reason above"; \
+	      cmake --preset gpu --log-level=WARNING -DNIBBLAS_PYTHON=OFF; }
 	cmake --build --preset gpu
 	ctest --preset gpu --parallel $(JOBS); tested=$$?; \
 	    $(PYTHON) -m bench.gpu build/gpu/tests/cuda/gpu_measure --json build/gpu/timings.json && \

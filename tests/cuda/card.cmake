@@ -27,6 +27,12 @@ foreach(format mxfp4 nvfp4 uint4-g128 int8-channel fp8-block bf16)
   add_test(NAME large_${format} COMMAND conformance real-sizes large-quantizers ${format})
 endforeach()
 
+if(NIBBLAS_PYTHON)
+  add_test(NAME python WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+           COMMAND Python::Interpreter -m pytest tests/python/test_cuda.py)
+  set_tests_properties(python PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
+endif()
+
 find_program(COMPUTE_SANITIZER compute-sanitizer HINTS ${CUDAToolkit_BIN_DIR})
 function(add_sanitizer_test tool)
   add_test(NAME ${tool} COMMAND ${COMPUTE_SANITIZER} --tool ${tool} --error-exitcode 1
