@@ -14,8 +14,8 @@
 //   gpt-oss, quark       mxfp4
 //   mlx                  uint4 and uint8 with offsets, mxfp4, mxfp8, nvfp4
 //
-// These are imported too, but not planned: mxfp4 in modelopt and fp8, int8-channel in modelopt,
-// and fp8-tensor and fp8-channel in quark.
+// nib_import also reads these, which nib_stored_plan never chooses: mxfp4 in modelopt and fp8,
+// int8-channel in modelopt, and fp8-tensor and fp8-channel in quark.
 #ifndef NIBBLAS_CONVENTIONS_H
 #define NIBBLAS_CONVENTIONS_H
 

@@ -25,7 +25,8 @@ typedef struct nib_grid {
     int64_t experts; // 0 means 1
 } nib_grid;
 
-// Layouts go by name. With P = 32 / bits, and up(a, m) rounding a up to a multiple of m:
+// Layouts go by name. P is 32 / bits, up(a, m) rounds a up to a multiple of m, and m | a means
+// that m divides a:
 //
 //   layout                     plain                arranged                    needs
 //   aiter-weight               u8 [R, C]            the same                    16 | R, 32 | C
@@ -141,6 +142,7 @@ NIB_API nib_status nib_marlin_padded_shape(nib_context *context, nib_shape shape
 NIB_API nib_status nib_marlin_repacked_shape(nib_context *context, const nib_grid *codes, int bits,
                                              nib_shape *padded);
 
+// The intermediate size that Marlin pads an MoE layer to.
 NIB_API nib_status nib_marlin_padded_intermediate(nib_context *context, int64_t intermediate,
                                                   int64_t group, int64_t *padded);
 

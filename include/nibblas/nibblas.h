@@ -198,8 +198,8 @@ typedef struct nib_plane_sizes {
 NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
                                        nib_plane_sizes *sizes);
 
-// Given the format and the shape, points the planes, and global_scale if the format has one, into
-// one new allocation.
+// Set the format, the shape and any scale_dtype first. This points the planes, and global_scale if
+// the format has one, into one new allocation.
 NIB_API nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized);
 
 // Releases what nib_quantized_allocate gave, through a context with the same allocator.
@@ -273,7 +273,8 @@ NIB_API nib_status nib_pack(nib_context *context, const nib_quantized *parts, si
 NIB_API void nib_weight_destroy(nib_weight *weight);
 
 typedef struct nib_weight_info {
-    const char *format, *isa;
+    const char *format;
+    const char *isa; // the tier that packed it, or "cuda"
     int64_t rows, columns, experts;
     size_t bytes;
 } nib_weight_info;
@@ -285,7 +286,7 @@ NIB_API nib_weight_info nib_weight_describe(const nib_weight *weight);
 
 typedef enum nib_precision {
     NIB_ACCURATE = 0, // relative error 1e-4, and the same bits on every CPU
-    NIB_FAST = 1,     // 8-bit activations: relative error 1e-2
+    NIB_FAST = 1,     // may round x to 8 bits: relative error 1e-2
 } nib_precision;
 
 typedef struct nib_matmul_options {
