@@ -117,7 +117,8 @@ static exit_code run_inspect(nib_context *context, const struct settings *settin
     if (nib_checkpoint_survey(context, settings->path, &checkpoint) != NIB_OK)
         DIE(EXIT_TROUBLE, "%s", nib_last_error(context));
     struct progress progress = begin_progress("inspecting");
-    nib_inspect_options options = {sizeof options, settings->against, show_progress, &progress};
+    nib_inspect_options options = {sizeof options, settings->against, show_progress, &progress,
+                                   checkpoint};
     nib_report *report = NULL;
     end_progress(&progress, context,
                  nib_inspect_checkpoint(context, settings->path, &options, &report));

@@ -70,6 +70,7 @@ typedef struct nib_inspect_options {
     const char *against; // the original checkpoint, to measure each layer's error from
     nib_progress *progress;
     void *progress_state;
+    const nib_checkpoint *opened; // the checkpoint at `path`, if the caller has it open already
 } nib_inspect_options;
 
 // Checks every quantized layer. Problems are findings in the report, not a failing status: scales

@@ -34,12 +34,29 @@ static bool consume(struct json_reader *reader, char wanted) {
     return true;
 }
 
+// The closing quote of a string of ASCII without escapes, or NULL.
+static const char *end_of_plain_string(const struct json_reader *reader) {
+    for (const char *at = reader->next + 1; at < reader->end; at++) {
+        if (*at == '"') return at;
+        if (*at < ' ' || *at > '~' || *at == '\\') break;
+    }
+    return NULL;
+}
+
 nib_status nib_json_field(struct json_reader *reader) {
+    json_object_put(reader->field);
     bool is_string = nib_json_peek(reader) == '"';
+    // Most of a header is such strings, and json-c would make a new locale to parse each one.
+    const char *quote = is_string ? end_of_plain_string(reader) : NULL;
+    if (quote) {
+        reader->field =
+            json_object_new_string_len(reader->next + 1, (int)(quote - reader->next - 1));
+        reader->next = quote + 1;
+        return reader->field ? NIB_OK : out_of_memory(reader);
+    }
+
     ptrdiff_t left = reader->end - reader->next;
     bool limited = !is_string && left > NIB_MAX_FIELD_BYTES;
-
-    json_object_put(reader->field);
     struct parsed parsed = nib_json_parse_value(reader->tokener, reader->next,
                                                 limited ? NIB_MAX_FIELD_BYTES : (size_t)left);
     reader->field = parsed.value;

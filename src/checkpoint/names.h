@@ -15,6 +15,16 @@ static inline bool ends_with(const char *text, const char *ending) {
     return length >= ending_length && same(text + length - ending_length, ending);
 }
 
+// fnmatch is slow in a UTF-8 locale, and most patterns already fail at their first plain run.
+static inline bool matches_pattern(const char *name, char *pattern) {
+    char *run = pattern + (*pattern == '*'), *end = run + strcspn(run, "*?["), wildcard = *end;
+    *end = '\0';
+    bool could_match =
+        run == pattern ? strncmp(name, run, (size_t)(end - run)) == 0 : strstr(name, run) != NULL;
+    *end = wildcard;
+    return could_match && fnmatch(pattern, name, 0) == 0;
+}
+
 // Whether `name` matches one of the shell patterns in `list`, which spaces separate.
 static inline bool is_among(const char *name, const char *list) {
     while (*list) {
@@ -22,8 +32,7 @@ static inline bool is_among(const char *name, const char *list) {
         size_t length = strcspn(list, " ");
         memcpy(pattern, list, length);
         pattern[length] = '\0';
-        bool could_match = *pattern == *name || *pattern == '*' || *pattern == '[';
-        if (could_match && fnmatch(pattern, name, 0) == 0) return true;
+        if (matches_pattern(name, pattern)) return true;
         list += length + (list[length] == ' ');
     }
     return false;

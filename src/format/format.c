@@ -57,7 +57,8 @@ const char *nib_format_at(size_t index) {
 
 // What follows `prefix`, or NULL if the text does not begin with it.
 static const char *after(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+    while (*prefix && *text == *prefix) text++, prefix++;
+    return *prefix ? NULL : text;
 }
 
 static const char *parse_group(const char *text, nib_format *format) {

@@ -26,7 +26,8 @@ struct inspected {
 struct inspection {
     nib_context *context;
     struct pool pool;
-    nib_checkpoint *checkpoint, *original;
+    const nib_checkpoint *checkpoint;
+    nib_checkpoint *surveyed, *original; // which the inspection opened itself
     struct report *report;
     struct inspected *layers;
     size_t count;
@@ -214,7 +215,8 @@ static nib_status check_fusions(struct inspection *all) {
 static nib_status inspect(struct inspection *all, const char *path,
                           const nib_inspect_options *options) {
     NEED(all->report);
-    TRY(nib_checkpoint_survey(all->context, path, &all->checkpoint));
+    if (!options->opened) TRY(nib_checkpoint_survey(all->context, path, &all->surveyed));
+    all->checkpoint = options->opened ? options->opened : all->surveyed;
     const nib_config *config = nib_checkpoint_config(all->checkpoint);
     if (config->fault) TRY(nib_report_problem(all->report, NULL, config->fault));
     if (options->against) {
@@ -252,7 +254,7 @@ nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
     struct inspection all = {.context = context, .report = nib_report_create()};
     nib_status status = inspect(&all, path, &chosen);
     for (size_t i = 0; i < all.count; i++) free(all.layers[i].fault);
-    nib_checkpoint_close(all.checkpoint);
+    nib_checkpoint_close(all.surveyed);
     nib_checkpoint_close(all.original);
     nib_pool_release(&all.pool);
     return nib_report_deliver(context, status, all.report, report);
