@@ -137,7 +137,8 @@ static void export_codes(const nib_context *context, const struct export *export
     struct extent bytes = {piece->experts, piece->rows, export->piece.sizes.code_row_bytes};
     switch (export->scheme.codes) {
     case CODES_AWQ:
-        nib_pack_awq(context, piece->codes, stored_plane(export, NIB_CODES, 0, row / 2), codes);
+        nib_transpose(context, TRANSPOSE_TO_AWQ, stored_plane(export, NIB_CODES, 0, row / 2),
+                      piece->codes, codes);
         return;
     case CODES_SIGNED:
         nib_copy_rows(context, stored_plane(export, NIB_CODES, row, 0), piece->codes, bytes,
@@ -147,8 +148,8 @@ static void export_codes(const nib_context *context, const struct export *export
         nib_copy_rows(context, stored_plane(export, NIB_CODES, row, 0), piece->codes, bytes, 0);
         break;
     case CODES_TRANSPOSED:
-        nib_transpose(context, stored_plane(export, NIB_CODES, 0, row * WORD_BYTES), piece->codes,
-                      words, WORD_BYTES);
+        nib_transpose(context, TRANSPOSE_WORDS,
+                      stored_plane(export, NIB_CODES, 0, row * WORD_BYTES), piece->codes, words);
         break;
     }
     if (bits % WORD_BITS)
@@ -162,7 +163,8 @@ static void export_blocks(const nib_context *context, const struct export *expor
     int64_t row = scale_row(&export->scheme.whole, export->first_row), bytes = sizes->scale_bytes;
     struct extent extent = {export->piece.arrays.experts, sizes->scale_rows, sizes->scale_columns};
     if (export->scheme.groups_first) {
-        nib_transpose(context, stored_plane(export, role, 0, row * bytes), plane, extent, bytes);
+        nib_transpose(context, transposing_floats(export->piece.arrays.scale_dtype),
+                      stored_plane(export, role, 0, row * bytes), plane, extent);
         return;
     }
     extent.columns *= bytes;

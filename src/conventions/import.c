@@ -136,14 +136,14 @@ static nib_plane import_codes(const nib_context *context, const struct import *i
         break;
     case CODES_TRANSPOSED:
         nib_transpose(
-            context, import->codes,
+            context, TRANSPOSE_WORDS, import->codes,
             stored_plane(import, NIB_CODES, words_for(scheme, column), row * WORD_BYTES),
-            (struct extent){extent.experts, words_for(scheme, extent.columns), extent.rows},
-            WORD_BYTES);
+            (struct extent){extent.experts, words_for(scheme, extent.columns), extent.rows});
         break;
     case CODES_AWQ:
-        nib_unpack_awq(context, import->codes, stored_plane(import, NIB_CODES, column, row / 2),
-                       extent);
+        nib_transpose(context, TRANSPOSE_FROM_AWQ, import->codes,
+                      stored_plane(import, NIB_CODES, column, row / 2),
+                      (struct extent){extent.experts, extent.columns, extent.rows});
         break;
     }
     return import->codes;
@@ -177,10 +177,11 @@ static nib_plane import_scales(const nib_context *context, const struct import *
     int64_t experts = length_of(import->window.experts), rows = length_of(import->scale_rows);
     int64_t bytes = import->scheme.whole.sizes.scale_bytes;
     if (import->scheme.groups_first)
-        nib_transpose(context, import->scales,
+        nib_transpose(context, transposing_floats(import->scheme.stored.scale_dtype),
+                      import->scales,
                       stored_plane(import, NIB_SCALES, import->groups.begin,
                                    import->scale_rows.begin * bytes),
-                      (struct extent){experts, length_of(import->groups), rows}, bytes);
+                      (struct extent){experts, length_of(import->groups), rows});
     else
         nib_for_each(context, experts * rows, import->scales.row_bytes, spread_scale_row, import);
     return import->scales;

@@ -3,6 +3,7 @@
 #define NIB_CONVENTIONS_MOVES_H
 
 #include "conventions/convention.h"
+#include "conventions/tile.h"
 
 enum { ALL_WELL = -1 };
 
@@ -28,14 +29,13 @@ static inline nib_plane plane_from(nib_plane plane, int64_t expert, int64_t row,
 void nib_copy_rows(const nib_context *context, nib_plane to, nib_plane from, struct extent extent,
                    uint8_t flip);
 
-// Transposes entries of 2 or 4 bytes. The extent is that of `from`.
-void nib_transpose(const nib_context *context, nib_plane to, nib_plane from, struct extent extent,
-                   int64_t entry_bytes);
+// The extent is that of `from`. With AWQ, N is a multiple of 8 and K is even.
+void nib_transpose(const nib_context *context, enum transposing kind, nib_plane to, nib_plane from,
+                   struct extent extent);
 
-// Between AWQ's codes and plain ones. The extent is N, a multiple of 8, by K, which is even.
-void nib_unpack_awq(const nib_context *context, nib_plane plain, nib_plane awq,
-                    struct extent extent);
-void nib_pack_awq(const nib_context *context, nib_plane plain, nib_plane awq, struct extent extent);
+static inline enum transposing transposing_floats(nib_dtype dtype) {
+    return dtype == NIB_F32 ? TRANSPOSE_WORDS : TRANSPOSE_HALVES;
+}
 
 // Some outputs and groups of a layer's stored zero points, and the plain ones that match them.
 struct zeros_job {

@@ -3,6 +3,7 @@
 #ifndef NIB_CPU_TIER_H
 #define NIB_CPU_TIER_H
 
+#include "conventions/tile.h"
 #include "cpu/weight.h"
 #include "runtime/numbers.h"
 
@@ -161,6 +162,8 @@ struct tier {
     const struct network *networks; // for layouts, from the shortest
     void (*gather_inputs)(int bits, uint8_t *to, const uint8_t *from, const int32_t *order,
                           int64_t inputs);
+    void (*transpose_tile)(enum transposing kind, const struct tile_side *to,
+                           const struct tile_side *from);
 
     void (*convert)(void *to, nib_dtype to_dtype, const void *from, nib_dtype from_dtype,
                     int64_t count);

@@ -6,6 +6,7 @@
 #include "cpu/kernels/networks.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/transpose.h"
 #include "cpu/kernels/widen.h"
 
 // clang-format off
@@ -73,6 +74,7 @@ const struct tier TIER = {
     .global_scale_for = nvfp4_global_scale,
     .networks = NETWORKS,
     .gather_inputs = gather_inputs,
+    .transpose_tile = transpose_tile,
     .convert = convert,
     .activate = activate,
     .add_scaled = add_scaled,
