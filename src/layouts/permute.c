@@ -52,6 +52,26 @@ static void advance(const struct route *route, struct cursor *cursor) {
     cursor->ahead += cursor->footprint->ahead_step;
 }
 
+// Whether a block may begin anywhere along the axis, as it may in plain bytes.
+static bool slides(const struct side *side, int axis) {
+    return side->bits >= 8 && !tile_bits(&side->tiling, axis) && !side->gate_rows;
+}
+
+// A last block that would be cut overlaps the one before instead, where both sides allow it.
+static void step_back(const struct route *route, struct cursor *from, struct cursor *to) {
+    int axis = route->axis;
+    int64_t left = on_axis(to->left, axis), missing = on_axis(route->block, axis) - left;
+    if (missing <= 0 || left != on_axis(from->left, axis) ||
+        left == on_axis(to->side->size, axis) || !slides(from->side, axis) ||
+        !slides(to->side, axis))
+        return;
+    struct cursor *both[] = {from, to};
+    for (int i = 0; i < 2; i++) {
+        both[i]->left = moved(both[i]->left, axis, missing);
+        both[i]->offset -= offset_of(both[i]->side, moved((struct place){0, 0}, axis, missing)) / 8;
+    }
+}
+
 // The block where it lies, if it is whole and its entries need no widening; otherwise its stage.
 static struct stream stream_at(const struct cursor *cursor, uint8_t *stage) {
     const struct footprint *footprint = cursor->footprint;
@@ -92,6 +112,7 @@ static void move_strip(const struct route *route, const struct permutation *perm
     struct cursor from = begin_strip(route, &permutation->from, &route->from, strip);
     struct cursor to = begin_strip(route, &permutation->to, &route->to, strip);
     for (; on_axis(to.left, route->axis) > 0; advance(route, &from), advance(route, &to)) {
+        step_back(route, &from, &to);
         struct stream source = stream_at(&from, input), target = stream_at(&to, output);
         if (source.data == input) {
             memset(input, permutation->fill, (size_t)route->from.stage.expert_bytes);
