@@ -20,6 +20,17 @@ struct block {
     vint scale, zero;  // as they are stored
 };
 
+// These loops are unrolled so that their constants are made once, even where the compiler is told
+// to leave them inside. The second goes from both ends, which halves a chain of dependent steps.
+#ifdef __CUDACC__
+#define UNROLL_BY_4
+#else
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
+#endif
+#define FOR_EACH_VALUE(k, block) UNROLL_BY_4 for (int64_t k = 0; k < (block)->count; k++)
+#define FOR_EACH_PAIR(k, other, block)                                                             \
+    UNROLL_BY_4 for (int64_t k = 0, other = (block)->count - 1; k <= other; k++, other--)
+
 INLINE vint is_finite(vfloat value) { return magnitude_bits(value) < F32_INFINITY; }
 
 // Whether elements can be divided by a float scale.
@@ -27,6 +38,12 @@ INLINE vint is_usable(vfloat scale) { return is_finite(scale) & (scale > 0); }
 
 INLINE vint encode_scale(nib_dtype dtype, vfloat scale) {
     return encode_float(dtype, pick_float(is_finite(scale), scale, not_a_number()));
+}
+
+// What a candidate's error must be under. The margin is more than rounding can hide, so a winner
+// truly beats the plain rule. Where reciprocals would overflow, nothing wins.
+INLINE vfloat to_beat(vfloat plain_scale, vfloat plain_error) {
+    return pick_float(plain_scale > 0x1p-120f, plain_error * (1 - 0x1p-11f), splat(0));
 }
 
 // The best candidate so far, in units of the first, which is the plain rule's.
@@ -37,10 +54,8 @@ struct search {
 // Whether a candidate is the best yet, given its squared error in units of its own scale.
 INLINE vint improves(struct search *search, bool first, vfloat scale, vfloat error) {
     if (first) {
-        // The margin is more than rounding can hide, so a winner truly beats the plain rule. Where
-        // reciprocals would overflow, nothing wins.
         search->first_reciprocal = 1 / scale;
-        search->least_error = pick_float(scale > 0x1p-120f, error * (1 - 0x1p-11f), splat(0));
+        search->least_error = to_beat(scale, error);
         return splat_int(0);
     }
     vfloat ratio = scale * search->first_reciprocal, total = error * ratio * ratio;

@@ -54,26 +54,28 @@ INLINE vfloat saturate(struct minifloat type, vfloat value) {
     return as_float(min_int(magnitude_bits(value), as_int(splat(type.largest))));
 }
 
-// The power of two whose last place is the spacing of the type's values around `size`.
-INLINE vint spacing_anchor(struct minifloat type, vfloat size) {
-    vint binade = max_int(as_int(size) & F32_INFINITY, as_int(splat(type.least_normal)));
-    return binade + ((F32_MANTISSA_BITS - type.mantissa_bits) << F32_MANTISSA_BITS);
+// The power of two that sets the spacing of the type's values around `size`.
+INLINE vint binade_of(struct minifloat type, vfloat size) {
+    return max_int(as_int(size) & F32_INFINITY, as_int(splat(type.least_normal)));
 }
 
 // The magnitude that encode_minifloat would give.
 INLINE vfloat nearest_magnitude(struct minifloat type, vfloat value) {
-    vfloat size = saturate(type, value), anchor = as_float(spacing_anchor(type, size));
+    vfloat size = saturate(type, value);
+    vfloat anchor = as_float(binade_of(type, size) +
+                             ((F32_MANTISSA_BITS - type.mantissa_bits) << F32_MANTISSA_BITS));
     return (size + anchor) - anchor;
 }
 
 // Rounds to nearest, ties to even, and saturates.
 INLINE vint encode_minifloat(struct minifloat type, vfloat value) {
     vfloat size = saturate(type, value);
-    vint anchor = spacing_anchor(type, size);
-    vint steps = as_int(size + as_float(anchor)) - anchor;
-    vint binades = anchor - spacing_anchor(type, splat(0));
-    vint sign = (as_int(value) >> (32 - type.bits)) & (1 << (type.bits - 1));
-    return (steps + (binades >> (F32_MANTISSA_BITS - type.mantissa_bits))) | sign;
+    // The codes below the binade go into the anchor's last places, where the sum adds the rest.
+    int shift = F32_MANTISSA_BITS - type.mantissa_bits, sign = 1 << (type.bits - 1);
+    vint binade = binade_of(type, size), least = binade_of(type, splat(0));
+    vint anchor = binade + (binade >> shift) + ((shift << F32_MANTISSA_BITS) - (least >> shift));
+    return (as_int(size + as_float(anchor)) & (sign - 1)) |
+           ((as_int(value) >> (32 - type.bits)) & sign);
 }
 
 // Reads every code as finite. No step is subnormal, which would be slow on Intel.

@@ -6,28 +6,27 @@
 
 INLINE vint largest_magnitude_bits(const struct block *block) {
     vint largest = splat_int(0);
-    for (int64_t k = 0; k < block->count; k++)
-        largest = max_int(largest, magnitude_bits(block->values[k]));
+    FOR_EACH_PAIR (k, other, block)
+        largest = max_int(largest, max_int(magnitude_bits(block->values[k]),
+                                           magnitude_bits(block->values[other])));
     return largest;
-}
-
-INLINE vfloat add_squared_miss(struct minifloat type, vfloat size, vfloat error) {
-    vfloat miss = size - nearest_magnitude(type, size);
-    return fused(miss, miss, error);
 }
 
 // The squared error of encoding with this reciprocal of a scale, in units of that scale.
 INLINE vfloat minifloat_error(struct minifloat type, const struct block *block, vfloat reciprocal) {
     vfloat error = splat(0);
-    for (int64_t k = 0; k < block->count; k++)
-        error = add_squared_miss(type, magnitude(block->values[k]) * reciprocal, error);
+    FOR_EACH_VALUE (k, block) {
+        vfloat size = magnitude(block->values[k]) * reciprocal;
+        vfloat miss = size - nearest_magnitude(type, size);
+        error = fused(miss, miss, error);
+    }
     return error;
 }
 
 // Blocks that are not `finite` get zero codes beside their NaN scale.
 INLINE void encode_scaled(struct minifloat type, struct block *block, vfloat reciprocal,
                           vint finite) {
-    for (int64_t k = 0; k < block->count; k++)
+    FOR_EACH_VALUE (k, block)
         block->codes[k] =
             pick(finite, encode_minifloat(type, block->values[k] * reciprocal), splat_int(0));
 }
@@ -124,6 +123,13 @@ INLINE vfloat fp8_scale(nib_dtype dtype, vfloat wanted) {
         dtype, pick_float(is_finite(wanted), at_most(wanted, splat(0x1.22p119f)), wanted));
 }
 
+// What rounding to E4M3's four digits takes from a value, as if there were no subnormals. The
+// product keeps only those digits of the value that is added in it.
+INLINE vfloat e4m3_miss(vfloat value) {
+    vfloat spread = splat(0x1p20f + 1);
+    return fused(value, spread, -(value * spread));
+}
+
 // Scales one binade apart are alike, so the candidates spread over that range.
 INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usual) {
     enum { CANDIDATES = 8 };
@@ -131,13 +137,16 @@ INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usua
     for (int i = 0; i < CANDIDATES; i++) {
         scales[i] = fp8_scale(dtype, usual * (1 + (float)i / (float)CANDIDATES));
         reciprocals[i] = 1 / scales[i];
-        errors[i] = splat(0);
+        // All but the plain scale are charged the most that subnormals could add.
+        errors[i] = splat(i ? (float)block->count * 0x1p-20f : 0);
     }
     // Side by side, since each sum over a long block waits on itself.
     for (int64_t k = 0; k < block->count; k++) {
-        vfloat size = magnitude(block->values[k]);
-        for (int i = 0; i < CANDIDATES; i++)
-            errors[i] = add_squared_miss(E4M3, size * reciprocals[i], errors[i]);
+        vfloat value = block->values[k];
+        for (int i = 0; i < CANDIDATES; i++) {
+            vfloat miss = e4m3_miss(value * reciprocals[i]);
+            errors[i] = fused(miss, miss, errors[i]);
+        }
     }
     struct search search = {0};
     vfloat best = usual;
@@ -151,7 +160,7 @@ INLINE void quantize_fp8(nib_dtype dtype, bool search, vint largest, struct bloc
     vfloat scale = fp8_scale(dtype, as_float(largest) / E4M3.largest);
     if (search) scale = search_fp8(dtype, block, scale);
     vint usable = is_usable(scale);
-    for (int64_t k = 0; k < block->count; k++)
+    FOR_EACH_VALUE (k, block)
         block->codes[k] =
             pick(usable, encode_minifloat(E4M3, block->values[k] / scale), splat_int(0));
     block->scale = encode_scale(dtype, scale);

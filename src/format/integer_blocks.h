@@ -30,10 +30,10 @@ INLINE vint ordered(vint bits) { return bits ^ ((bits >> 31) & F32_MAGNITUDE); }
 
 INLINE struct span span_of(const struct block *block, bool with_zero) {
     vint low = with_zero ? splat_int(0) : ordered(as_int(block->values[0])), high = low;
-    for (int64_t k = 0; k < block->count; k++) {
-        vint key = ordered(as_int(block->values[k]));
-        low = min_int(low, key);
-        high = max_int(high, key);
+    FOR_EACH_PAIR (k, other, block) {
+        vint one = ordered(as_int(block->values[k])), two = ordered(as_int(block->values[other]));
+        low = min_int(low, min_int(one, two));
+        high = max_int(high, max_int(one, two));
     }
     struct span span = {as_float(ordered(low)), as_float(ordered(high))};
     vint finite = is_finite(span.low) & is_finite(span.high);
@@ -70,22 +70,6 @@ INLINE struct grid plain_grid(const struct integer_rule *rule, struct span span)
     return grid;
 }
 
-// The squared error on a grid, in units of its scale.
-INLINE vfloat grid_error(const struct integer_rule *rule, const struct block *block,
-                         struct grid grid) {
-    vfloat reciprocal = 1 / grid.scale, error = splat(0);
-    vint lowest = as_int(ROUNDER - grid.zero), highest = as_int(ROUNDER - grid.zero + rule->top);
-    for (int64_t k = 0; k < block->count; k++) {
-        vfloat value = block->values[k];
-        if (rule->zero == NIB_ZERO_OFFSET) value -= grid.offset;
-        vint rounded = as_int(fused(value, reciprocal, splat(ROUNDER)));
-        vfloat steps = ROUNDER - as_float(min_int(max_int(rounded, lowest), highest));
-        vfloat miss = fused(value, reciprocal, steps);
-        error = fused(miss, miss, error);
-    }
-    return error;
-}
-
 // The plain grid with its scale multiplied by `factor`, about the middle of the span.
 INLINE struct grid resized_grid(const struct integer_rule *rule, struct span span, struct grid grid,
                                 vfloat factor) {
@@ -99,21 +83,83 @@ INLINE struct grid resized_grid(const struct integer_rule *rule, struct span spa
     return grid;
 }
 
+enum { GRIDS_AT_ONCE = 5 };
+
+// How a grid fits a block. Its misses are in units of its scale.
+struct fit {
+    struct grid grid;
+    vfloat error, drift; // the sums of each miss times itself, and times its value
+};
+
+// Side by side, since each sum waits on itself.
+INLINE void measure_fits(const struct integer_rule *rule, bool has_offsets,
+                         const struct block *block, struct fit fits[GRIDS_AT_ONCE]) {
+    vfloat reciprocals[GRIDS_AT_ONCE];
+    vint lowest[GRIDS_AT_ONCE], highest[GRIDS_AT_ONCE];
+    UNROLLED_FOR (i, GRIDS_AT_ONCE) {
+        reciprocals[i] = 1 / fits[i].grid.scale;
+        lowest[i] = as_int(ROUNDER - fits[i].grid.zero);
+        highest[i] = as_int(ROUNDER - fits[i].grid.zero + rule->top);
+        fits[i].error = fits[i].drift = splat(0);
+    }
+    for (int64_t k = 0; k < block->count; k++) {
+        vfloat value = block->values[k];
+        UNROLLED_FOR (i, GRIDS_AT_ONCE) {
+            vfloat distance = has_offsets ? value - fits[i].grid.offset : value;
+            vint rounded = as_int(fused(distance, reciprocals[i], splat(ROUNDER)));
+            vfloat steps = ROUNDER - as_float(min_int(max_int(rounded, lowest[i]), highest[i]));
+            vfloat miss = fused(distance, reciprocals[i], steps);
+            fits[i].error = fused(miss, miss, fits[i].error);
+            fits[i].drift = fused(miss, value, fits[i].drift);
+        }
+    }
+}
+
+INLINE vfloat squared_length(const struct block *block, vfloat unit) {
+    vfloat sum = splat(0);
+    FOR_EACH_PAIR (k, other, block) {
+        vfloat one = block->values[k] * unit,
+               two = k < other ? block->values[other] * unit : splat(0);
+        sum += fused(one, one, two * two);
+    }
+    return sum;
+}
+
 // A finer grid clips the extremes to serve the rest. The longer the group, the more it pays to
 // clip, so the candidates reach further; with more codes it pays less.
+//
+// Clipping also shrinks the group as a whole. Rounding errors cancel in a product, but those along
+// the weights add up for the very inputs that the weights respond to, so they cost extra.
 INLINE struct grid search_grid(const struct integer_rule *rule, const struct block *block,
                                struct span span, struct grid plain) {
-    int candidates = block->count <= 256 ? 4 : 10;
-    float stride = (block->count <= 32 ? 0.4f : 0.75f) / rule->top;
-    struct search search = {0};
+    const float drift_cost = 8;
+    int candidates = GRIDS_AT_ONCE * (block->count <= 256 ? 1 : 2);
+    float stride = (block->count <= 32 ? 0.4f : block->count <= 256 ? 0.6f : 0.75f) / rule->top;
+    vfloat unit = 1 / plain.scale, per_drift = drift_cost / squared_length(block, unit);
+    vfloat error_to_beat = splat(0), least_cost = splat(0);
     struct grid best = plain;
-    (void)improves(&search, true, plain.scale, grid_error(rule, block, plain));
-    for (int i = 1; i <= candidates; i++) {
-        struct grid grid = resized_grid(rule, span, plain, splat(1 - stride * (float)i));
-        vint better = improves(&search, false, grid.scale, grid_error(rule, block, grid));
-        best = (struct grid){pick_float(better, grid.scale, best.scale),
-                             pick_float(better, grid.zero, best.zero),
-                             pick_float(better, grid.offset, best.offset)};
+    for (int first = 0; first < candidates; first += GRIDS_AT_ONCE) {
+        struct fit fits[GRIDS_AT_ONCE];
+        UNROLLED_FOR (i, GRIDS_AT_ONCE)
+            fits[i].grid =
+                first + i ? resized_grid(rule, span, plain, splat(1 - stride * (float)(first + i)))
+                          : plain;
+        if (rule->zero == NIB_ZERO_OFFSET)
+            measure_fits(rule, true, block, fits);
+        else
+            measure_fits(rule, false, block, fits);
+        UNROLLED_FOR (i, GRIDS_AT_ONCE) {
+            struct grid grid = fits[i].grid;
+            vfloat ratio = grid.scale * unit, error = fits[i].error * ratio * ratio;
+            vfloat drift = fits[i].drift * unit * ratio,
+                   cost = fused(drift * drift, per_drift, error);
+            if (first + i == 0) error_to_beat = to_beat(plain.scale, error), least_cost = cost;
+            vint better = (error < error_to_beat) & (cost < least_cost) & is_usable(grid.scale);
+            least_cost = pick_float(better, cost, least_cost);
+            best = (struct grid){pick_float(better, grid.scale, best.scale),
+                                 pick_float(better, grid.zero, best.zero),
+                                 pick_float(better, grid.offset, best.offset)};
+        }
     }
     return best;
 }
@@ -149,7 +195,7 @@ INLINE void encode_on_grid(const struct integer_rule *rule, nib_dtype arithmetic
     }
     vint lowest = pick(usable, as_int(ROUNDER - below), zero);
     vint highest = pick(usable, as_int(ROUNDER + above), zero);
-    for (int64_t k = 0; k < block->count; k++) {
+    FOR_EACH_VALUE (k, block) {
         vfloat distance = block->values[k] * part - grid.offset * part;
         vfloat steps = round_quotient(arithmetic, distance / (grid.scale * part));
         // Past the range of ROUNDER, the bits still order as the values do.

@@ -166,6 +166,27 @@ def test_search_cuts_the_squared_error_of_gaussian_weights(isa, rng, format, gai
     assert searched <= (1 - gain) * plain
 
 
+@pytest.mark.parametrize("format", ["int4-g64", "uint4-g128", "uint4-g64-offset"])
+def test_searching_integer_grids_hardly_shrinks_the_weights(rng, format):
+    weights = gaussian(rng, (512, 1024)).astype(float)
+    misses = decode(nibblas.quantize(weights.astype("f4"), format, rounding="search")) - weights
+    # At the least squared error alone, these two sums would be about equal.
+    assert -np.sum(misses * weights) < 0.5 * np.sum(misses**2)
+
+
+def test_fp8_search_counts_the_error_of_subnormals(rng):
+    # Several scales hold the one large weight exactly, so only the subnormals tell them apart.
+    weights = rng.uniform(0, 2**-7, (256, 64)).astype("f4")
+    weights[:, 0] = 448 * (1 + rng.integers(0, 2**10, 256) / 2**10)
+    plain, searched = (
+        np.sum(
+            (decode(nibblas.quantize(weights, "fp8-channel", rounding=rounding)) - weights) ** 2, 1
+        )
+        for rounding in (None, "search")
+    )
+    assert (searched <= plain * (1 + 1e-5)).all()
+
+
 @each_dtype
 @pytest.mark.parametrize("format", SCALED)
 def test_search_is_never_worse_on_any_block(rng, format, dtype):

@@ -5,31 +5,72 @@
 
 #include "cpu/kernels/lanes.h"
 #include "format/rules.h"
+#include "runtime/lookahead.h"
 
 // Some rows and columns of one expert. Lanes past the last row repeat it.
 struct window {
     int64_t expert, first_row, rows, first_column, columns;
 };
 
-// Reads along each row before transposing, since rows a power of two apart collide in the cache.
-INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, struct window window,
-                           vint *values) {
-    int64_t first_row = window.expert * job->target->arrays.rows + window.first_row;
-    int64_t bytes = dtype_bytes(dtype), row_bytes = job->weights->stride * bytes,
-            next_rows = LANES * row_bytes;
-    for (int i = 0; i < LANES; i++) {
-        const uint8_t *row =
-            matrix_at(job->weights, first_row + smaller(i, window.rows - 1), window.first_column);
-        int64_t k = 0;
-        for (; k + LANES <= window.columns; k += LANES) {
-            __builtin_prefetch(row + k * bytes + next_rows, 0, 2);
-            __builtin_prefetch(row + k * bytes + 2 * row_bytes);
-            values[k + i] = as_int(load_floats(row + k * bytes, dtype, LANES));
-        }
-        if (k < window.columns)
-            values[k + i] = as_int(load_floats(row + k * bytes, dtype, window.columns - k));
+// The rows that will be quantized next.
+struct next_rows {
+    struct lookahead floats, codes;
+};
+
+INLINE struct next_rows rows_after(const struct quantize_job *job, int64_t expert,
+                                   int64_t first_row) {
+    const nib_quantized *arrays = &job->target->arrays;
+    int64_t row = first_row + LANES, bytes = dtype_bytes(job->weights->dtype);
+    return (struct next_rows){{matrix_at(job->weights, expert * arrays->rows + row, 0),
+                               job->weights->stride * bytes, arrays->columns * bytes, 0},
+                              {plane_row(&arrays->codes, expert, row), arrays->codes.row_bytes,
+                               job->target->sizes.code_row_bytes, 0}};
+}
+
+// As much of them as some columns are of the rows in hand.
+INLINE void prefetch_share_of(const struct quantize_job *job, struct next_rows *next,
+                              int64_t columns) {
+    look_ahead(&next->floats, columns * LANES * dtype_bytes(job->weights->dtype));
+    look_ahead(&next->codes, columns * LANES * job->target->format.bits / 8);
+}
+
+// Prefetches go between blocks, where they overlap the arithmetic, unless a row is all one block.
+INLINE bool is_one_block(const struct quantize_job *job) {
+    return !job->target->format.block_columns && job->target->format.block_rows == 1;
+}
+
+// Takes a vector from each row. bf16 is transposed in pairs, at half the shuffles.
+INLINE void load_square(nib_dtype dtype, const uint8_t *const rows[LANES], int64_t first,
+                        int64_t count, vint *values) {
+    int64_t bytes = dtype_bytes(dtype);
+    vint words[LANES];
+    UNROLLED_FOR (i, LANES) {
+        const uint8_t *next = rows[i] + first * bytes;
+        words[i] = dtype == NIB_BF16 ? load_clipped(next, count * bytes)
+                                     : as_int(load_floats(next, dtype, count));
     }
-    for (int64_t k = 0; k < window.columns; k += LANES) transpose(values + k);
+    transpose(words);
+    UNROLLED_FOR (i, LANES) {
+        if (dtype == NIB_BF16)
+            values[2 * i] = shift_left(words[i], 16), values[2 * i + 1] = words[i] & ~0xFFFF;
+        else
+            values[i] = words[i];
+    }
+}
+
+INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, struct window window,
+                           struct next_rows *next, vint *values) {
+    int64_t first_row = window.expert * job->target->arrays.rows + window.first_row;
+    const uint8_t *rows[LANES];
+    for (int i = 0; i < LANES; i++)
+        rows[i] =
+            matrix_at(job->weights, first_row + smaller(i, window.rows - 1), window.first_column);
+    int64_t step = dtype == NIB_BF16 ? 2 * LANES : LANES, k = 0;
+    for (; k + step <= window.columns; k += step) {
+        if (is_one_block(job)) prefetch_share_of(job, next, step);
+        load_square(dtype, rows, k, step, values + k);
+    }
+    if (k < window.columns) load_square(dtype, rows, k, window.columns - k, values + k);
 }
 
 // Joins `count` fields of `bits` bits from each lane, and writes them to that lane's row.
@@ -83,18 +124,20 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
     vint *values = scratch, *scales = values + round_up(span, UNIT) + LANES;
     vint *zeros = scales + round_up(target->sizes.scale_columns, UNIT) + LANES;
 
+    struct next_rows next = rows_after(job, expert, first_row);
     struct window window = {expert, first_row, smaller(LANES, arrays->rows - first_row), 0, 0};
     for (; window.first_column < arrays->columns; window.first_column += span) {
         window.columns = smaller(span, arrays->columns - window.first_column);
         UNROLLED_FOR (dtype, 3) {
             if (job->weights->dtype == (nib_dtype)dtype)
-                load_window_as((nib_dtype)dtype, job, window, values);
+                load_window_as((nib_dtype)dtype, job, window, &next, values);
         }
         int64_t column = scale_column(target, window.first_column);
         for (int64_t k = 0; k < window.columns; k += width, column++) {
             struct block block = {.values = (vfloat *)values + k,
                                   .count = smaller(width, window.columns - k),
                                   .codes = values + k};
+            if (!is_one_block(job)) prefetch_share_of(job, &next, block.count);
             quantize_block(job, window, column, &block);
             scales[column] = block.scale;
             zeros[column] = block.zero;
