@@ -1,5 +1,6 @@
 // Gathers tensors into layers, by the endings of their names.
 #include "checkpoint/layer.h"
+#include "conventions/dtypes.h"
 #include "runtime/numbers.h"
 
 #include <string.h>
@@ -85,10 +86,6 @@ static const struct part_ending *part_ending(const nib_tensor *tensor) {
     return &BARE;
 }
 
-static bool is_float(const nib_tensor *tensor) {
-    return nib_find_choice("F32, F16, BF16", tensor->dtype) >= 0;
-}
-
 static bool proves_quantized(const struct gathering *at, const struct part_ending *part) {
     const nib_tensor *tensor = at->tensor;
     if (part->proves == ANY_CONVENTION) return true;
@@ -130,8 +127,8 @@ static nib_status join_quantized(struct gathering *at) {
 
 static nib_status start_float(struct gathering *at, const char *ending) {
     const nib_tensor *tensor = at->tensor;
-    if (!is_float(tensor) || tensor->rank < 2 || tensor->rank > 3 || !tensor->elements ||
-        !ends_with(tensor->name, ending) || find_layer(at, ending, ""))
+    if (dtype_named(tensor->dtype) < 0 || tensor->rank < 2 || tensor->rank > 3 ||
+        !tensor->elements || !ends_with(tensor->name, ending) || find_layer(at, ending, ""))
         return NIB_OK;
     struct layer *layer = NULL;
     TRY(nib_add_layer(at->settings->context, at->settings->checkpoint, at->name, &layer));

@@ -1,5 +1,6 @@
 // Works out a layer's format and shape, from its tensors and the recipes of the configuration.
 #include "checkpoint/layer.h"
+#include "conventions/dtypes.h"
 #include "runtime/numbers.h"
 
 #include <ctype.h>
@@ -206,9 +207,7 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     TRY(drop_idle_zeros(context, layer));
     if (!recipe) TRY(choose(settings, layer, &recipe));
     TRY(apply(context, layer, recipe));
-    if (scales)
-        public->scale_dtype =
-            (nib_dtype)larger(nib_find_choice("F32, F16, BF16", scales->dtype), NIB_F32);
+    if (scales) public->scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
     return check_bias(context, public);
 }
 

@@ -1,63 +1,7 @@
 // Reads a part of a layer as plain arrays, or as floats.
 #include "checkpoint/read.h"
 
-#include "runtime/arena.h"
-
 #include <string.h>
-
-// A thread's share of a band is still in its cache when it is packed.
-enum { BAND_BYTES_EACH = 384 << 10, MOST_BAND_BYTES = 16 << 20, BLOCK_ROWS = 128 };
-
-nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_part *part,
-                      nib_axes axes, struct selection *selection) {
-    REQUIRE_CONTEXT(context);
-    TRY(nib_require_host(context));
-    REQUIRE(context, layer, "layer is null");
-    REQUIRE(context, (unsigned)axes <= NIB_AXES_TRANSPOSED, "unknown axes %d", (int)axes);
-    *selection = (struct selection){.layer = layer};
-    if (layer->fault) return FAIL(context, layer_of(layer)->status, "%s", layer->fault);
-    if (axes == NIB_AXES_UNKNOWN || layer_of(layer)->quantized) axes = layer->axes;
-    selection->transposed = axes == NIB_AXES_TRANSPOSED;
-    selection->band_bytes = smaller((int64_t)context->threads * BAND_BYTES_EACH, MOST_BAND_BYTES);
-    bool swapped = selection->transposed != (layer->axes == NIB_AXES_TRANSPOSED);
-    return resolve_part(context, part, layer->experts, swapped ? layer->columns : layer->rows,
-                        swapped ? layer->rows : layer->columns, &selection->part);
-}
-
-struct selection nib_narrow(const struct selection *selection, int64_t expert, nib_range rows) {
-    struct selection piece = *selection;
-    if (selection->layer->members) {
-        piece.layer = selection->layer->members[expert];
-        expert = 0;
-    }
-    piece.part.experts = (nib_range){expert, expert + 1};
-    piece.part.rows = rows;
-    return piece;
-}
-
-nib_range nib_next_band(const struct selection *selection, int64_t begin) {
-    const nib_layer *layer = selection->layer;
-    int64_t weights = larger(layer->experts, 1) * layer->rows * layer->columns;
-    int64_t row_bytes =
-        divide_up(length_of(selection->part.columns) * divide_up(8 * layer->bytes, weights), 8);
-    int64_t end = round_up(begin + divide_up(selection->band_bytes, row_bytes), BLOCK_ROWS);
-    return (nib_range){begin, smaller(end, selection->part.rows.end)};
-}
-
-nib_status nib_grow(nib_context *context, struct buffer *buffer, size_t bytes) {
-    if (bytes <= buffer->bytes) return NIB_OK;
-    nib_drop(context, buffer);
-    buffer->memory = context->allocator.allocate(context->allocator.state, bytes, CACHE_LINE);
-    if (!buffer->memory)
-        return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
-    buffer->bytes = bytes;
-    return NIB_OK;
-}
-
-void nib_drop(nib_context *context, struct buffer *buffer) {
-    if (buffer->memory) context->allocator.release(context->allocator.state, buffer->memory);
-    *buffer = (struct buffer){0};
-}
 
 // ---- Floats ----------------------------------------------------------------------------------
 
@@ -160,11 +104,6 @@ struct gathered {
     struct buffer one; // for importing one member
 };
 
-static nib_plane take_plane(struct arena *arena, int64_t experts, int64_t rows, int64_t row_bytes) {
-    if (!row_bytes) return (nib_plane){0};
-    return (nib_plane){take(arena, experts * rows, (size_t)row_bytes), row_bytes, rows * row_bytes};
-}
-
 static struct selection member_of(const struct selection *selection, int64_t expert) {
     return nib_narrow(selection, selection->part.experts.begin + expert, selection->part.rows);
 }
@@ -253,7 +192,7 @@ static nib_status read_stack(nib_context *context, struct selection selection, s
         copy_plane(&to->codes, expert, &from.codes, to->rows);
         copy_plane(&to->scales, expert, &from.scales, stack.sizes.scale_rows);
         copy_plane(&to->zeros, expert, &from.zeros, stack.sizes.scale_rows);
-        if (to->global_scale) to->global_scale[expert] = *from.global_scale;
+        if (to->global_scale && from.global_scale) to->global_scale[expert] = *from.global_scale;
         if (to->g_idx)
             memcpy((int32_t *)to->g_idx + expert * to->columns, from.g_idx,
                    (size_t)to->columns * sizeof(int32_t));

@@ -1,43 +1,16 @@
-// What reading, expanding and packing layers share.
+// Reads a selection, for expanding and packing.
 #ifndef NIB_CHECKPOINT_READ_H
 #define NIB_CHECKPOINT_READ_H
 
-#include "checkpoint/layer.h"
-#include "conventions/part.h"
+#include "checkpoint/buffer.h"
+#include "checkpoint/selection.h"
 
-// A checked part of a sound layer.
-struct selection {
-    const nib_layer *layer;
-    nib_part part;
-    int64_t band_bytes; // how much to work on at a time
-    bool transposed;
-    bool act_order; // give each expert its g_idx, even if that one reorders nothing
-};
-
-// `axes` may be NIB_AXES_UNKNOWN, for the layer's own.
-nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_part *part,
-                      nib_axes axes, struct selection *selection);
-
-// Some rows of one expert, in the layer that holds its tensors.
-struct selection nib_narrow(const struct selection *selection, int64_t expert, nib_range rows);
-
-// Memory from the context's allocator, which grows on demand.
-struct buffer {
-    void *memory;
-    size_t bytes;
-};
-
-nib_status nib_grow(nib_context *context, struct buffer *buffer, size_t bytes);
-void nib_drop(nib_context *context, struct buffer *buffer);
-
+// The plain arrays point into the file where they can, and otherwise into the buffer.
 nib_status nib_read_selection(nib_context *context, const struct selection *selection,
                               struct buffer *buffer, nib_quantized *quantized);
 
 // Views one expert of a float layer, by way of the buffer if it is stored transposed.
 nib_status nib_view_floats(nib_context *context, const struct selection *piece,
                            struct buffer *buffer, nib_matrix *floats);
-
-// The next rows of the selection to work on, from `begin`. They end on a whole block.
-nib_range nib_next_band(const struct selection *selection, int64_t begin);
 
 #endif

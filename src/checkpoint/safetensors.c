@@ -1,6 +1,7 @@
 #include "checkpoint/safetensors.h"
 
 #include "checkpoint/json.h"
+#include "conventions/dtypes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -217,25 +218,17 @@ nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint
     return check_tiling(context, path, &file, first);
 }
 
-static bool find_float_dtype(const char *name, nib_dtype *dtype) {
-    static const char *const NAMES[] = {[NIB_F32] = "F32", [NIB_F16] = "F16", [NIB_BF16] = "BF16"};
-    for (size_t i = 0; i < sizeof NAMES / sizeof *NAMES; i++) {
-        *dtype = (nib_dtype)i;
-        if (strcmp(name, NAMES[i]) == 0) return true;
-    }
-    return false;
-}
-
 nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor, nib_matrix *matrix) {
     REQUIRE_CONTEXT(context);
     REQUIRE(context, tensor, "tensor is null");
     REQUIRE(context, matrix, "matrix is null");
-    nib_matrix view = {.data = (void *)tensor->data, .rows = 1};
-    if (!find_float_dtype(tensor->dtype, &view.dtype))
+    int dtype = dtype_named(tensor->dtype);
+    if (dtype < 0)
         return FAIL_IN(context, tensor->file, NIB_INVALID_ARGUMENT,
                        "tensor " QUOTED " is %s, not F32, F16 or BF16", tensor->name,
                        tensor->dtype);
 
+    nib_matrix view = {(void *)tensor->data, (nib_dtype)dtype, .rows = 1};
     view.columns = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
     for (size_t i = 0; i + 1 < tensor->rank; i++) view.rows *= tensor->shape[i];
     *matrix = view;

@@ -53,8 +53,9 @@ nib_status nib_join(nib_context *context, const char *folder, size_t folder_leng
 }
 
 void nib_release_pages(const void *data, size_t bytes) {
-    size_t lead = (uintptr_t)data % (uintptr_t)sysconf(_SC_PAGESIZE);
-    if (bytes) (void)madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), lead = (uintptr_t)data % page;
+    // A smaller tensor shares its page with others, which would only fault it back in.
+    if (bytes >= page) (void)madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
 }
 
 // Controls, characters that are invisible or reorder a line, and what is no character.

@@ -3,6 +3,7 @@
 #ifndef NIB_CONVENTIONS_CONVENTION_H
 #define NIB_CONVENTIONS_CONVENTION_H
 
+#include "conventions/dtypes.h"
 #include "conventions/part.h"
 #include "ops/view.h"
 
@@ -72,9 +73,6 @@ void nib_add_plain_codes(struct scheme *scheme, const char *suffix);
 void nib_add_plain_scales(struct scheme *scheme, const char *suffix);
 
 const char *nib_scale_dtype_name(const struct scheme *scheme);
-
-// The index of a float dtype's name, or -1.
-int nib_dtype_named(const char *name);
 
 // Names an unsigned integer format. A group of 0 is a whole row.
 void nib_name_unsigned(nib_stored *stored, int bits, int64_t group, const char *ending);

@@ -1,20 +1,11 @@
 // What the conventions' descriptions share.
 #include "conventions/convention.h"
 
-static const char *const FLOAT_NAMES[] = {
-    [NIB_F32] = "F32", [NIB_F16] = "F16", [NIB_BF16] = "BF16"};
-
-int nib_dtype_named(const char *name) {
-    for (size_t i = 0; name && i < COUNT(FLOAT_NAMES); i++)
-        if (strcmp(name, FLOAT_NAMES[i]) == 0) return (int)i;
-    return -1;
-}
-
 const char *nib_scale_dtype_name(const struct scheme *scheme) {
     enum scale_type type = scheme->whole.scale_type;
     return type == SCALE_E8M0   ? "U8"
            : type == SCALE_E4M3 ? "F8_E4M3"
-                                : FLOAT_NAMES[scheme->stored.scale_dtype];
+                                : name_of_dtype(scheme->stored.scale_dtype);
 }
 
 void nib_add_plain_codes(struct scheme *scheme, const char *suffix) {

@@ -1,7 +1,6 @@
 // Imports a window of a layer that begins on whole words, and then cuts the part out of it.
 #include "conventions/moves.h"
 #include "cpu/tier.h"
-#include "runtime/arena.h"
 
 #include <math.h>
 
@@ -21,7 +20,7 @@ static bool has(const struct import *import, nib_role role) {
 
 static bool has_e8m0_for_floats(const struct scheme *scheme) {
     return scheme->whole.format.scale == NIB_SCALE_FLOAT &&
-           nib_dtype_named(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
+           dtype_named(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
 }
 
 static nib_range groups_of(const struct import *import, bool reordered) {
@@ -30,10 +29,6 @@ static nib_range groups_of(const struct import *import, bool reordered) {
     if (reordered) return (nib_range){0, whole->sizes.scale_columns};
     return (nib_range){scale_column(whole, columns.begin),
                        scale_column(whole, columns.end - 1) + 1};
-}
-
-static nib_plane take_plane(struct arena *arena, int64_t experts, int64_t rows, int64_t row_bytes) {
-    return (nib_plane){take(arena, experts * rows, (size_t)row_bytes), row_bytes, rows * row_bytes};
 }
 
 static void carve(struct import *import, struct arena *arena) {
@@ -218,8 +213,7 @@ static bool import_global_scale(const void *argument, int64_t expert) {
     nib_plane stored = stored_plane(job->import, NIB_GLOBAL_SCALE, 0, 0);
     float *scale = &job->import->global_scale[expert];
     job->tier->convert(scale, NIB_F32, plane_row(&stored, expert, 0),
-                       (nib_dtype)nib_dtype_named(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype),
-                       1);
+                       (nib_dtype)dtype_named(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype), 1);
     if (scheme->divides) *scale = 1 / *scale;
     return true;
 }

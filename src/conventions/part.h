@@ -1,7 +1,8 @@
-// Argument checks that the checkpoint library shares.
+// What importing a part of a layer shares with the checkpoint library.
 #ifndef NIB_CONVENTIONS_PART_H
 #define NIB_CONVENTIONS_PART_H
 
+#include "runtime/arena.h"
 #include "runtime/backend.h"
 #include "runtime/context.h"
 
@@ -38,6 +39,13 @@ static inline nib_status resolve_part(nib_context *context, const nib_part *give
     TRY(resolve_range(context, "experts", experts ? experts : 1, &part->experts));
     TRY(resolve_range(context, "rows", rows, &part->rows));
     return resolve_range(context, "columns", columns, &part->columns);
+}
+
+// Rows of no bytes give no plane.
+static inline nib_plane take_plane(struct arena *arena, int64_t experts, int64_t rows,
+                                   int64_t row_bytes) {
+    if (!row_bytes) return (nib_plane){0};
+    return (nib_plane){take(arena, experts * rows, (size_t)row_bytes), row_bytes, rows * row_bytes};
 }
 
 #endif

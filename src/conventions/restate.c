@@ -153,10 +153,9 @@ static nib_status every_row(nib_context *context, const struct restatement *job,
                 problem);
 }
 
-static nib_plane take_plane(struct arena *arena, const struct view *view, int64_t entry_bytes) {
-    int64_t row_bytes = view->sizes.scale_columns * entry_bytes, rows = view->sizes.scale_rows;
-    return (nib_plane){take(arena, view->arrays.experts * rows, (size_t)row_bytes), row_bytes,
-                       rows * row_bytes};
+static nib_plane take_blocks(struct arena *arena, const struct view *view, int64_t entry_bytes) {
+    return take_plane(arena, view->arrays.experts, view->sizes.scale_rows,
+                      view->sizes.scale_columns * entry_bytes);
 }
 
 struct changes {
@@ -164,8 +163,8 @@ struct changes {
 };
 
 static void carve(struct view *to, struct changes changes, struct arena *arena) {
-    if (changes.scales) to->arrays.scales = take_plane(arena, to, to->sizes.scale_bytes);
-    if (changes.zeros) to->arrays.zeros = take_plane(arena, to, to->sizes.zero_bytes);
+    if (changes.scales) to->arrays.scales = take_blocks(arena, to, to->sizes.scale_bytes);
+    if (changes.zeros) to->arrays.zeros = take_blocks(arena, to, to->sizes.zero_bytes);
     if (changes.middle_zeros) // one row serves them all
         to->arrays.zeros = (nib_plane){.data = take(arena, to->sizes.scale_columns, 1)};
 }

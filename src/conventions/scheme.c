@@ -108,7 +108,7 @@ static bool may_stand_for(const struct scheme *scheme, nib_role role, const char
     case NIB_SCALES:
         if (format->scale == NIB_SCALE_E4M3) return are_both(given, planned, "U8", "F8_E4M3");
         return strcmp(given, "F8_E8M0") == 0 && !is_integer(format->element);
-    case NIB_GLOBAL_SCALE: return nib_dtype_named(given) >= 0;
+    case NIB_GLOBAL_SCALE: return dtype_named(given) >= 0;
     case NIB_SHAPE: return strcmp(given, "I32") == 0;
     default: return false;
     }
@@ -190,7 +190,7 @@ nib_status nib_scheme_of(nib_context *context, const nib_stored *stored, struct 
     TRY(find_convention(context, stored, &convention));
     const nib_array *scales = &stored->tensors[NIB_SCALES], *zeros = &stored->tensors[NIB_ZEROS];
     *scheme = (struct scheme){.stored = *stored};
-    scheme->stored.scale_dtype = (nib_dtype)larger(nib_dtype_named(scales->dtype), NIB_F32);
+    scheme->stored.scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
     scheme->byte_zeros = zeros->dtype && strcmp(zeros->dtype, "I8") == 0;
     TRY(describe(context, convention, scheme));
     for (int role = 0; role < NIB_ROLES; role++)

@@ -2,6 +2,7 @@
 
 #include "checkpoint/json_text.h"
 #include "checkpoint/names.h"
+#include "conventions/dtypes.h"
 
 #include <linkhash.h>
 #include <math.h>
@@ -57,8 +58,7 @@ static nib_status cannot_carry(const struct job *job, const nib_tensor *tensor) 
 }
 
 static nib_status read_scalar(const struct job *job, const nib_tensor *tensor, float *value) {
-    if (tensor->elements != 1 || !is_among(tensor->dtype, "F32 F16 BF16"))
-        return cannot_carry(job, tensor);
+    if (tensor->elements != 1 || dtype_named(tensor->dtype) < 0) return cannot_carry(job, tensor);
     if (same(tensor->dtype, "F32")) {
         memcpy(value, tensor->data, sizeof *value);
         return NIB_OK;

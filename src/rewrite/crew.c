@@ -50,7 +50,7 @@ static double now(void) {
 
 void *nib_worker_take(struct worker *worker, int64_t bytes) {
     if (worker->buffers_taken == COUNT(worker->buffers)) return NULL;
-    struct buffer *buffer = &worker->buffers[worker->buffers_taken++];
+    struct worker_buffer *buffer = &worker->buffers[worker->buffers_taken++];
     if (!buffer->memory || buffer->bytes < (size_t)bytes) {
         free(buffer->memory);
         buffer->bytes = (size_t)round_up(bytes + 1, CACHE_LINE);

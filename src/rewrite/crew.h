@@ -16,7 +16,7 @@ struct energy {
 // One thread's belongings.
 struct worker {
     nib_context *context; // with one thread
-    struct buffer {
+    struct worker_buffer {
         void *memory;
         size_t bytes;
     } buffers[16];

@@ -1,4 +1,5 @@
 // Writes layers as plain floats.
+#include "conventions/dtypes.h"
 #include "format/format.h"
 #include "rewrite/job.h"
 #include "rewrite/parts.h"
@@ -43,7 +44,6 @@ static nib_status expand_piece(struct worker *worker, struct piece *piece) {
 
 nib_status nib_add_expansion(struct job *job, const char *name, struct matrix matrix,
                              int64_t experts, nib_dtype dtype, bool transposed) {
-    static const char *const DTYPES[] = {[NIB_F32] = "F32", [NIB_F16] = "F16", [NIB_BF16] = "BF16"};
     int64_t columns = matrix.layer->columns;
     int64_t lines = transposed ? columns : matrix.rows, line = transposed ? matrix.rows : columns;
     struct expansion *expansion = nib_pool_take(&job->pool, 1, sizeof *expansion);
@@ -53,7 +53,7 @@ nib_status nib_add_expansion(struct job *job, const char *name, struct matrix ma
 
     struct piece piece = {expand_piece, expansion, .bytes = lines * line * dtype_bytes(dtype)};
     nib_tensor tensor = {.name = name,
-                         .dtype = DTYPES[dtype],
+                         .dtype = name_of_dtype(dtype),
                          .bits = 8 * dtype_bytes(dtype),
                          .rank = experts ? 3 : 2,
                          .shape = expansion->shape + !experts,
