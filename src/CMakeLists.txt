@@ -23,9 +23,9 @@ add_tier(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx2 -mavx2 -mfma -mf16c)
   add_tier(avxvnni -mavx2 -mfma -mf16c)
-  # gcc would keep constants in registers, and spill the totals for them.
+  # gcc would keep constants and headers in registers, and spill the totals for them.
   add_tier(avx512 -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi -mavx512vnni -mfma -mf16c
-           $<$<C_COMPILER_ID:GNU>:-fno-move-loop-invariants>)
+           "$<$<C_COMPILER_ID:GNU>:-fno-move-loop-invariants;-fno-gcse>")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # gcc would move a whole tile's loads to the front, and spill.
   set(in_order $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -90,18 +90,64 @@ INLINE void prefetch_inputs(struct shape shape, const uint8_t *inputs) {
     UNROLLED_FOR (line, lines) __builtin_prefetch(inputs + AHEAD + line * CACHE_LINE);
 }
 
-INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
-    const struct header_type type = header_type_of(shape.source, shape.form, job->weight);
-    const struct segment *segments = job->layout->segments;
-    const int64_t stream_bytes = job->stream_bytes, pace = job->prefetch_pace;
-    const int64_t input_bytes = shape.rows * unit_bytes(shape.form);
+// What stays the same along K.
+struct course {
+    struct header_type type;
+    const uint8_t *panel;
+    int64_t stream_bytes, prefetch_pace;
+};
 
-    const int digits = digits_of(shape.form), vectors = shape.streams * PANEL_VECTORS;
-    const uint8_t *panel = job->panel, *codes = panel, *ahead = job->prefetch;
-    const uint8_t *inputs = segment_input(job->input, shape.form, job->layout, job->segments.begin);
+// How far a kernel has come.
+struct cursor {
+    const struct segment *segment;
+    const uint8_t *codes, *inputs, *prefetch;
+};
+
+INLINE void pass_unit(struct shape shape, struct course course, struct cursor *at, tile_sums sums) {
+    prefetch_unit(shape, at->prefetch, course.stream_bytes);
+    prefetch_inputs(shape, at->inputs);
+    multiply_unit(shape, at->codes, course.stream_bytes, at->inputs, sums);
+    at->prefetch += course.prefetch_pace;
+    at->codes += source_unit_bytes(shape.source, shape.form);
+    at->inputs += shape.rows * unit_bytes(shape.form);
+}
+
+// `unrolled` is the segment's length as a constant, or 0.
+INLINE void pass_segment(struct shape shape, int unrolled, struct course course, struct cursor *at,
+                         vfloat *totals) {
+    bool widened = shape.source == WIDENED;
+    const uint8_t *notes = at->inputs;
+    struct headers headers = {widened ? at->codes : course.panel + at->segment->header,
+                              course.stream_bytes, course.type};
+    at->inputs += shape.rows * notes_of(shape.form) * 4;
+    at->codes = widened ? at->codes + sizeof(struct header) : course.panel + at->segment->codes;
+
+    tile_sums sums;
+    start_segment(shape, sums, headers, notes);
+    UNROLLED_FOR (unit, unrolled) pass_unit(shape, course, at, sums);
+    if (!unrolled) {
+        int64_t left = units_in(at->segment);
+        do pass_unit(shape, course, at, sums);
+        while (--left);
+    }
+    end_segment(shape, sums, headers, notes, totals);
+    at->segment++;
+}
+
+INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
+    const struct course course = {header_type_of(shape.source, shape.form, job->weight), job->panel,
+                                  job->stream_bytes, job->prefetch_pace};
+    const struct segment *end = job->layout->segments + job->segments.end;
+    struct cursor at = {
+        .segment = job->layout->segments + job->segments.begin,
+        .codes = job->panel,
+        .inputs = segment_input(job->input, shape.form, job->layout, job->segments.begin),
+        .prefetch = job->prefetch,
+    };
 
     // The totals stay in registers if there is room beside the sums.
-    bool small = shape.rows * vectors * (digits + 1) <= SUM_REGISTERS;
+    const int vectors = shape.streams * PANEL_VECTORS;
+    bool small = shape.rows * vectors * (digits_of(shape.form) + 1) <= SUM_REGISTERS;
     const int held_rows = small ? shape.rows : 0;
     vfloat held[MOST_TILE_ROWS * SUMS_STRIDE], *stored = (vfloat *)job->sums;
     vfloat *totals = small ? held : stored;
@@ -113,42 +159,17 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
             UNROLLED_FOR (v, vectors) held[r * SUMS_STRIDE + v] = stored[r * SUMS_STRIDE + v];
     }
 
-    for (size_t s = (size_t)job->segments.begin, end = (size_t)job->segments.end; s < end; s++) {
-        const uint8_t *notes = inputs;
-        inputs += shape.rows * notes_of(shape.form) * 4;
-        const uint8_t *header = shape.source == WIDENED ? codes : panel + segments[s].header;
-        codes = shape.source == WIDENED ? codes + sizeof(struct header) : panel + segments[s].codes;
-
-        tile_sums sums;
-        start_segment(shape, sums, header, notes);
-        int64_t units = units_in(&segments[s]);
-        do {
-            prefetch_unit(shape, ahead, stream_bytes);
-            prefetch_inputs(shape, inputs);
-            multiply_unit(shape, codes, stream_bytes, inputs, sums);
-            ahead += pace;
-            codes += source_unit_bytes(shape.source, shape.form);
-            inputs += input_bytes;
-        } while (--units);
-        end_segment(shape, sums);
-
-        if (shape.folded) {
-            add_folded_segment(shape, sums, header, notes, totals);
-            continue;
-        }
-        struct header decoded[MOST_STREAMS];
-        UNROLLED_FOR (i, shape.streams)
-            if (shape.source != WIDENED)
-                read_header(shape.source, type, header + i * stream_bytes, &decoded[i]);
-        const struct header *headers =
-            shape.source == WIDENED ? (const struct header *)header : decoded;
-        if (type.zero == NIB_ZERO_NONE)
-            add_segment(shape, NIB_ZERO_NONE, sums, headers, notes, totals);
-        else if (type.zero == NIB_ZERO_POINT)
-            add_segment(shape, NIB_ZERO_POINT, sums, headers, notes, totals);
+    // A tile that fills the registers spends a tenth of a short segment on its loop.
+    bool unrolls = shape.source == WIDENED && !is_float_form(shape.form) && !small &&
+                   course.type.zero == NIB_ZERO_NONE;
+    do {
+        if (unrolls && units_in(at.segment) == 2)
+            pass_segment(shape, 2, course, &at, totals);
+        else if (unrolls && units_in(at.segment) == 1 && !shape.folded)
+            pass_segment(shape, 1, course, &at, totals);
         else
-            add_segment(shape, NIB_ZERO_OFFSET, sums, headers, notes, totals);
-    }
+            pass_segment(shape, 0, course, &at, totals);
+    } while (at.segment < end);
 
     UNROLLED_FOR (r, held_rows)
         UNROLLED_FOR (v, vectors) stored[r * SUMS_STRIDE + v] = held[r * SUMS_STRIDE + v];

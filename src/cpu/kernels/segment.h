@@ -28,12 +28,19 @@ INLINE bool sums_within_float(struct shape shape) {
     return is_centred(shape.source, shape.form) && shape.form == FORM_BYTES && !shape.folded;
 }
 
-INLINE vint folded_start_in(struct shape shape, const uint8_t *header, int vector) {
-    if (shape.source == WIDENED) return ((const struct header *)header)->centre[vector];
-    return folded_start(header, vector);
+// A segment's header in each stream: packed, or a `struct header` if the source is widened.
+struct headers {
+    const uint8_t *first;
+    int64_t stream_bytes;
+    struct header_type type;
+};
+
+INLINE vint folded_start_in(struct shape shape, struct headers headers, int vector) {
+    if (shape.source == WIDENED) return ((const struct header *)headers.first)->centre[vector];
+    return folded_start(headers.first, vector);
 }
 
-INLINE void start_segment(struct shape shape, tile_sums sums, const uint8_t *header,
+INLINE void start_segment(struct shape shape, tile_sums sums, struct headers headers,
                           const uint8_t *notes) {
     int digits = digits_of(shape.form);
     UNROLLED_FOR (r, shape.rows * digits) {
@@ -41,7 +48,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, const uint8_t *hea
             sums[r][v] = is_float_form(shape.form) || is_centred(shape.source, shape.form)
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
-            if (shape.folded) sums[r][v] += folded_start_in(shape, header, v);
+            if (shape.folded) sums[r][v] += folded_start_in(shape, headers, v);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
     }
@@ -52,13 +59,6 @@ INLINE void start_segment(struct shape shape, tile_sums sums, const uint8_t *hea
             to_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
         }
     }
-}
-
-INLINE void end_segment(struct shape shape, tile_sums sums) {
-    if (!takes_matrices(shape.form, shape.rows)) return;
-    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
-        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
-            from_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
 }
 
 INLINE vint exact_sum(enum form form, tile_sums sums, int row, int vector) {
@@ -87,12 +87,16 @@ INLINE vfloat add_sum(struct shape shape, nib_zero_kind zero, vfloat total, vint
 
 INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
                         const struct header *headers, const uint8_t *notes, vfloat *totals) {
+    vfloat scales[MOST_VECTORS];
+    KEEP_LOADS_BELOW();
+    UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+        scales[v] = headers[v / PANEL_VECTORS].scale[v % PANEL_VECTORS];
     UNROLLED_FOR (r, shape.rows) {
         KEEP_LOADS_BELOW(); // or gcc hoists them all above the branch on `zero`, and spills
         vfloat row[MOST_VECTORS];
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
             const struct header *header = &headers[v / PANEL_VECTORS];
-            vfloat total = totals[r * SUMS_STRIDE + v], scale = header->scale[v % PANEL_VECTORS];
+            vfloat total = totals[r * SUMS_STRIDE + v], scale = scales[v];
             row[v] = is_float_form(shape.form)
                          ? fused(as_float(sums[r][v]), scale, total)
                          : add_sum(shape, zero, total, exact_sum(shape.form, sums, r, v), scale,
@@ -105,11 +109,11 @@ INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
 }
 
 // Scale byte 0 makes a subnormal start, whose last place is worth twice too much.
-INLINE void add_folded_segment(struct shape shape, tile_sums sums, const uint8_t *header,
+INLINE void add_folded_segment(struct shape shape, tile_sums sums, struct headers headers,
                                const uint8_t *notes, vfloat *totals) {
     // A tall tile has no registers to keep the starts in.
     if (shape.rows * PANEL_VECTORS >= SUM_REGISTERS) KEEP_LOADS_BELOW();
-    vint starts[] = {folded_start_in(shape, header, 0), folded_start_in(shape, header, 1)};
+    vint starts[] = {folded_start_in(shape, headers, 0), folded_start_in(shape, headers, 1)};
     vint least = min_int(starts[0], starts[1]), subnormal = splat_int(FOLDED_MIDDLE);
     bool rare = __builtin_expect(lane_mask(least == subnormal), 0);
     UNROLLED_FOR (halving, 2) {
@@ -126,6 +130,33 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, const uint8_t
             UNROLLED_FOR (v, PANEL_VECTORS) totals[r * SUMS_STRIDE + v] = row[v];
         }
     }
+}
+
+INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
+                        const uint8_t *notes, vfloat *totals) {
+    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
+    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+            if (takes_matrices(shape.form, shape.rows))
+                from_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
+    if (shape.folded) {
+        add_folded_segment(shape, sums, headers, notes, totals);
+        return;
+    }
+    struct header read[MOST_STREAMS];
+    UNROLLED_FOR (i, shape.streams)
+        if (shape.source != WIDENED)
+            read_header(shape.source, headers.type, headers.first + i * headers.stream_bytes,
+                        &read[i]);
+    const struct header *decoded =
+        shape.source == WIDENED ? (const struct header *)headers.first : read;
+    if (headers.type.zero == NIB_ZERO_NONE)
+        add_segment(shape, NIB_ZERO_NONE, sums, decoded, notes, totals);
+    else if (headers.type.zero == NIB_ZERO_POINT)
+        add_segment(shape, NIB_ZERO_POINT, sums, decoded, notes, totals);
+    else
+        add_segment(shape, NIB_ZERO_OFFSET, sums, decoded, notes, totals);
 }
 
 #endif

@@ -22,6 +22,14 @@
 
 #define KEEP_LOADS_BELOW() __asm__ volatile("" ::: "memory")
 
+// Settles a sum in a register. Without it gcc regroups a chain of additions, and copies a loop's
+// sums in every turn for the sake of what follows the loop.
+#if defined(__AVX2__) && !defined(NIB_SIMULATED)
+#define PIN(sum) __asm__ volatile("" : "+v"(sum))
+#else
+#define PIN(sum) (void)0
+#endif
+
 // For loops whose constant bounds let their arrays live in registers.
 #define UNROLLED_FOR(index, count) UNROLL for (int index = 0; index < (count); index++)
 
@@ -48,9 +56,10 @@ INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vint shift_left(vint value, int bits) { return (vint)((vuint)value << bits); }
 INLINE vint shift_right(vint value, int bits) { return (vint)((vuint)value >> bits); }
 
-// The low or high nibble of every byte.
+// The low or high nibble of every byte. Only Arm shifts bytes, and it alone has 4 lanes.
 INLINE vint nibbles_of(vint bytes, int high) {
-    return high ? (vint)((vubyte)bytes >> 4) : bytes & 0x0F0F0F0F;
+    if (high && LANES == 4) return (vint)((vubyte)bytes >> 4);
+    return shift_right(bytes, 4 * high) & 0x0F0F0F0F;
 }
 
 // `condition` is a comparison's result.

@@ -36,14 +36,14 @@ INLINE vint finish_bytes(vint sum, int16_t factor) {
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     (void)word;
-    vushort products = (vushort)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    ACCUMULATE("vpaddw", sum, sum, products, (vushort)sum + products);
+    sum = (vint)((vushort)sum + (vushort)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+    PIN(sum);
     return sum;
 }
 
 INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
-    vint products = (vint)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
-    ACCUMULATE("vpaddd", sum, sum, products, sum + products);
+    sum += (vint)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+    PIN(sum);
     return sum;
 }
 
