@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import nibblas
 from bench import targets
@@ -46,6 +47,7 @@ def _variants(plan: Plan, plain: Layer) -> Iterator[Result]:
     }
     cases |= {name: ("plain", draw) for name, draw in activation_kinds().items()}
     del cases["gaussian"]
+    cases["in-bf16"] = "plain", lambda rows, inputs: gaussian(rows, inputs).astype(bfloat16)
     engines = {name: ours.load(layer, cold=True) for name, layer in layers.items()}
     for precision in plan.precisions:
         for rows in plan.rows or (1, 16, 512):

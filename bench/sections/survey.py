@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -124,7 +125,10 @@ def _race(
     turns = count()
     contenders = [Contender(name, rotation(calls, turns=turns)) for name, calls in callers.items()]
     if operations:
-        contenders += plan.ceilings.multiply(case["format"], case["precision"], operations)[:1]
+        # bf16 activations meet float weights with `fast`'s instruction in either precision.
+        paired = case.get("dtype") == "bf16" and re.search("fp8|f16", case["format"])
+        precision = "fast" if paired else case["precision"]
+        contenders += plan.ceilings.multiply(case["format"], precision, operations)[:1]
     timing, *others = race([*contenders, plan.ceilings.read(moved_bytes)], plan.rounds)
     others.append(_bound(max(ceiling.seconds for ceiling in others[len(callers) - 1 :])))
     return Result(case, replace(timing, error=error), others, [], operations)

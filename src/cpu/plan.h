@@ -27,9 +27,9 @@ static inline int64_t sums_stride(const struct tier *tier) {
     return STRIP_PANELS * panel_width(tier);
 }
 
-// With a header, which is as large as two steps.
+// With a header.
 static inline int64_t widened_unit_bytes(const struct tier *tier, enum form form) {
-    return (steps_per_unit(form) + 2) * panel_width(tier) * 4;
+    return (steps_per_unit(form) + header_steps(form)) * panel_width(tier) * 4;
 }
 
 // A chunk ends with the segment that fills it, so it may run over by one.

@@ -2,6 +2,9 @@
 #include "cpu/plan.h"
 #include "runtime/parallel.h"
 
+#include <float.h>
+#include <math.h>
+
 enum {
     READ_COST = 6, // reading a weight takes as long as multiplying it by this many rows
     // Less than this is not worth a thread: activations to prepare, and bytes of weight by rows.
@@ -90,12 +93,40 @@ static void multiply_wave(const nib_context *context, const struct run *run) {
     nib_run_shares(context, workers, ends, multiply_items, run);
 }
 
+static void prepare_wave(const nib_context *context, const struct run *run) {
+    const struct wave *wave = run->wave;
+    int64_t inputs = wave->rows * run->product->weight->columns;
+    int preparers = nib_workers_for(context, inputs, LEAST_INPUTS);
+    if (preparers > 1 && wave->batch_count == 1)
+        preparers = (int)smaller(preparers, plan_batch(run, wave->batches[0]).tiles);
+    nib_run_ranges(context, preparers, wave->rows, prepare_rows, run);
+}
+
+// Where `fast` only rounds activations to bf16, it takes nothing from those that are bf16 already.
+static bool pairs_round_nothing(const struct product *product) {
+    const nib_weight *weight = product->weight;
+    return product->x.dtype == NIB_BF16 &&
+           weight->tier->form_for(weight->format.element, NIB_FAST, 1) == FORM_PAIRS;
+}
+
+// Pairs take subnormals as zero. There are none if the last place of every product is normal.
+static bool pairs_flush_nothing(const struct run *run) {
+    float least = INFINITY;
+    for (int64_t row = 0; row < run->wave->rows; row++)
+        if (run->workspace->states[row].least < least) least = run->workspace->states[row].least;
+    float weight = run->product->weight->least;
+    return least >= FLT_MIN && weight >= FLT_MIN && (double)least * weight >= FLT_MIN * 0x1p16;
+}
+
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct wave *wave, const struct workspace *workspace) {
-    struct run run = {product, wave, workspace};
-    int preparers = nib_workers_for(context, wave->rows * product->weight->columns, LEAST_INPUTS);
-    if (preparers > 1 && wave->batch_count == 1)
-        preparers = (int)smaller(preparers, plan_batch(&run, wave->batches[0]).tiles);
-    nib_run_ranges(context, preparers, wave->rows, prepare_rows, &run);
+    struct product tried = *product;
+    if (pairs_round_nothing(product)) tried.precision = NIB_FAST;
+    struct run run = {&tried, wave, workspace};
+    prepare_wave(context, &run);
+    if (tried.precision != product->precision && !pairs_flush_nothing(&run)) {
+        run.product = product;
+        prepare_wave(context, &run);
+    }
     multiply_wave(context, &run);
 }

@@ -19,11 +19,12 @@ enum {
 // How activations meet weights. A 32-bit word of activations is broadcast and multiplied by a
 // vector of decoded weights, so a form says how many inputs one such step covers.
 enum form {
-    FORM_BYTES,  // 4 inputs, as 8-bit integers
-    FORM_DIGITS, // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
-    FORM_SHORTS, // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
-    FORM_FLOATS, // 1 input
-    FORM_PAIRS,  // 2 inputs, as bf16; only for `fast`
+    FORM_BYTES,   // 4 inputs, as 8-bit integers
+    FORM_DIGITS,  // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
+    FORM_SHORTS,  // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
+    FORM_CROSSED, // the same again, in three multiplies for four: see kernels/crossed.h
+    FORM_FLOATS,  // 1 input
+    FORM_PAIRS,   // 2 inputs, as bf16
     FORMS
 };
 
@@ -37,9 +38,13 @@ static inline bool has_integer_values(int element) {
 
 static inline bool is_float_form(enum form form) { return form >= FORM_FLOATS; }
 
+static inline bool is_short_form(enum form form) {
+    return form == FORM_SHORTS || form == FORM_CROSSED;
+}
+
 static inline int steps_per_unit(enum form form) {
     if (form == FORM_FLOATS) return UNIT;
-    return form == FORM_SHORTS || form == FORM_PAIRS ? UNIT / 2 : UNIT / 4;
+    return is_short_form(form) || form == FORM_PAIRS ? UNIT / 2 : UNIT / 4;
 }
 
 static inline int digits_of(enum form form) { return form == FORM_DIGITS ? 2 : 1; }
@@ -48,6 +53,9 @@ static inline int digits_of(enum form form) { return form == FORM_DIGITS ? 2 : 1
 static inline int64_t unit_bytes(enum form form) {
     return (int64_t)steps_per_unit(form) * digits_of(form) * 4;
 }
+
+// The size of a widened segment's header, in steps.
+static inline int header_steps(enum form form) { return form == FORM_CROSSED ? 3 : 2; }
 
 // What the integer forms note about each segment of each row: a 32-bit word each.
 enum note { NOTE_SCALE, NOTE_SUM, NOTE_START, NOTE_SECOND_START, NOTES };
@@ -82,6 +90,7 @@ struct row_state {
     int64_t outlier_count;
     void *y;      // where the row goes
     float factor; // undoes the scaling of an extreme row; NaN if the row is not finite
+    float least;  // magnitude above zero, as multiplied; only FORM_PAIRS notes it
 };
 
 struct row_job {

@@ -109,6 +109,7 @@ static nib_weight *carve_weight(const nib_weight *plan, struct arena *arena) {
     for (int64_t n = 0; n < outputs; n++) multipliers[n] = NAN;
     *weight = *plan;
     weight->layouts = layouts;
+    weight->least = 0x1p-17f; // E4M3's, as kernels decode it; bf16 codes may lower it
     weight->multipliers = multipliers;
     weight->data = arena->memory + arena->used;
     return weight;

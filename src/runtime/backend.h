@@ -26,6 +26,7 @@ struct nib_weight {
     struct layout *layouts; // PRECISIONS at a time, which differ only in their segments
     float *multipliers; // by output: its global scale, or NaN if it holds a NaN or is not filled
     uint8_t *data;
+    float least; // no magnitude above zero is less, among codes that meet FORM_PAIRS
 };
 
 struct pack_job {

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from samples import (
     KINDS,
+    arrays_of,
     assert_same_bits,
     gaussian,
     heavy_tailed,
@@ -62,6 +64,36 @@ def test_accurate_products_on_every_tier(rng, format, act_order):
         assert weight.isa == isa
         for rows in [1, 3, 20, 120]:
             assert_same_bits(nibblas.matmul(x[:rows], weight, bias), expected[:rows])
+
+
+@pytest.mark.parametrize(
+    ("format", "weight_exponent"),
+    [("fp8-block", 0), ("mxfp8", 0), ("bf16", 0), ("bf16", -60), ("bf16", -125)],
+)
+def test_bf16_rows_give_the_bits_of_the_same_rows_in_f32(isa, rng, format, weight_exponent):
+    """Small values face the weights, and a large one keeps their row from being scaled up."""
+    floats = gaussian(rng, (40, 300)) * np.float32(2.0**weight_exponent)
+    floats[:, 0] = 0
+    weight = nibblas.pack(nibblas.quantize(floats, format))
+    for exponent in range(-132, 61, 4):
+        x = (gaussian(rng, (rng.choice([1, 5, 40]), 300)) * 2.0**exponent).astype(bfloat16)
+        x[:, 0] = 1
+        expected = nibblas.matmul(x.astype(np.float32), weight)
+        assert_same_bits(nibblas.matmul(x, weight, out_dtype=np.float32), expected)
+
+
+@pytest.mark.parametrize("format", ["int8-g64", "uint8-g64", "uint4-g64"])
+def test_the_largest_sums_in_a_tall_batch(isa, rng, format):
+    """Codes and zero points lie at the ends of their range, and every activation fills 16 bits."""
+    arrays = arrays_of(random_weight(rng, format, (40, 256)))
+    arrays["codes"] = rng.choice(np.uint8([0, 255]), (40, 1)) | np.zeros_like(arrays["codes"])
+    if "zeros" in arrays:
+        largest = 255 if "8" in format else 15
+        arrays["zeros"] = rng.choice(np.uint8([0, largest]), arrays["zeros"].shape)
+    weight = nibblas.pack(nibblas.Quantized(format, (40, 256), **arrays))
+    x = np.where(rng.random((300, 256)) < rng.integers(3, size=(300, 1)) / 2, 1, -1).astype("f4")
+    alone = np.stack([nibblas.matmul(row, weight) for row in x])
+    assert_same_bits(nibblas.matmul(x, weight), alone)
 
 
 @CASES

@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_KERNELS_DECODE_H
 #define NIB_CPU_KERNELS_DECODE_H
 
+#include "cpu/kernels/crossed.h"
 #include "cpu/kernels/lanes.h"
 #include "cpu/kernels/matrices.h"
 
@@ -36,7 +37,7 @@ INLINE int32_t code_offset(int element) {
 // multiply.
 INLINE bool absorbs_zeros(const nib_weight *weight, enum form form) {
     return weight->format.zero == NIB_ZERO_POINT &&
-           (form == FORM_SHORTS || (weight->format.bits == 4 && !SPLIT_SUMS));
+           (is_short_form(form) || (weight->format.bits == 4 && !SPLIT_SUMS));
 }
 
 // The offset that a sum's start cancels. A code less its zero point needs twice a code's.
@@ -110,7 +111,7 @@ INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, 
     step %= steps_per_word;
     if (form == FORM_FLOATS) return as_int(decode_floats(source, words, step));
     if (form == FORM_PAIRS) return decode_pairs(source, words, step);
-    if (form == FORM_SHORTS) return decode_shorts(source, load(words), step);
+    if (is_short_form(form)) return decode_shorts(source, load(words), step);
     vint bytes = decode_bytes(source, load(words), step);
     return is_centred(source, form) ? bytes ^ ~0x7F7F7F7F : bytes;
 }
@@ -170,7 +171,12 @@ struct header {
     // offset. It meets the sum of the activations. Where scales are folded, it is their
     // folded_start().
     vint centre[PANEL_VECTORS];
+    vint crossed[PANEL_VECTORS]; // only FORM_CROSSED has room for this: less the sum of w0 w1
 };
+
+INLINE int64_t widened_header_bytes(enum form form) {
+    return header_steps(form) * PANEL_VECTORS * VECTOR;
+}
 
 INLINE void read_header_as(enum scale_type scale, struct header_type type, const uint8_t *packed,
                            struct header *header) {

@@ -25,7 +25,7 @@ INLINE vint reduce_each(enum reduction reduction, vint rows[LANES]) {
         UNROLLED_FOR (i, LANES >> (round + 1)) {
             vint a = evens(round, rows[2 * i], rows[2 * i + 1]);
             vint b = odds(round, rows[2 * i], rows[2 * i + 1]);
-            rows[i] = reduction == REDUCE_SUM ? a + b : max_int(a, b);
+            rows[i] = reduction == REDUCE_SUM ? wrapping_sum(a, b) : max_int(a, b);
         }
     }
     return rows[0];
@@ -35,6 +35,18 @@ INLINE int32_t largest_lane(vint values) {
     UNROLLED_FOR (round, SHUFFLE_ROUNDS)
         values = max_int(evens(round, values, values), odds(round, values, values));
     return values[0];
+}
+
+// These three find the least magnitude above zero among floats, or else infinity. Its bits are kept
+// less one, which makes a zero the largest.
+INLINE vint no_least(void) { return splat_int(F32_INFINITY - 1); }
+
+INLINE vint lower_least(vint least, vint bits) {
+    return min_int(least, ((bits & F32_MAGNITUDE) - 1) & F32_MAGNITUDE);
+}
+
+INLINE float least_magnitude(vint least) {
+    return as_float(splat_int(1 - largest_lane(-least)))[0];
 }
 
 // One entry of 1, 2 or 4 bytes per lane.

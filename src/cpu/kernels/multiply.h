@@ -21,15 +21,37 @@ INLINE vint multiply_add(enum form form, vint sum, vint weights, vint inputs, in
     }
 }
 
+// A dot product of bf16 pairs is two fused multiply-adds, the second input's first. Floats keep
+// that order, so that the two forms give the same bits.
+INLINE int step_in_turn(enum form form, int turn) { return turn ^ (form == FORM_FLOATS); }
+
 typedef vint step_weights[MOST_STEPS_AT_ONCE][MOST_VECTORS];
 
 INLINE void multiply_rows(struct shape shape, step_weights weights, const uint8_t *inputs, int step,
                           tile_sums sums) {
     UNROLLED_FOR (r, shape.rows * digits_of(shape.form)) {
         vint words = load_inputs(inputs + input_offset(shape.form, shape.rows, r, 4 * step));
-        UNROLLED_FOR (word, INPUT_WORDS)
+        UNROLLED_FOR (turn, INPUT_WORDS) {
+            int word = step_in_turn(shape.form, turn) % INPUT_WORDS;
             UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
                 sums[r][v] = multiply_add(shape.form, sums[r][v], weights[word][v], words, word);
+        }
+    }
+}
+
+INLINE void multiply_crossed_rows(struct shape shape, step_weights weights, const uint8_t *inputs,
+                                  int step, tile_sums sums) {
+    UNROLLED_FOR (r, shape.rows) {
+        vint words[CROSSING_STEPS];
+        UNROLLED_FOR (i, CROSSING_STEPS) {
+            words[i] = broadcast(inputs + input_offset(shape.form, shape.rows, r, 4 * (step + i)));
+            UNROLLED_FOR (v, PANEL_VECTORS) {
+                if (i == 1)
+                    sums[r][v] =
+                        dot_crossed(sums[r][v], weights[0][v], weights[1][v], words[0], words[1]);
+                if (i > 1) sums[r][v] = dot_shorts(sums[r][v], weights[i][v], words[i]);
+            }
+        }
     }
 }
 
@@ -50,19 +72,23 @@ INLINE void multiply_row_pairs(struct shape shape, step_weights weights, const u
 INLINE void multiply_unit(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
                           const uint8_t *inputs, tile_sums sums) {
     bool matrices = takes_matrices(shape.form, shape.rows);
-    int vectors = shape.streams * PANEL_VECTORS, at_once = matrices ? 2 : INPUT_WORDS;
+    int vectors = shape.streams * PANEL_VECTORS;
+    int at_once = shape.form == FORM_CROSSED ? CROSSING_STEPS : matrices ? 2 : INPUT_WORDS;
 
     UNROLLED_FOR (turn, steps_per_unit(shape.form) / at_once) {
+        int step = (at_once == 1 ? step_in_turn(shape.form, turn) : turn) * at_once;
         step_weights weights;
         UNROLLED_FOR (i, at_once)
             UNROLLED_FOR (v, vectors)
                 weights[i][v] =
                     decode(shape.source, shape.form, codes + v / PANEL_VECTORS * stream_bytes,
-                           v % PANEL_VECTORS, turn * at_once + i);
-        if (matrices)
-            multiply_row_pairs(shape, weights, inputs, turn * at_once, sums);
+                           v % PANEL_VECTORS, step + i);
+        if (shape.form == FORM_CROSSED)
+            multiply_crossed_rows(shape, weights, inputs, step, sums);
+        else if (matrices)
+            multiply_row_pairs(shape, weights, inputs, step, sums);
         else
-            multiply_rows(shape, weights, inputs, turn * at_once, sums);
+            multiply_rows(shape, weights, inputs, step, sums);
     }
 }
 
@@ -120,7 +146,8 @@ INLINE void pass_segment(struct shape shape, int unrolled, struct course course,
     struct headers headers = {widened ? at->codes : course.panel + at->segment->header,
                               course.stream_bytes, course.type};
     at->inputs += shape.rows * notes_of(shape.form) * 4;
-    at->codes = widened ? at->codes + sizeof(struct header) : course.panel + at->segment->codes;
+    at->codes =
+        widened ? at->codes + widened_header_bytes(shape.form) : course.panel + at->segment->codes;
 
     tile_sums sums;
     start_segment(shape, sums, headers, notes);
@@ -147,7 +174,8 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
 
     // The totals stay in registers if there is room beside the sums.
     const int vectors = shape.streams * PANEL_VECTORS;
-    bool small = shape.rows * vectors * (digits_of(shape.form) + 1) <= SUM_REGISTERS;
+    bool small = shape.rows * vectors * (digits_of(shape.form) + 1) <= SUM_REGISTERS &&
+                 shape.form != FORM_CROSSED;
     const int held_rows = small ? shape.rows : 0;
     vfloat held[MOST_TILE_ROWS * SUMS_STRIDE], *stored = (vfloat *)job->sums;
     vfloat *totals = small ? held : stored;
@@ -160,7 +188,7 @@ INLINE void multiply_tile(struct shape shape, const struct tile_job *job) {
     }
 
     // A tile that fills the registers spends a tenth of a short segment on its loop.
-    bool unrolls = shape.source == WIDENED && !is_float_form(shape.form) && !small &&
+    bool unrolls = shape.source == WIDENED && shape.form < FORM_CROSSED && !small &&
                    course.type.zero == NIB_ZERO_NONE;
     do {
         if (unrolls && units_in(at.segment) == 2)

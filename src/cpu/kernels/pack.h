@@ -76,14 +76,23 @@ INLINE vint gather_word(int bits, const struct view *piece, const vint *words,
     return word;
 }
 
+// Other threads pack other panels meanwhile.
+static void lower_weights_least(nib_weight *weight, float least) {
+    float seen;
+    __atomic_load(&weight->least, &seen, __ATOMIC_RELAXED);
+    while (least < seen && !__atomic_compare_exchange(&weight->least, &seen, &least, true,
+                                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
 // Returns the lanes that hold a NaN code, which decode() would read as a number.
-INLINE vint pack_codes(int element, const struct vector_source *source, const struct layout *layout,
-                       uint8_t *panel, vint *words) {
+INLINE vint pack_codes(int element, const struct vector_source *source, nib_weight *weight,
+                       const struct layout *layout, uint8_t *panel, vint *words) {
     const struct view *piece = source->piece;
     int bits = element_bits(element), per_word = 32 / bits;
     load_words(&piece->arrays.codes, source->expert, source->rows, layout->lead * bits / 8,
                piece->sizes.code_row_bytes, words);
-    vint nan_bits = {0};
+    vint nan_bits = {0}, least = no_least();
     for (int64_t s = 0; s < layout->segment_count; s++) {
         const struct segment *segment = &layout->segments[s];
         uint8_t *target = panel + segment->codes + source->vector * VECTOR;
@@ -96,6 +105,8 @@ INLINE vint pack_codes(int element, const struct vector_source *source, const st
                 word = bits == 4 ? interleave_nibbles(words[w]) : words[w];
             if (element == NIB_ELEMENT_E4M3)
                 nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
+            if (element == NIB_ELEMENT_BF16)
+                least = lower_least(lower_least(least, word & ~0xFFFF), shift_left(word, 16));
             if (element == NIB_ELEMENT_E4M3 || element == NIB_ELEMENT_F16) {
                 store_lanes(source, target, 2, word);
                 store_lanes(source, target + VECTOR / 2, 2, shift_right(word, 16));
@@ -104,6 +115,8 @@ INLINE vint pack_codes(int element, const struct vector_source *source, const st
             target += PANEL_VECTORS * VECTOR;
         }
     }
+    if (element == NIB_ELEMENT_BF16 && takes_form(element, FORM_PAIRS))
+        lower_weights_least(weight, least_magnitude(least));
     return (nan_bits & ~0x7F7F7F7F) != 0;
 }
 
@@ -125,14 +138,14 @@ static vint pack_header_plane(const struct vector_source *source, const nib_plan
     return nan_bits ? nan : splat_int(0);
 }
 
-static void pack_vector(const struct vector_source *source, const nib_weight *weight,
+static void pack_vector(const struct vector_source *source, nib_weight *weight,
                         const struct layout *layout, uint8_t *panel, float *multipliers,
                         vint *words) {
     const nib_quantized *arrays = &source->piece->arrays;
     vint nan = {0};
     UNROLLED_FOR (element, WIDENED) {
         if (weight->format.element == (nib_element)element)
-            nan = pack_codes(element, source, layout, panel, words);
+            nan = pack_codes(element, source, weight, layout, panel, words);
     }
     int32_t nan_bits = weight->scale_type == SCALE_E8M0   ? E8M0_NAN
                        : weight->scale_type == SCALE_E4M3 ? E4M3_NAN
@@ -150,7 +163,7 @@ static void pack_vector(const struct vector_source *source, const nib_weight *we
 
 // `expert` counts within the piece, and `panel` within the weight.
 static void pack_panel(const struct pack_job *job, int64_t expert, int64_t panel, void *scratch) {
-    const nib_weight *weight = job->weight;
+    nib_weight *weight = job->weight;
     int64_t rows = job->piece->arrays.rows, target_expert = job->first_expert + expert;
     bool pads = job->first_row + rows == weight->rows; // the last piece also fills the padding
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {

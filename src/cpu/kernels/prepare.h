@@ -114,10 +114,12 @@ static void take_out_outliers(const struct row_job *job, float *values) {
 INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
                            vint sums[2]) {
     vint upper = (lane_numbers() & 2) != 0;
-    if (form == FORM_SHORTS) {
+    if (is_short_form(form)) {
         vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
         store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
         sums[0] += whole;
+        if (form == FORM_CROSSED)
+            sums[1] = wrapping_sum(sums[1], -crossed_inputs(whole, part * LANES));
         return;
     }
     vint high = round_to_int(to_float(whole) * (1.0f / DIGIT_BASE));
@@ -129,11 +131,12 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
     }
 }
 
-// A sum starts at whatever cancels the offset of the decoded weights.
+// A sum starts at whatever cancels the offset of the decoded weights, or the crossed products.
 INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
-    if (form == FORM_SHORTS) {
+    if (is_short_form(form)) {
         notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
-        notes[NOTE_START] = notes[NOTE_SUM] * -offset;
+        notes[NOTE_START] =
+            form == FORM_CROSSED ? reduce_each(REDUCE_SUM, sums[1]) : notes[NOTE_SUM] * -offset;
         return;
     }
     UNROLLED_FOR (d, digits_of(form)) {
@@ -185,7 +188,7 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
             values += UNIT;
             target += rows * unit_bytes(form);
         }
-        UNROLLED_FOR (d, digits_of(form)) sums[d][i] = sum[d];
+        UNROLLED_FOR (d, 2) sums[d][i] = sum[d];
     }
     note_sums(form, sum_offset(job->weight), sums, notes);
     for (int i = 0; i < count; i++)
@@ -214,15 +217,19 @@ INLINE void interleave_floats(enum form form, const struct row_job *job, const f
     uint8_t *target = job->tile.data + job->row * unit_bytes(form);
     int64_t stride = job->tile.rows * unit_bytes(form), units = job->layout->units;
     float worth = code_worth(job->weight->format.element);
+    vint least = no_least();
     for (int64_t unit = 0; unit < units; unit++, target += stride) {
         UNROLLED_FOR (part, UNIT_VECTORS) {
             vfloat value = as_float(load(values + unit * UNIT + part * LANES)) * worth;
-            if (form == FORM_FLOATS)
+            if (form == FORM_FLOATS) {
                 store(target + part * VECTOR, as_int(value));
-            else
-                store_halves(target + part * VECTOR / 2, encode_bf16(value));
+                continue;
+            }
+            store_halves(target + part * VECTOR / 2, encode_bf16(value));
+            least = lower_least(least, as_int(value));
         }
     }
+    if (form == FORM_PAIRS) job->state->least = least_magnitude(least);
 }
 
 static void prepare_row(const struct row_job *job) {

@@ -35,8 +35,12 @@ struct headers {
     struct header_type type;
 };
 
+INLINE const struct header *widened_header(struct headers headers) {
+    return (const struct header *)headers.first;
+}
+
 INLINE vint folded_start_in(struct shape shape, struct headers headers, int vector) {
-    if (shape.source == WIDENED) return ((const struct header *)headers.first)->centre[vector];
+    if (shape.source == WIDENED) return widened_header(headers)->centre[vector];
     return folded_start(headers.first, vector);
 }
 
@@ -49,6 +53,8 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
             if (shape.folded) sums[r][v] += folded_start_in(shape, headers, v);
+            if (shape.form == FORM_CROSSED)
+                sums[r][v] = wrapping_sum(sums[r][v], widened_header(headers)->crossed[v]);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
     }
@@ -62,7 +68,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
 }
 
 INLINE vint exact_sum(enum form form, tile_sums sums, int row, int vector) {
-    if (form == FORM_SHORTS) return sums[row][vector];
+    if (is_short_form(form)) return sums[row][vector];
     if (form == FORM_BYTES) return finish_bytes(sums[row][vector], 1);
     return finish_bytes(sums[2 * row][vector], 1) +
            finish_bytes(sums[2 * row + 1][vector], DIGIT_BASE);
@@ -149,8 +155,7 @@ INLINE void end_segment(struct shape shape, tile_sums sums, struct headers heade
         if (shape.source != WIDENED)
             read_header(shape.source, headers.type, headers.first + i * headers.stream_bytes,
                         &read[i]);
-    const struct header *decoded =
-        shape.source == WIDENED ? (const struct header *)headers.first : read;
+    const struct header *decoded = shape.source == WIDENED ? widened_header(headers) : read;
     if (headers.type.zero == NIB_ZERO_NONE)
         add_segment(shape, NIB_ZERO_NONE, sums, decoded, notes, totals);
     else if (headers.type.zero == NIB_ZERO_POINT)

@@ -23,7 +23,8 @@
     EACH_INTEGER_FORM(X, NIB_ELEMENT_E2M1)   EACH_FLOAT_FORM(X, NIB_ELEMENT_E4M3)                  \
     EACH_INTEGER_FORM(X, NIB_ELEMENT_INT4)   EACH_FLOAT_FORM(X, NIB_ELEMENT_BF16)                  \
     EACH_INTEGER_FORM(X, NIB_ELEMENT_INT8)   EACH_HEIGHT(X, NIB_ELEMENT_F16, FORM_FLOATS)          \
-    EACH_INTEGER_FORM(X, WIDENED)            EACH_FLOAT_FORM(X, WIDENED)
+    EACH_INTEGER_FORM(X, WIDENED)            EACH_FLOAT_FORM(X, WIDENED)                           \
+    EACH_HEIGHT(X, WIDENED, FORM_CROSSED)
 // clang-format on
 
 // Whether the tier ever multiplies this source in this form. Other kernels compile to nothing.
@@ -45,9 +46,11 @@ INLINE void run_kernel(int source, enum form form, int rows, const struct tile_j
         multiply_tile((struct shape){source, form, rows, streams, false}, job);
 }
 
+// The constants halve the time to compile: a compiler inlines all that it cannot rule out at once.
 #define DEFINE_KERNEL(source, form, rows)                                                          \
     static void multiply_##source##_##form##_##rows(const struct tile_job *job) {                  \
-        run_kernel(source, form, rows, job);                                                       \
+        if ((rows) <= TALLEST_TILE && (FORMS_TAKEN >> (form) & 1))                                 \
+            run_kernel(source, form, rows, job);                                                   \
     }
 #define LIST_KERNEL(source, form, rows)                                                            \
     [source][form][(rows) - 1] = multiply_##source##_##form##_##rows,

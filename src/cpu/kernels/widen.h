@@ -16,21 +16,25 @@ static bool widens_weight(const nib_weight *weight, enum form form, int64_t rows
 // What widening adds to each of a lane's codes, repeated in every byte or half word.
 INLINE vint code_shifts(enum form form, const nib_weight *weight, vint centre) {
     vint shift = absorbs_zeros(weight, form) ? centre : splat_int(0);
-    if (is_centred(WIDENED, form) && weight->format.bits == 4) shift -= sum_offset(weight);
-    if (form != FORM_SHORTS) shift = (shift & 0xFF) | shift_left(shift, 8);
+    if (form == FORM_CROSSED || (is_centred(WIDENED, form) && weight->format.bits == 4))
+        shift -= sum_offset(weight);
+    if (!is_short_form(form)) shift = (shift & 0xFF) | shift_left(shift, 8);
     return (shift & 0xFFFF) | shift_left(shift, 16);
 }
 
 INLINE void widen_unit(int element, enum form form, const uint8_t *codes, const vint *shifts,
-                       uint8_t *widened) {
-    bool shifted = is_integer((nib_element)element) || is_centred(WIDENED, form);
+                       vint *crossed, uint8_t *widened) {
+    bool shifted =
+        is_integer((nib_element)element) || is_centred(WIDENED, form) || form == FORM_CROSSED;
     vint decoded[UNIT][PANEL_VECTORS];
     UNROLLED_FOR (step, steps_per_unit(form)) {
         UNROLLED_FOR (v, PANEL_VECTORS) {
             vint weights = decode(element, form, codes, v, step);
             decoded[step][v] = !shifted              ? weights
-                               : form == FORM_SHORTS ? (vint)((vushort)weights + (vushort)shifts[v])
+                               : is_short_form(form) ? add_shorts(weights, shifts[v])
                                                      : (vint)((vubyte)weights + (vubyte)shifts[v]);
+            if (form == FORM_CROSSED && step % CROSSING_STEPS == 1)
+                crossed[v] = dot_shorts(crossed[v], decoded[step - 1][v], decoded[step][v]);
             if (step % 2 && takes_matrices(form, MOST_TILE_ROWS))
                 to_matrices(&decoded[step - 1][v], &decoded[step][v]);
         }
@@ -49,19 +53,21 @@ INLINE void widen_as(int element, enum form form, const struct tile_job *job, ui
     for (; segment < end; segment++) {
         struct header *header = (struct header *)widened;
         read_header(element, type, panel + segment->header, header);
-        vint shifts[PANEL_VECTORS];
+        vint shifts[PANEL_VECTORS], crossed[PANEL_VECTORS] = {0};
         UNROLLED_FOR (v, PANEL_VECTORS) {
             shifts[v] = code_shifts(form, &weight, header->centre[v]);
             if (folds_scales(&weight, form))
                 header->centre[v] = folded_start(panel + segment->header, v);
         }
-        widened += sizeof *header;
+        widened += widened_header_bytes(form);
         const uint8_t *codes = panel + segment->codes;
         for (int64_t units = units_in(segment); units > 0; units--) {
-            widen_unit(element, form, codes, shifts, widened);
+            widen_unit(element, form, codes, shifts, crossed, widened);
             codes += source_unit_bytes(element, form);
             widened += source_unit_bytes(WIDENED, form);
         }
+        UNROLLED_FOR (v, PANEL_VECTORS)
+            if (form == FORM_CROSSED) header->crossed[v] = -crossed[v];
     }
 }
 

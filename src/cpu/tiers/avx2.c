@@ -10,6 +10,11 @@
 
 enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 4, CHUNK_BYTES = 24 << 10 };
 
+enum {
+    TALLEST_TILE = 6,
+    FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_DIGITS | 1 << FORM_SHORTS | 1 << FORM_FLOATS
+};
+
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (!has_integer_values(element)) return FORM_FLOATS;
     if (element == NIB_ELEMENT_INT8) return FORM_SHORTS;

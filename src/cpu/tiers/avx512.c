@@ -10,20 +10,29 @@
 
 enum { SUM_REGISTERS = 28, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 256 << 10 };
 
+enum { TALLEST_TILE = 10, FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS) };
+
 // Zen multiplies bf16 pairs at twice the rate of f32. Intel's cores gain nothing from it.
 INLINE bool has_quick_pairs(void) {
     return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 }
 
+// Zen has two vector adders beside its two multipliers. Intel's cores do both on the same two
+// ports.
+INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
+
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
-    (void)rows;
-    if (has_integer_values(element)) return precision == NIB_FAST ? FORM_BYTES : FORM_SHORTS;
+    if (has_integer_values(element)) {
+        if (precision == NIB_FAST) return FORM_BYTES;
+        return rows > 56 && has_spare_adders() ? FORM_CROSSED : FORM_SHORTS;
+    }
     return precision == NIB_FAST && element != NIB_ELEMENT_F16 && has_quick_pairs() ? FORM_PAIRS
                                                                                     : FORM_FLOATS;
 }
 
-// Integer segments are short, so their totals must stay in registers too.
+// Integer segments are short, so their totals stay in registers too, where crossing leaves room.
 INLINE int tile_rows(enum form form, bool widened) {
+    if (form == FORM_CROSSED) return 9;
     return !is_float_form(form) ? 6 / digits_of(form) : widened ? 7 : 10;
 }
 
@@ -35,7 +44,8 @@ INLINE int streams_for(int element, enum form form, int rows) {
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    if (element == NIB_ELEMENT_E4M3) return rows > (form == FORM_PAIRS ? 36 : 128);
+    if (form == FORM_CROSSED) return true;
+    if (element == NIB_ELEMENT_E4M3) return rows > (form == FORM_PAIRS ? 36 : 96);
     if (zeros) return rows > (form == FORM_BYTES ? 36 : 80);
     return element == NIB_ELEMENT_E2M1 && rows > 80;
 }

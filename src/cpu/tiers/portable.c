@@ -16,6 +16,9 @@ enum {
     CHUNK_BYTES = 16 << 10  // how much of a panel all the tiles of a batch share at a time
 };
 
+// What form_for() and tile_rows() can return. No other kernel is compiled.
+enum { TALLEST_TILE = 4, FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS };
+
 // The form of a batch. For `fast` it must not depend on `rows`, since it decides the bits.
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     (void)rows;

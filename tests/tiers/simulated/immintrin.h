@@ -23,4 +23,20 @@ typedef int32_t sixteen_words __attribute__((vector_size(64)));
     _mm256_set_m128i(_mm256_cvtps_ph(((__m256 *)&(v))[1], rounding),                               \
                      _mm256_cvtps_ph(((__m256 *)&(v))[0], rounding))
 
+// SIMDe's adds in another order than the instruction, and keeps subnormals.
+static inline float flushed(float value) {
+    return __builtin_fabsf(value) < __FLT_MIN__ ? value * 0 : value;
+}
+
+static inline __m512 dot_bf16_pairs(__m512 sums, sixteen_words a, sixteen_words b) {
+    for (int shift = 0; shift <= 16; shift += 16) {
+        __m512 x = (__m512)(a << shift & ~0xFFFF), y = (__m512)(b << shift & ~0xFFFF);
+        for (int i = 0; i < 16; i++)
+            sums[i] = flushed(__builtin_fmaf(flushed(x[i]), flushed(y[i]), flushed(sums[i])));
+    }
+    return sums;
+}
+#undef _mm512_dpbf16_ps
+#define _mm512_dpbf16_ps(sums, a, b) dot_bf16_pairs(sums, (sixteen_words)(a), (sixteen_words)(b))
+
 #endif

@@ -1,0 +1,27 @@
+// Winograd's inner product, which trades a multiply for two additions:
+//
+//     w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
+//
+// The last two terms are summed ahead, by widening and by preparing, and start the segment's sum.
+// It stays exact: a weight less its zero point fits beside a 16-bit activation, and 32-bit sums may
+// wrap on the way. Crossing the first two of every four steps keeps multipliers and adders busy.
+#ifndef NIB_CPU_KERNELS_CROSSED_H
+#define NIB_CPU_KERNELS_CROSSED_H
+
+#include "cpu/kernels/vectors.h"
+
+enum { CROSSING_STEPS = 4 };
+
+INLINE vint add_shorts(vint a, vint b) { return (vint)((vushort)a + (vushort)b); }
+
+INLINE vint dot_crossed(vint sum, vint w0, vint w1, vint x0, vint x1) {
+    return dot_shorts(sum, add_shorts(w0, x1), add_shorts(w1, x0));
+}
+
+// The products x0 x1 among a vector of activations that begins at `first` within its unit.
+INLINE vint crossed_inputs(vint whole, int first) {
+    vint crossed = ((lane_numbers() + first) & 6) == 0;
+    return evens(0, whole, whole) * odds(0, whole, whole) & crossed;
+}
+
+#endif
