@@ -118,14 +118,17 @@ INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, 
 
 // ---- Headers ---------------------------------------------------------------------------------
 
+// Times a power of two, up to 128.
+INLINE vfloat load_e4m3_scale(const uint8_t *scales, int vector, float factor) {
+    vint fields = (shift_left(widen_bytes(scales + vector * LANES), 24) >> 4) & ~0x78000000;
+    return as_float(fields) * (0x1p120f * factor);
+}
+
 // Kernels need not decode NaN scale bytes, because packing has marked their outputs.
 INLINE vfloat load_scale(enum scale_type type, const uint8_t *scales, int vector) {
     switch (type) {
     case SCALE_E8M0: return decode_finite_e8m0(widen_bytes(scales + vector * LANES));
-    case SCALE_E4M3: {
-        vint fields = (shift_left(widen_bytes(scales + vector * LANES), 24) >> 4) & ~0x78000000;
-        return as_float(fields) * 0x1p120f;
-    }
+    case SCALE_E4M3: return load_e4m3_scale(scales, vector, 1);
     case SCALE_F32: return as_float(load(scales + vector * VECTOR));
     case SCALE_F16: return load_f16(scales + vector * VECTOR / 2);
     case SCALE_BF16: return decode_bf16(widen_halves(scales + vector * VECTOR / 2));

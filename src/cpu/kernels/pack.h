@@ -180,7 +180,7 @@ static void pack_panel(const struct pack_job *job, int64_t expert, int64_t panel
             source.rows[i] = smaller(larger(first + i, 0), rows - 1);
             source.scale_rows[i] = scale_row(job->piece, source.rows[i]);
         }
-        pack_vector(&source, weight, layout_of(weight, target_expert, NIB_FAST),
+        pack_vector(&source, weight, layout_of(weight, target_expert, NIB_ACCURATE),
                     panel_of(weight, target_expert, panel),
                     weight->multipliers + (target_expert * weight->panels + panel) * PANEL,
                     scratch);

@@ -2,7 +2,7 @@
 #ifndef NIB_CPU_KERNELS_PREPARE_H
 #define NIB_CPU_KERNELS_PREPARE_H
 
-#include "cpu/kernels/decode.h"
+#include "cpu/kernels/twins.h"
 
 #include <math.h>
 
@@ -168,8 +168,9 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
     }
     float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
     vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima)), reciprocals = limit / largest;
-    float worth = code_worth(job->weight->format.element) *
-                  (folds_scales(job->weight, form) ? FOLDED_WORTH : 1);
+    float worth = code_worth(job->weight->format.element);
+    if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
+    if (twins_blocks(job->weight, form)) worth /= TWIN_FACTOR;
     notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
     uint8_t *noted[LANES], *target = segment_input(job->tile, form, job->layout, first);
@@ -244,7 +245,8 @@ static void prepare_row(const struct row_job *job) {
     job->state->outlier_count = 0;
     if (job->precision == NIB_ACCURATE && !is_float_form(job->form)) take_out_outliers(job, values);
 
-    const float *ordered = values - layout->lead;
+    float *ordered = values - layout->lead;
+    if (twins_blocks(job->weight, job->form)) deal_to_twins(ordered, layout->units);
     if (layout->input_at) {
         for (int64_t position = 0; position < layout->units * UNIT; position += LANES)
             store(job->spare + position, gather(values, load(layout->input_at + position)));

@@ -7,14 +7,15 @@
 
 #include "cpu/kernels/prepare.h"
 
-enum { MOST_VECTORS = MOST_STREAMS * PANEL_VECTORS };
+enum { MOST_VECTORS = MOST_STREAMS * PANEL_VECTORS, ANY_UNITS = 0 };
 
 // The constants that make one kernel.
 struct shape {
     int source;
     enum form form;
     int rows, streams;
-    bool folded; // see folds_scales()
+    bool folded, twinned; // see folds_scales() and twins.h
+    int units;            // of the segment in hand, or ANY_UNITS
 };
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
@@ -138,6 +139,33 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, struct header
     }
 }
 
+INLINE void add_twinned_segment(struct shape shape, tile_sums sums, struct headers headers,
+                                const uint8_t *notes, vfloat *totals) {
+    struct twin_header read[MOST_STREAMS];
+    const struct twin_header *twins = read;
+    bool by_factors = false;
+    KEEP_LOADS_BELOW();
+    if (shape.source == WIDENED) {
+        twins = (const struct twin_header *)headers.first;
+        by_factors = __builtin_expect(!lane_mask((twins->factors[0] | twins->factors[1]) < 0), 1);
+    }
+    UNROLLED_FOR (i, shape.streams)
+        if (shape.source != WIDENED)
+            read_twin_scales(headers.first + i * headers.stream_bytes, shape.units, &read[i]);
+    UNROLLED_FOR (way, 2) {
+        if (way != by_factors) continue;
+        UNROLLED_FOR (r, shape.rows) {
+            vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
+            UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
+                vfloat *total = &totals[r * SUMS_STRIDE + v];
+                *total = fused(
+                    weigh_twins(way, &twins[v / PANEL_VECTORS], v % PANEL_VECTORS, sums[r][v]),
+                    scale, *total);
+            }
+        }
+    }
+}
+
 INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
                         const uint8_t *notes, vfloat *totals) {
     UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
@@ -146,6 +174,10 @@ INLINE void end_segment(struct shape shape, tile_sums sums, struct headers heade
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
             if (takes_matrices(shape.form, shape.rows))
                 from_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
+    if (shape.twinned) {
+        add_twinned_segment(shape, sums, headers, notes, totals);
+        return;
+    }
     if (shape.folded) {
         add_folded_segment(shape, sums, headers, notes, totals);
         return;

@@ -40,10 +40,14 @@ INLINE void run_kernel(int source, enum form form, int rows, const struct tile_j
     int tallest = tile_rows(form, source == WIDENED);
     if (rows > tallest || (source == WIDENED && 2 * rows < tallest)) return;
     int streams = source == WIDENED ? 1 : streams_for(source, form, rows);
-    if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) && folds_scales(job->weight, form))
-        multiply_tile((struct shape){source, form, rows, streams, true}, job);
-    else
-        multiply_tile((struct shape){source, form, rows, streams, false}, job);
+    struct shape shape = {.source = source, .form = form, .rows = rows, .streams = streams};
+    if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) &&
+        (folds_scales(job->weight, form) || twins_blocks(job->weight, form))) {
+        shape.folded = FOLDS_SCALES, shape.twinned = SPLIT_SUMS; // no tier has both
+        multiply_tile(shape, job);
+    } else {
+        multiply_tile(shape, job);
+    }
 }
 
 // The constants halve the time to compile: a compiler inlines all that it cannot rule out at once.
@@ -63,6 +67,7 @@ const struct tier TIER = {
     .tile_rows = tile_rows,
     .chunk_bytes = CHUNK_BYTES,
     .fast_segment_units = FAST_SEGMENT_UNITS,
+    .twins_blocks = SPLIT_SUMS,
     .form_for = form_for,
     .streams_for = streams_for,
     .widens = widens_weight,

@@ -2,7 +2,7 @@
 #ifndef NIB_CPU_KERNELS_WIDEN_H
 #define NIB_CPU_KERNELS_WIDEN_H
 
-#include "cpu/kernels/decode.h"
+#include "cpu/kernels/twins.h"
 
 INLINE bool ever_widens(int element, enum form form) {
     return takes_form(element, form) &&
@@ -71,7 +71,35 @@ INLINE void widen_as(int element, enum form form, const struct tile_job *job, ui
     }
 }
 
+INLINE void widen_twins(const struct tile_job *job, uint8_t *widened) {
+    const struct segment *segment = job->layout->segments + job->segments.begin;
+    const struct segment *end = job->layout->segments + job->segments.end;
+    for (const uint8_t *panel = job->panel; segment < end; segment++) {
+        const uint8_t *codes = panel + segment->codes;
+        int64_t units = units_in(segment);
+        read_twin_scales(panel + segment->header, units, (struct twin_header *)widened);
+        find_twin_factors((struct twin_header *)widened);
+        widened += TWIN_HEADER_BYTES;
+        if (units == 1) {
+            widen_unit(NIB_ELEMENT_E2M1, FORM_BYTES, codes, NULL, NULL, widened);
+            return;
+        }
+        UNROLLED_FOR (unit, 2) {
+            UNROLLED_FOR (step, steps_per_unit(FORM_BYTES)) {
+                UNROLLED_FOR (v, PANEL_VECTORS) {
+                    store(widened, decode_twins(codes, unit, v, step));
+                    widened += VECTOR;
+                }
+            }
+        }
+    }
+}
+
 static void widen(const struct tile_job *job, enum form form, uint8_t *widened) {
+    if (twins_blocks(job->weight, form)) {
+        widen_twins(job, widened);
+        return;
+    }
     UNROLLED_FOR (element, WIDENED) {
         UNROLLED_FOR (f, FORMS) {
             if (ever_widens(element, (enum form)f) &&

@@ -35,8 +35,16 @@ INLINE vint start_bytes(vint first_pairs, vint second_pairs) {
     return (first_pairs & 0xFFFF) | shift_left(second_pairs, 16);
 }
 
+INLINE vint weigh_halves(vint sum, vint factors) {
+    return (vint)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);
+}
+
 INLINE vint finish_bytes(vint sum, int16_t factor) {
-    return (vint)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(factor));
+    return weigh_halves(sum, (vint)_mm256_set1_epi16(factor));
+}
+
+INLINE vint blend_halves(vint low, vint high) {
+    return (vint)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
 }
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
