@@ -167,12 +167,12 @@ static void quantize_line(const struct sweep *sweep, int64_t expert, int64_t lin
     arrays->codes.data = move.from.data = scratch;
     arrays->scales.data = plane_row(&arrays->scales, expert, first);
     if (arrays->global_scale) arrays->global_scale += expert;
-    struct quantize_job job = {&weights, &band, arranging->job->rounding, NULL};
+    struct place corner = {interleaved_row(arranging->gate_rows, first), 0};
+    move.to.data += expert * move.to.expert_bytes + offset_of(&move.to, corner) / 8;
+    struct quantize_job job = {&weights, &band, arranging->job->rounding, NULL, move.to.data};
     for (int64_t row = 0; row < GATE_RUN; row += sweep->tier->lanes)
         sweep->tier->quantize_rows(&job, 0, row,
                                    move.from.data + GATE_RUN * arrays->codes.row_bytes);
-    struct place corner = {interleaved_row(arranging->gate_rows, first), 0};
-    move.to.data += expert * move.to.expert_bytes + offset_of(&move.to, corner) / 8;
     nib_follow_route(&arranging->route, &move);
 }
 
@@ -205,7 +205,7 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             .columns = spans_rows ? target->sizes.scale_columns : 1,
                             .finite_only = target->format.has_global_scale};
 
-    struct quantize_job job = {weights, target, options->rounding, NULL};
+    struct quantize_job job = {weights, target, options->rounding, NULL, NULL};
     int64_t vectors =
         quantizer_window(target) + 2 * target->sizes.scale_columns + 6 * (int64_t)UNIT;
     struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,

@@ -139,6 +139,7 @@ struct quantize_job {
     const struct view *target;
     nib_rounding rounding;
     const int32_t *block_maxima; // [expert][scale row][scale column], if blocks span rows
+    const uint8_t *codes_place;  // if not NULL, where the target's codes go next, as one piece
 };
 
 struct tier {

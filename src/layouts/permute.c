@@ -52,9 +52,10 @@ static void advance(const struct route *route, struct cursor *cursor) {
     cursor->ahead += cursor->footprint->ahead_step;
 }
 
-// Whether a block may begin anywhere along the axis, as it may in plain bytes.
+// Whether a block may begin anywhere along the axis, and still begin a byte.
 static bool slides(const struct side *side, int axis) {
-    return side->bits >= 8 && !tile_bits(&side->tiling, axis) && !side->gate_rows;
+    bool is_whole = side->bits >= 8 || (int)side->tiling.along != axis;
+    return is_whole && !tile_bits(&side->tiling, axis) && !side->gate_rows;
 }
 
 // A last block that would be cut overlaps the one before instead, where both sides allow it.

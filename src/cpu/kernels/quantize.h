@@ -12,7 +12,7 @@ struct window {
     int64_t expert, first_row, rows, first_column, columns;
 };
 
-// The rows that will be quantized next.
+// The floats that will be read next, and the memory that codes will go to.
 struct next_rows {
     struct lookahead floats, codes;
 };
@@ -21,10 +21,12 @@ INLINE struct next_rows rows_after(const struct quantize_job *job, int64_t exper
                                    int64_t first_row) {
     const nib_quantized *arrays = &job->target->arrays;
     int64_t row = first_row + LANES, bytes = dtype_bytes(job->weights->dtype);
-    return (struct next_rows){{matrix_at(job->weights, expert * arrays->rows + row, 0),
-                               job->weights->stride * bytes, arrays->columns * bytes, 0},
-                              {plane_row(&arrays->codes, expert, row), arrays->codes.row_bytes,
-                               job->target->sizes.code_row_bytes, 0}};
+    const uint8_t *codes = job->codes_place ? job->codes_place + first_row * arrays->codes.row_bytes
+                                            : plane_row(&arrays->codes, expert, row);
+    return (struct next_rows){
+        {matrix_at(job->weights, expert * arrays->rows + row, 0), job->weights->stride * bytes,
+         arrays->columns * bytes, 0},
+        {codes, arrays->codes.row_bytes, job->target->sizes.code_row_bytes, 0}};
 }
 
 // As much of them as some columns are of the rows in hand.
