@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def quantize(command: str, model: Path, out: Path, format: str, rounding: str) -> list[str]:
+def quantize(
+    command: str, model: Path, out: Path, format: str, rounding: str, *options: str
+) -> list[str]:
     return [
         command,
         "quantize",
@@ -19,6 +21,7 @@ def quantize(command: str, model: Path, out: Path, format: str, rounding: str) -
         format,
         "--rounding",
         rounding,
+        *options,
     ]
 
 

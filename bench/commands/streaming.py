@@ -70,10 +70,15 @@ def peak_megabytes(words: list[str]) -> float:
 
 def report(options: argparse.Namespace, work: Path) -> None:
     model, out = work / "synthetic", work / "out"
+
+    def words_for(format: str, rounding: str) -> list[str]:
+        # NVFP4 experts are refused for transformers, which misreads them.
+        return quantize(options.command, model, out, format, rounding, "--loader", "vllm")
+
     for shapes, model_type in (dense, "llama"), (stacked, "deepseek_v3"):
         size = write_model(model, shapes(options.gigabytes * 1e9 / 2), model_type)
         runs = {"cp": ["cp", "-r", "--reflink=never", str(model), str(out)]}
-        runs |= {f: quantize(options.command, model, out, f, "default") for f in options.formats}
+        runs |= {f: words_for(f, "default") for f in options.formats}
         rounds = [
             {name: seconds(words, out) for name, words in runs.items()} for _ in range(ROUNDS)
         ]
@@ -83,7 +88,7 @@ def report(options: argparse.Namespace, work: Path) -> None:
             *["format", "plain rounding", "of cp's time", "search", "peak memory"],
         )
         for format in options.formats:
-            searched = seconds(quantize(options.command, model, out, format, "search"), out)
+            searched = seconds(words_for(format, "search"), out)
             copies = median[format] / median["cp"]
             row(
                 format,

@@ -224,7 +224,7 @@ typedef enum nib_rounding {
     NIB_ROUNDING_RCEIL = 2,   // the least scale at which it fits
     NIB_ROUNDING_EVEN = 3,    // FLOOR, once it is rounded to the element's precision
     NIB_ROUNDING_CEIL = 4,    // FLOOR, once it is rounded up to a power of two
-    NIB_ROUNDING_SEARCH = 5,  // the least squared error among several candidates
+    NIB_ROUNDING_SEARCH = 5,  // the best of several candidates, never with more squared error
 } nib_rounding;
 
 // From "default", "floor", "rceil", "even", "ceil" or "search".

@@ -26,7 +26,7 @@ def quantize(
             same device. A parameter is read as it stands, since codes have no gradient.
         format: A name such as "mxfp4" or "int4-g128"; see `formats`.
         rounding: How a block's scale is chosen; by default, the format's usual rule. "search"
-            takes the least squared error. The MX formats also have "floor", "rceil" (their
+            tries several for less error. The MX formats also have "floor", "rceil" (their
             default), "even" and "ceil", for which AITER's `round_mode`, 0 to 3, may stand.
         scale_dtype: The dtype of float scales and offsets. By default that of `weights` for
             integer formats, and float32 for FP8.
