@@ -83,76 +83,99 @@ INLINE struct grid resized_grid(const struct integer_rule *rule, struct span spa
     return grid;
 }
 
-enum { GRIDS_AT_ONCE = 5 };
-
 // How a grid fits a block. Its misses are in units of its scale.
 struct fit {
     struct grid grid;
-    vfloat error, drift; // the sums of each miss times itself, and times its value
+    vfloat reciprocal;
+    vint lowest, highest; // its ends, once ROUNDER is added
+    vfloat error, drift;  // the sums of each miss times itself, and times its value
 };
 
+INLINE struct fit begin_fit(const struct integer_rule *rule, struct grid grid) {
+    return (struct fit){grid,
+                        1 / grid.scale,
+                        as_int(ROUNDER - grid.zero),
+                        as_int(ROUNDER - grid.zero + rule->top),
+                        splat(0),
+                        splat(0)};
+}
+
+INLINE vfloat miss_of(const struct fit *fit, bool has_offset, vfloat value) {
+    if (has_offset) value -= fit->grid.offset;
+    vint rounded = as_int(fused(value, fit->reciprocal, splat(ROUNDER)));
+    vfloat steps = ROUNDER - as_float(min_int(max_int(rounded, fit->lowest), fit->highest));
+    return fused(value, fit->reciprocal, steps);
+}
+
+enum { FITS_AT_ONCE = 5 };
+
 // Side by side, since each sum waits on itself.
-INLINE void measure_fits(const struct integer_rule *rule, bool has_offsets,
-                         const struct block *block, struct fit fits[GRIDS_AT_ONCE]) {
-    vfloat reciprocals[GRIDS_AT_ONCE];
-    vint lowest[GRIDS_AT_ONCE], highest[GRIDS_AT_ONCE];
-    UNROLLED_FOR (i, GRIDS_AT_ONCE) {
-        reciprocals[i] = 1 / fits[i].grid.scale;
-        lowest[i] = as_int(ROUNDER - fits[i].grid.zero);
-        highest[i] = as_int(ROUNDER - fits[i].grid.zero + rule->top);
-        fits[i].error = fits[i].drift = splat(0);
-    }
+INLINE void sum_misses(bool has_offsets, const struct block *block, struct fit fits[FITS_AT_ONCE]) {
     for (int64_t k = 0; k < block->count; k++) {
         vfloat value = block->values[k];
-        UNROLLED_FOR (i, GRIDS_AT_ONCE) {
-            vfloat distance = has_offsets ? value - fits[i].grid.offset : value;
-            vint rounded = as_int(fused(distance, reciprocals[i], splat(ROUNDER)));
-            vfloat steps = ROUNDER - as_float(min_int(max_int(rounded, lowest[i]), highest[i]));
-            vfloat miss = fused(distance, reciprocals[i], steps);
+        UNROLLED_FOR (i, FITS_AT_ONCE) {
+            vfloat miss = miss_of(&fits[i], has_offsets, value);
             fits[i].error = fused(miss, miss, fits[i].error);
             fits[i].drift = fused(miss, value, fits[i].drift);
         }
     }
 }
 
-INLINE vfloat squared_length(const struct block *block, vfloat unit) {
-    vfloat sum = splat(0);
+// The least squared error comes from clipping, which harms a model in two ways that cost extra.
+struct charges {
+    // It shrinks the whole group. Rounding errors cancel in a product, but those along the weights
+    // add up, for the very inputs that the weights respond to.
+    vfloat drift;
+    // And it falls on outliers, which matter most. A miss counts twice at 3.5 times the group's
+    // root mean square, and ten times at 4.6.
+    vfloat low, high;
+};
+
+INLINE vfloat squared(vfloat value) { return value * value; }
+
+INLINE struct charges charges_for(const struct block *block, struct span span, vfloat unit) {
+    vfloat energy = splat(0);
     FOR_EACH_PAIR (k, other, block) {
-        vfloat one = block->values[k] * unit,
-               two = k < other ? block->values[other] * unit : splat(0);
-        sum += fused(one, one, two * two);
+        vfloat second = k < other ? block->values[other] : splat(0);
+        energy += squared(block->values[k] * unit) + squared(second * unit);
     }
-    return sum;
+    vfloat per_energy = 1 / energy, per_outlier = per_energy * ((float)block->count / 12);
+    return (struct charges){5 * per_energy,
+                            squared(squared(squared(span.low * unit) * per_outlier)),
+                            squared(squared(squared(span.high * unit) * per_outlier))};
+}
+
+// In the units of the fit's error.
+INLINE vfloat cost_of(const struct fit *fit, struct charges charges, struct span span,
+                      vfloat unit) {
+    return fit->error + charges.drift * squared(fit->drift * unit) +
+           charges.low * squared(miss_of(fit, true, span.low)) +
+           charges.high * squared(miss_of(fit, true, span.high));
 }
 
 // A finer grid clips the extremes to serve the rest. The longer the group, the more it pays to
 // clip, so the candidates reach further; with more codes it pays less.
-//
-// Clipping also shrinks the group as a whole. Rounding errors cancel in a product, but those along
-// the weights add up for the very inputs that the weights respond to, so they cost extra.
 INLINE struct grid search_grid(const struct integer_rule *rule, const struct block *block,
                                struct span span, struct grid plain) {
-    const float drift_cost = 8;
-    int candidates = GRIDS_AT_ONCE * (block->count <= 256 ? 1 : 2);
+    int candidates = FITS_AT_ONCE * (block->count <= 256 ? 1 : 2);
     float stride = (block->count <= 32 ? 0.4f : block->count <= 256 ? 0.6f : 0.75f) / rule->top;
-    vfloat unit = 1 / plain.scale, per_drift = drift_cost / squared_length(block, unit);
-    vfloat error_to_beat = splat(0), least_cost = splat(0);
+    vfloat unit = 1 / plain.scale, error_to_beat = splat(0), least_cost = splat(0);
+    struct charges charges = charges_for(block, span, unit);
     struct grid best = plain;
-    for (int first = 0; first < candidates; first += GRIDS_AT_ONCE) {
-        struct fit fits[GRIDS_AT_ONCE];
-        UNROLLED_FOR (i, GRIDS_AT_ONCE)
-            fits[i].grid =
-                first + i ? resized_grid(rule, span, plain, splat(1 - stride * (float)(first + i)))
-                          : plain;
+    for (int first = 0; first < candidates; first += FITS_AT_ONCE) {
+        struct fit fits[FITS_AT_ONCE];
+        UNROLLED_FOR (i, FITS_AT_ONCE) {
+            vfloat factor = splat(1 - stride * (float)(first + i));
+            fits[i] = begin_fit(rule, first + i ? resized_grid(rule, span, plain, factor) : plain);
+        }
         if (rule->zero == NIB_ZERO_OFFSET)
-            measure_fits(rule, true, block, fits);
+            sum_misses(true, block, fits);
         else
-            measure_fits(rule, false, block, fits);
-        UNROLLED_FOR (i, GRIDS_AT_ONCE) {
+            sum_misses(false, block, fits);
+        UNROLLED_FOR (i, FITS_AT_ONCE) {
             struct grid grid = fits[i].grid;
-            vfloat ratio = grid.scale * unit, error = fits[i].error * ratio * ratio;
-            vfloat drift = fits[i].drift * unit * ratio,
-                   cost = fused(drift * drift, per_drift, error);
+            vfloat to_plain = squared(grid.scale * unit), error = fits[i].error * to_plain;
+            vfloat cost = cost_of(&fits[i], charges, span, unit) * to_plain;
             if (first + i == 0) error_to_beat = to_beat(plain.scale, error), least_cost = cost;
             vint better = (error < error_to_beat) & (cost < least_cost) & is_usable(grid.scale);
             least_cost = pick_float(better, cost, least_cost);

@@ -174,6 +174,14 @@ def test_searching_integer_grids_hardly_shrinks_the_weights(rng, format):
     assert -np.sum(misses * weights) < 0.5 * np.sum(misses**2)
 
 
+def test_searching_integer_grids_spares_outliers(rng):
+    weights = gaussian(rng, (1024, 128))
+    step = weights.std()
+    weights[:, 0] = 7 * step
+    decoded = decode(nibblas.quantize(weights, "int4-g128", rounding="search"))
+    assert abs(decoded[:, 0] - weights[:, 0]).mean() < 0.005 * step
+
+
 def test_fp8_search_counts_the_error_of_subnormals(rng):
     # Several scales hold the one large weight exactly, so only the subnormals tell them apart.
     weights = rng.uniform(0, 2**-7, (256, 64)).astype("f4")
