@@ -24,7 +24,7 @@ INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST) return FORM_BYTES;
-        return rows > 56 && has_spare_adders() ? FORM_CROSSED : FORM_SHORTS;
+        return rows > 64 && has_spare_adders() ? FORM_CROSSED : FORM_SHORTS;
     }
     return precision == NIB_FAST && element != NIB_ELEMENT_F16 && has_quick_pairs() ? FORM_PAIRS
                                                                                     : FORM_FLOATS;
@@ -45,9 +45,8 @@ INLINE int streams_for(int element, enum form form, int rows) {
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
     if (form == FORM_CROSSED) return true;
-    if (element == NIB_ELEMENT_E4M3) return rows > (form == FORM_PAIRS ? 36 : 96);
-    if (zeros) return rows > (form == FORM_BYTES ? 36 : 80);
-    return element == NIB_ELEMENT_E2M1 && rows > 80;
+    if (element == NIB_ELEMENT_E4M3) return form == FORM_PAIRS && rows > 64;
+    return (zeros || element == NIB_ELEMENT_E2M1) && rows > 64;
 }
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
