@@ -20,6 +20,11 @@ struct shape {
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
 
+INLINE void pin_sums(struct shape shape, tile_sums sums) {
+    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
+}
+
 INLINE vint note(enum form form, const uint8_t *notes, int row, int which) {
     return broadcast(notes + (row * notes_of(form) + which) * 4);
 }
@@ -168,8 +173,7 @@ INLINE void add_twinned_segment(struct shape shape, tile_sums sums, struct heade
 
 INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
                         const uint8_t *notes, vfloat *totals) {
-    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
-        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
+    pin_sums(shape, sums);
     UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
             if (takes_matrices(shape.form, shape.rows))

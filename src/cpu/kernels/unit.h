@@ -73,13 +73,12 @@ INLINE bool deals_twins(struct shape shape) {
     return shape.twinned && shape.source != WIDENED && shape.units == 2;
 }
 
-// `unit` counts within the segment, and matters only to twins.
-INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, int64_t stream_bytes,
-                          const uint8_t *inputs, tile_sums sums) {
+INLINE void multiply_steps(struct shape shape, int steps, int unit, const uint8_t *codes,
+                           int64_t stream_bytes, const uint8_t *inputs, tile_sums sums) {
     bool matrices = takes_matrices(shape.form, shape.rows);
     int at_once = shape.form == FORM_CROSSED ? CROSSING_STEPS : matrices ? 2 : INPUT_WORDS;
 
-    UNROLLED_FOR (turn, steps_per_unit(shape.form) / at_once) {
+    UNROLLED_FOR (turn, steps / at_once) {
         int step = at_once == 1 ? step_in_turn(shape.form, turn) : turn * at_once;
         step_weights weights;
         UNROLLED_FOR (i, at_once) {
@@ -98,6 +97,23 @@ INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, in
         else
             multiply_rows(shape, weights, inputs, step, sums);
     }
+}
+
+// `unit` counts within the segment, and matters only to twins.
+INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, int64_t stream_bytes,
+                          const uint8_t *inputs, tile_sums sums) {
+    enum { TALL = 7, PARTS = 4, PART_STEPS = UNIT / PARTS };
+    if (shape.form != FORM_FLOATS || shape.rows < TALL || INPUT_WORDS > 1) {
+        multiply_steps(shape, steps_per_unit(shape.form), unit, codes, stream_bytes, inputs, sums);
+        return;
+    }
+    // Over all 16 steps of a tall tile, gcc loses track of the sums and copies them about.
+    _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) {
+        multiply_steps(shape, PART_STEPS, unit, codes, stream_bytes, inputs, sums);
+        codes += source_unit_bytes(shape.source, shape.form) / PARTS;
+        inputs += PART_STEPS * sizeof(float);
+    }
+    pin_sums(shape, sums);
 }
 
 #endif
