@@ -27,7 +27,7 @@
 #if defined(__AVX2__) && !defined(NIB_SIMULATED)
 #define PIN(sum) __asm__ volatile("" : "+v"(sum))
 #else
-#define PIN(sum) (void)0
+#define PIN(sum) (void)(sum)
 #endif
 
 // For loops whose constant bounds let their arrays live in registers.

@@ -7,8 +7,9 @@
 
 // The fewer steps an element takes to decode, the more rows it takes to repay storing them.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    bool nibbles = element == NIB_ELEMENT_INT4 && form == FORM_BYTES;
-    return rows > (element == NIB_ELEMENT_E2M1 ? 8 : nibbles || zeros ? 20 : 40);
+    (void)form;
+    bool plain_bytes = element == NIB_ELEMENT_INT8 && !zeros;
+    return rows > (element == NIB_ELEMENT_E2M1 ? 8 : plain_bytes ? 40 : 24);
 }
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
