@@ -12,10 +12,15 @@ enum {
     LEAST_PRODUCT = 256 << 10,
 };
 
+static const void *x_row(const struct run *run, int64_t row) {
+    return matrix_at(&run->product->x, run->wave->x_rows ? run->wave->x_rows[row] : row, 0);
+}
+
 static void find_row(const struct run *run, int64_t row, struct row_job *job) {
     const struct product *product = run->product;
     const nib_weight *weight = product->weight;
-    job->x = matrix_at(&product->x, run->wave->x_rows ? run->wave->x_rows[row] : row, 0);
+    job->x = x_row(run, row);
+    job->next_x = x_row(run, smaller(row + 1, run->wave->rows - 1));
     if (!product->gating) return;
     float factor = product->gate_factors ? product->gate_factors[row] : 1;
     weight->tier->activate(product->gating, job->x, factor, job->spare, weight->columns);

@@ -98,7 +98,7 @@ struct row_job {
     const struct layout *layout;
     nib_precision precision;
     enum form form;
-    const void *x;
+    const void *x, *next_x; // the next row is only prefetched
     nib_dtype dtype;
     float *values; // scratch, with room as row_room() says
     float *spare;  // as much again; `x` may lie here

@@ -173,6 +173,8 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
     if (twins_blocks(job->weight, form)) worth /= TWIN_FACTOR;
     notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
+    int64_t pace = UNIT * dtype_bytes(job->dtype);
+    const uint8_t *ahead = (const uint8_t *)job->next_x + segments->first_unit * pace;
     uint8_t *noted[LANES], *target = segment_input(job->tile, form, job->layout, first);
     for (int i = 0; i < count; i++) {
         vfloat reciprocal = splat(reciprocals[i]);
@@ -186,6 +188,8 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
                     as_int(fused(value, reciprocal, splat(ROUNDER))) - as_int(splat(ROUNDER));
                 store_integers(form, target, rows, row, part, whole, sum);
             }
+            __builtin_prefetch(ahead);
+            ahead += pace;
             values += UNIT;
             target += rows * unit_bytes(form);
         }
@@ -220,6 +224,7 @@ INLINE void interleave_floats(enum form form, const struct row_job *job, const f
     float worth = code_worth(job->weight->format.element);
     vint least = no_least();
     for (int64_t unit = 0; unit < units; unit++, target += stride) {
+        __builtin_prefetch((const uint8_t *)job->next_x + unit * UNIT * dtype_bytes(job->dtype));
         UNROLLED_FOR (part, UNIT_VECTORS) {
             vfloat value = as_float(load(values + unit * UNIT + part * LANES)) * worth;
             if (form == FORM_FLOATS) {
