@@ -18,6 +18,7 @@ struct nib_context {
     nib_parallel_for *parallel_for; // NULL for OpenMP
     void *pool;
     int threads;
+    bool crowded;        // see nib_is_crowded()
     long openmp_process; // the only process in which it may enter OpenMP; 0 in a forked child
     void *scratch;
     size_t scratch_bytes;

@@ -40,7 +40,9 @@ static void call_in_ieee_mode(void *argument, int worker) {
 }
 
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each) {
-    return work < 2 * least_each ? 1 : (int)smaller(context->threads, work / least_each);
+    enum { WAKING = 128 }; // what starting a crowded team costs, in such shares
+    if (work < (context->crowded ? WAKING : 2) * least_each) return 1;
+    return (int)smaller(context->threads, work / least_each);
 }
 
 #ifdef _OPENMP
@@ -52,6 +54,14 @@ static int team_size(int threads) {
     return threads <= usual ? threads : (int)smaller(threads, larger(usual, omp_get_num_procs()));
 }
 #endif
+
+bool nib_is_crowded(const nib_context *context) {
+#ifdef _OPENMP
+    return !context->parallel_for && team_size(context->threads) > omp_get_num_procs();
+#else
+    return (void)context, false;
+#endif
+}
 
 void nib_run_workers(const nib_context *context, int workers, nib_task *task, void *argument) {
     struct call call = {task, argument};

@@ -47,9 +47,9 @@ static void compare(enum operation operation, struct shape shape) {
 }
 
 int main(void) {
-    static const struct shape DENSE[] = {{1, 64, 64},      {1, 576, 576},    {1, 1536, 576},
-                                         {16, 576, 576},   {128, 576, 576},  {1, 4096, 4096},
-                                         {16, 4096, 4096}, {512, 4096, 4096}};
+    static const struct shape DENSE[] = {{1, 64, 64},     {1, 576, 576},    {1, 1536, 576},
+                                         {16, 576, 576},  {128, 576, 576},  {1, 2048, 2048},
+                                         {1, 4096, 4096}, {16, 4096, 4096}, {512, 4096, 4096}};
     static const struct shape ROUTED[] = {{1, 512, 1024, 8, 2}, {64, 512, 1024, 8, 2}};
     begin_test(NULL);
     for (size_t i = 0; i < COUNT(DENSE); i++) compare(MATMUL, DENSE[i]);
