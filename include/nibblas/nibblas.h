@@ -270,6 +270,11 @@ typedef struct nib_pack_options {
 NIB_API nib_status nib_pack(nib_context *context, const nib_quantized *parts, size_t count,
                             const nib_pack_options *options, nib_weight **weight);
 
+// Expands a run of a dense weight's inputs into rows of W^T, [inputs, N], as a backward pass needs
+// them. The values are nib_dequantize's, but one NaN makes all of its output NaN. CPU only.
+NIB_API nib_status nib_unpack_transposed(nib_context *context, const nib_weight *weight,
+                                         int64_t first_input, const nib_matrix *transposed);
+
 NIB_API void nib_weight_destroy(nib_weight *weight);
 
 typedef struct nib_weight_info {

@@ -121,6 +121,17 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return ok ? from_weight(weight) : NULL;
 }
 
+static PyObject *unpack_transposed(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *weight = NULL;
+    long long first_input = 0;
+    nib_matrix transposed = {0};
+    if (!PyArg_ParseTuple(arguments, "O&LO&", to_weight, &weight, &first_input, to_matrix,
+                          &transposed) ||
+        !CALL(nib_unpack_transposed, weight, first_input, &transposed))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *weight_describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const nib_weight *weight = NULL;
     if (!PyArg_ParseTuple(arguments, "O&", to_weight, &weight)) return NULL;
@@ -252,6 +263,7 @@ static PyMethodDef methods[] = {
     METHOD(dequantize),
     METHOD(packed_size),
     METHOD(pack),
+    METHOD(unpack_transposed),
     METHOD(weight_describe),
     METHOD(matmul),
     METHOD(route),

@@ -19,5 +19,6 @@ const struct backend nib_cpu_backend = {
     .route = nib_cpu_route,
     .repeat_heads = nib_cpu_repeat_heads,
     .permute = nib_cpu_permute,
+    .unpack = nib_cpu_unpack,
     .reserve_for_pack = nib_cpu_reserve_for_pack,
 };

@@ -12,6 +12,7 @@ nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
                               const nib_matrix *weights);
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job);
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job);
+void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
 
 nib_status nib_cpu_matmul(nib_context *context, const struct product *product);
 size_t nib_cpu_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows);

@@ -77,10 +77,15 @@ static inline uint8_t *segment_input(struct tile_input input, enum form form,
     return input.data + input.rows * (segment * notes_of(form) * 4 + units * unit_bytes(form));
 }
 
-// An activation too large to share a scale with its neighbours. It is multiplied on its own.
-struct outlier {
+// Where one input's weights lie in a panel.
+struct input_place {
     uint32_t codes, header; // as in its segment, but `codes` is of the word that holds it
     int32_t shift;
+};
+
+// An activation too large to share a scale with its neighbours. It is multiplied on its own.
+struct outlier {
+    struct input_place place;
     float value;
 };
 
@@ -159,6 +164,7 @@ struct tier {
     void (*widen)(const struct tile_job *job, enum form form, uint8_t *widened);
     tile_kernel *multiply[SOURCES][FORMS][MOST_TILE_ROWS];
     void (*finish)(const struct finish_job *job);
+    void (*unpack_panel)(const struct unpack_job *job, int64_t panel);
 
     // Each is given scratch of the size that its driver reserves for a worker.
     void (*pack_panel)(const struct pack_job *job, int64_t expert, int64_t panel, void *scratch);

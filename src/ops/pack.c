@@ -184,6 +184,26 @@ nib_status nib_weight_fill(nib_context *context, nib_weight *weight, const nib_q
                                   &(struct pack_job){weight, &view, first_expert, first_row});
 }
 
+nib_status nib_unpack_transposed(nib_context *context, const nib_weight *weight,
+                                 int64_t first_input, const nib_matrix *transposed) {
+    REQUIRE_CONTEXT(context);
+    TRY(check_weight(context, "weight", weight));
+    if (!context->backend->unpack)
+        return FAIL(context, NIB_UNSUPPORTED, "the %s back end cannot unpack a weight",
+                    context->backend->name);
+    REQUIRE(context, weight->experts == 1, "the weight has %" PRId64 " experts; expected 1",
+            weight->experts);
+    struct unpack_job job = {.weight = weight, .first_input = first_input};
+    TRY(nib_check_matrix(context, "transposed", transposed, ANY, weight->rows, &job.to));
+    REQUIRE(context, first_input >= 0 && first_input <= weight->columns - job.to.rows,
+            "%" PRId64 " inputs from first_input %" PRId64 " do not fit in the weight's %" PRId64,
+            job.to.rows, first_input, weight->columns);
+    struct region source = weight_region(weight);
+    TRY(nib_check_apart(context, matrix_region("transposed", &job.to), &source, 1));
+    context->backend->unpack(context, &job);
+    return NIB_OK;
+}
+
 void nib_weight_destroy(nib_weight *weight) {
     if (!weight) return;
     // On the CPU, the handle itself lies in the allocation.

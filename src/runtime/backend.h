@@ -35,6 +35,12 @@ struct pack_job {
     int64_t first_expert, first_row;
 };
 
+struct unpack_job {
+    const nib_weight *weight;
+    int64_t first_input;
+    nib_matrix to; // [inputs, N]
+};
+
 // The step between the two products of an expert.
 struct gating {
     nib_activation activation;
@@ -111,6 +117,7 @@ struct backend {
     nib_status (*permute)(nib_context *context, const struct permutation *permutation);
 
     // These may be NULL.
+    void (*unpack)(const nib_context *context, const struct unpack_job *job);
     nib_status (*reserve_for_pack)(nib_context *context, const struct pack_job *job);
     void (*release_handle)(nib_weight *weight); // if it lies outside the weight's memory
     void (*close)(nib_context *context);

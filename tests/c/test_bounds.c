@@ -53,6 +53,25 @@ static void check_dequantize(struct tail tail) {
     }
 }
 
+static void check_unpack(struct tail tail) {
+    struct shape shape = tail.shape;
+    nib_quantized source = random_quantized(tail.variant, 1, shape.outputs, shape.inputs);
+    nib_matrix whole = new_matrix(tail.dtype, shape.outputs, shape.inputs);
+    OK(nib_dequantize(context, &source, &whole));
+    int64_t first = random_below(shape.inputs);
+    nib_matrix part = new_matrix(tail.dtype, shape.inputs - first, shape.outputs);
+    nib_weight *weight = NULL;
+    OK(nib_pack(context, &source, 1, NULL, &weight));
+    OK(nib_unpack_transposed(context, weight, first, &part));
+    assert_int_equal(nib_unpack_transposed(context, weight, first + 1, &part),
+                     NIB_INVALID_ARGUMENT);
+    assert_int_equal(nib_unpack_transposed(context, weight, -1, &part), NIB_INVALID_ARGUMENT);
+    nib_weight_destroy(weight);
+    for (int64_t k = 0; k < part.rows; k++)
+        for (int64_t n = 0; n < part.columns; n++)
+            assert_true(element(&part, k, n) == element(&whole, n, first + k));
+}
+
 static void check_quantize(struct tail tail) {
     struct shape shape = tail.shape;
     tail.variant.act_order = false;
@@ -95,6 +114,7 @@ static void check_moe(struct tail tail) {
 }
 
 static void quantize_tails(void **state) { for_each_tail(check_quantize); }
+static void unpack_tails(void **state) { for_each_tail(check_unpack); }
 static void dequantize_tails(void **state) { for_each_tail(check_dequantize); }
 static void matmul_tails(void **state) { for_each_tail(check_matmul); }
 static void moe_tails(void **state) { for_each_tail(check_moe); }
@@ -221,6 +241,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(quantize_tails),
         TEST(dequantize_tails),
+        TEST(unpack_tails),
         TEST(matmul_tails),
         TEST(moe_tails),
         TEST(tails_of_many_rows),

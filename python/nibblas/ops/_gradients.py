@@ -8,6 +8,9 @@ from torch.library import register_autograd
 
 import nibblas
 
+from .. import _core
+from .._arrays import matrix
+from .._devices import CPU
 from ._floats import float_product
 from ._handles import weight_of
 from ._operators import fake, operator
@@ -15,22 +18,28 @@ from ._operators import fake, operator
 _STRIP_INPUTS = 256
 
 
+def _transposed_strip(weight: nibblas.Weight, first: int, count: int) -> Tensor:
+    """Return `count` rows of W^T in float32."""
+    outputs, inputs = weight.shape
+    if weight.device == CPU:
+        strip = torch.empty(count, outputs, dtype=torch.float32, device=CPU)
+        _core.unpack_transposed(weight._handle, first, matrix(strip.numpy()))
+        return strip
+    # A GPU cannot unpack, but rows of the identity read the same values out.
+    identity = torch.zeros(count, inputs, dtype=torch.float16, device=weight.device)
+    identity.diagonal(first).fill_(1)
+    return nibblas.matmul(identity, weight, out_dtype=torch.float32)
+
+
 @operator
 def matmul_backward(grad: Tensor, weight: Tensor) -> Tensor:
-    """Return grad W in float32, expanding W a strip at a time.
-
-    The kernels only sum along K. Rows of the identity read the strip out of the packed weight,
-    and lose nothing by being rounded to 8 bits.
-    """
+    """Return grad W in float32. The kernels only sum along K, so W is expanded, strip by strip."""
     packed, (outputs, inputs) = weight_of(weight), weight.shape
     rows = grad.reshape(-1, outputs).float().contiguous()
     result = rows.new_empty((len(rows), inputs))
     for first in range(0, inputs, _STRIP_INPUTS):
-        count = min(_STRIP_INPUTS, inputs - first)
-        identity = grad.new_zeros((count, inputs), dtype=torch.float16)
-        identity.diagonal(first).fill_(1)
-        strip = nibblas.matmul(identity, packed, precision="fast", out_dtype=torch.float32)
-        result[:, first : first + count] = float_product(rows, strip)
+        strip = _transposed_strip(packed, first, min(_STRIP_INPUTS, inputs - first))
+        result[:, first : first + len(strip)] = float_product(rows, strip)
     return result.view(*grad.shape[:-1], inputs)
 
 

@@ -2,30 +2,22 @@
 #ifndef NIB_CPU_KERNELS_FINISH_H
 #define NIB_CPU_KERNELS_FINISH_H
 
-#include "cpu/kernels/decode.h"
+#include "cpu/kernels/single.h"
 
 enum { OUTPUTS_AHEAD = 256 }; // bytes
 
 // Each weight is decoded whole before it meets its outlier, so that a zero weight adds nothing.
-INLINE void add_outliers_as(int element, enum scale_type scale_type, const nib_weight *weight,
-                            const uint8_t *panel, const struct row_state *state, vfloat *sums) {
+INLINE void add_outliers_as(int element, const nib_weight *weight, const uint8_t *panel,
+                            const struct row_state *state, vfloat *sums) {
     struct header_type type = header_type_of(element, FORM_SHORTS, weight);
     for (int64_t i = 0; i < state->outlier_count; i++) {
         const struct outlier *outlier = &state->outliers[i];
-        const uint8_t *header = panel + outlier->header, *zeros = header + type.zeros_at;
         vfloat value = splat(outlier->value * code_worth(element));
         UNROLLED_FOR (v, PANEL_VECTORS) {
-            vint word = shift_right(load(panel + outlier->codes + v * VECTOR), outlier->shift);
-            vint code = decode_bytes(element, word, 0) & 0xFF;
-            vfloat scale = load_scale(scale_type, header, v);
-            if (type.zero == NIB_ZERO_OFFSET) {
-                vfloat decoded = fused(to_float(code), scale, load_scale(scale_type, zeros, v));
-                sums[v] = fused(decoded, value, sums[v]);
-                continue;
-            }
-            code -= type.zero == NIB_ZERO_POINT ? widen_bytes(zeros + v * LANES)
-                                                : splat_int(code_offset(element));
-            sums[v] = fused(to_float(code) * value, scale, sums[v]);
+            struct single single = read_single(element, type, panel, outlier->place, v);
+            sums[v] = type.zero == NIB_ZERO_OFFSET
+                          ? fused(single.code, value, sums[v])
+                          : fused(single.code * value, single.scale, sums[v]);
         }
     }
 }
@@ -34,7 +26,7 @@ INLINE void add_outliers(const nib_weight *weight, const uint8_t *panel,
                          const struct row_state *state, vfloat *sums) {
     UNROLLED_FOR (element, WIDENED) {
         if (has_integer_values(element) && weight->format.element == (nib_element)element)
-            add_outliers_as(element, weight->scale_type, weight, panel, state, sums);
+            add_outliers_as(element, weight, panel, state, sums);
     }
 }
 

@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_KERNELS_PREPARE_H
 #define NIB_CPU_KERNELS_PREPARE_H
 
+#include "cpu/kernels/single.h"
 #include "cpu/kernels/twins.h"
 
 #include <math.h>
@@ -72,20 +73,6 @@ INLINE vfloat outlier_thresholds(const float *values, vint *any) {
     return thresholds;
 }
 
-INLINE struct outlier locate_outlier(const struct row_job *job, int64_t input, float value) {
-    const struct layout *layout = job->layout;
-    int bits = job->weight->format.bits, word_bits = bits == 4 ? 3 : 2; // log2 of codes per word
-    int64_t position = layout->position_of ? layout->position_of[input] : layout->lead + input;
-    const struct segment *segment = &layout->segments[layout->segment_of_unit[position / UNIT]];
-    int64_t within = position - (int64_t)segment->first_unit * UNIT;
-    return (struct outlier){
-        .codes = segment->codes + (uint32_t)(within >> word_bits) * PANEL_VECTORS * VECTOR,
-        .header = segment->header,
-        .shift = code_shift(bits, (int)(within & ((1 << word_bits) - 1))),
-        .value = value,
-    };
-}
-
 // It works in the caller's order of inputs, since act-order gathers the large channels together.
 static void take_out_outliers(const struct row_job *job, float *values) {
     struct row_state *state = job->state;
@@ -102,7 +89,8 @@ static void take_out_outliers(const struct row_job *job, float *values) {
             }
             for (; found; found &= found - 1) {
                 int64_t input = start + __builtin_ctz(found);
-                state->outliers[state->outlier_count++] = locate_outlier(job, input, values[input]);
+                state->outliers[state->outlier_count++] = (struct outlier){
+                    place_of(job->layout, job->weight->format.bits, input), values[input]};
                 values[input] = 0;
             }
         }

@@ -7,6 +7,7 @@
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/transpose.h"
+#include "cpu/kernels/unpack.h"
 #include "cpu/kernels/widen.h"
 
 // clang-format off
@@ -75,6 +76,7 @@ const struct tier TIER = {
     .widen = widen,
     .multiply = {EACH_KERNEL(LIST_KERNEL)},
     .finish = finish,
+    .unpack_panel = unpack_panel,
     .pack_panel = pack_panel,
     .quantize_rows = quantize_rows,
     .dequantize_row = dequantize_row,

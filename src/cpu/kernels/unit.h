@@ -27,8 +27,8 @@ INLINE int step_in_turn(enum form form, int turn) { return turn ^ (form == FORM_
 
 typedef vint step_weights[MOST_STEPS_AT_ONCE][MOST_VECTORS];
 
-INLINE void multiply_rows(struct shape shape, step_weights weights, const uint8_t *inputs, int step,
-                          tile_sums sums) {
+INLINE void multiply_rows(struct shape shape, vint weights[][MOST_VECTORS], const uint8_t *inputs,
+                          int step, tile_sums sums) {
     UNROLLED_FOR (r, shape.rows * digits_of(shape.form)) {
         vint words = load_inputs(inputs + input_offset(shape.form, shape.rows, r, 4 * step));
         UNROLLED_FOR (turn, INPUT_WORDS) {
@@ -76,7 +76,9 @@ INLINE bool deals_twins(struct shape shape) {
 INLINE void multiply_steps(struct shape shape, int steps, int unit, const uint8_t *codes,
                            int64_t stream_bytes, const uint8_t *inputs, tile_sums sums) {
     bool matrices = takes_matrices(shape.form, shape.rows);
-    int at_once = shape.form == FORM_CROSSED ? CROSSING_STEPS : matrices ? 2 : INPUT_WORDS;
+    // Two steps of E4M3 pairs share their look-ups, which clang would repeat.
+    bool two = matrices || (shape.source == NIB_ELEMENT_E4M3 && shape.form == FORM_PAIRS);
+    int at_once = shape.form == FORM_CROSSED ? CROSSING_STEPS : two ? 2 : INPUT_WORDS;
 
     UNROLLED_FOR (turn, steps / at_once) {
         int step = at_once == 1 ? step_in_turn(shape.form, turn) : turn * at_once;
@@ -95,7 +97,8 @@ INLINE void multiply_steps(struct shape shape, int steps, int unit, const uint8_
         else if (matrices)
             multiply_row_pairs(shape, weights, inputs, step, sums);
         else
-            multiply_rows(shape, weights, inputs, step, sums);
+            UNROLLED_FOR (i, at_once / INPUT_WORDS)
+                multiply_rows(shape, weights + i, inputs, step + i, sums);
     }
 }
 
