@@ -27,12 +27,12 @@ static inline int64_t sums_stride(const struct tier *tier) {
     return STRIP_PANELS * panel_width(tier);
 }
 
-// With a header.
+// With a header. Twins share one, which is smaller than two.
 static inline int64_t widened_unit_bytes(const struct tier *tier, enum form form) {
     return (steps_per_unit(form) + header_steps(form)) * panel_width(tier) * 4;
 }
 
-// A chunk ends with the segment that fills it, so it may run over by one.
+// A chunk ends with the segment that fills it, so it may run over by one. Floats are the largest.
 static inline int64_t widened_bytes(const nib_weight *weight) {
     int64_t unit = widened_unit_bytes(weight->tier, FORM_FLOATS);
     return smaller(weight->most_units * unit,

@@ -107,10 +107,13 @@ static void prepare_wave(const nib_context *context, const struct run *run) {
     nib_run_ranges(context, preparers, wave->rows, prepare_rows, run);
 }
 
+// Beside a smaller weight, most waves would be prepared as pairs only to be prepared again.
+static const float LEAST_PAIRED_WEIGHT = 0x1p-90f;
+
 // Where `fast` only rounds activations to bf16, it takes nothing from those that are bf16 already.
-static bool pairs_round_nothing(const struct product *product) {
+static bool may_take_pairs(const struct product *product) {
     const nib_weight *weight = product->weight;
-    return product->x.dtype == NIB_BF16 &&
+    return product->x.dtype == NIB_BF16 && weight->least >= LEAST_PAIRED_WEIGHT &&
            weight->tier->form_for(weight->format.element, NIB_FAST, 1) == FORM_PAIRS;
 }
 
@@ -119,14 +122,13 @@ static bool pairs_flush_nothing(const struct run *run) {
     float least = INFINITY;
     for (int64_t row = 0; row < run->wave->rows; row++)
         if (run->workspace->states[row].least < least) least = run->workspace->states[row].least;
-    float weight = run->product->weight->least;
-    return least >= FLT_MIN && weight >= FLT_MIN && (double)least * weight >= FLT_MIN * 0x1p16;
+    return least >= FLT_MIN && (double)least * run->product->weight->least >= FLT_MIN * 0x1p16;
 }
 
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct wave *wave, const struct workspace *workspace) {
     struct product tried = *product;
-    if (pairs_round_nothing(product)) tried.precision = NIB_FAST;
+    if (may_take_pairs(product)) tried.precision = NIB_FAST;
     struct run run = {&tried, wave, workspace};
     prepare_wave(context, &run);
     if (tried.precision != product->precision && !pairs_flush_nothing(&run)) {

@@ -153,7 +153,7 @@ struct tier {
 
     // How to multiply a batch; tiers/portable.c explains each.
     int chunk_bytes, fast_segment_units;
-    bool twins_blocks; // see kernels/twins.h
+    bool splits_sums;
     int (*tile_rows)(enum form form, bool widened);
     enum form (*form_for)(int element, nib_precision precision, int64_t rows);
 

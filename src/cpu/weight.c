@@ -64,7 +64,7 @@ static int64_t lay_out_groups(const nib_weight *weight, nib_precision precision,
     return bytes;
 }
 
-// Each NVFP4 block is one unit and one segment, until this joins them in twos.
+// Each block is one unit and one segment, until this joins them in twos.
 static void join_twins(struct layout *layout) {
     layout->segment_count = divide_up(layout->units, 2);
     layout->longest = smaller(layout->units, 2);
@@ -167,8 +167,7 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
             lay_out_groups(weight, (nib_precision)precision, context->scratch,
                            source->sizes.scale_columns, &layouts[precision]);
         }
-        if (weight->tier->twins_blocks && weight->scale_type == SCALE_E4M3)
-            join_twins(&layouts[NIB_FAST]);
+        if (weight->tier->splits_sums && suits_twins(weight)) join_twins(&layouts[NIB_FAST]);
         // GPTQ checkpoints carry a g_idx even when nothing was reordered.
         if (weight->has_g_idx &&
             sort_inputs(source, expert_g_idx(source, expert), context->scratch, layouts))

@@ -83,7 +83,7 @@ nib_status nib_set_threads(nib_context *context, int threads) {
     REQUIRE_CONTEXT(context);
     TRY(nib_check_count(context, "threads", threads, 0, MOST_THREADS));
     context->threads = threads ? threads : (int)smaller(nib_system_cpus(), MOST_THREADS);
-    context->crowded = nib_is_crowded(context);
+    context->processors = nib_count_processors();
     return NIB_OK;
 }
 

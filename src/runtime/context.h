@@ -18,7 +18,7 @@ struct nib_context {
     nib_parallel_for *parallel_for; // NULL for OpenMP
     void *pool;
     int threads;
-    bool crowded;        // see nib_is_crowded()
+    int processors;      // as OpenMP counted them when `threads` was set, which takes a system call
     long openmp_process; // the only process in which it may enter OpenMP; 0 in a forked child
     void *scratch;
     size_t scratch_bytes;

@@ -39,28 +39,26 @@ static void call_in_ieee_mode(void *argument, int worker) {
     if (mode != IEEE_MODE) set_float_mode(mode);
 }
 
-int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each) {
-    enum { WAKING = 128 }; // what starting a crowded team costs, in such shares
-    if (work < (context->crowded ? WAKING : 2) * least_each) return 1;
-    return (int)smaller(context->threads, work / least_each);
-}
+#ifndef _OPENMP
+static int omp_get_num_procs(void) { return 1; }
+static int omp_get_max_threads(void) { return 1; }
+#endif
 
-#ifdef _OPENMP
+int nib_count_processors(void) { return omp_get_num_procs(); }
+
 // Threads that outnumber the CPUs sleep between calls, and waking them costs more than a small
 // product. But libgomp ends the threads that a smaller team leaves out, so the team depends on no
 // call's size, and may match the one that the rest of the process uses.
-static int team_size(int threads) {
-    int usual = omp_get_max_threads();
-    return threads <= usual ? threads : (int)smaller(threads, larger(usual, omp_get_num_procs()));
+static int team_size(const nib_context *context) {
+    if (context->threads <= context->processors) return context->threads;
+    return (int)smaller(context->threads, larger(omp_get_max_threads(), context->processors));
 }
-#endif
 
-bool nib_is_crowded(const nib_context *context) {
-#ifdef _OPENMP
-    return !context->parallel_for && team_size(context->threads) > omp_get_num_procs();
-#else
-    return (void)context, false;
-#endif
+int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each) {
+    enum { WAKING = 128 }; // what starting a crowded team costs, in such shares
+    bool crowded = !context->parallel_for && team_size(context) > context->processors;
+    if (work < (crowded ? WAKING : 2) * least_each) return 1;
+    return (int)smaller(context->threads, work / least_each);
 }
 
 void nib_run_workers(const nib_context *context, int workers, nib_task *task, void *argument) {
@@ -72,7 +70,7 @@ void nib_run_workers(const nib_context *context, int workers, nib_task *task, vo
 #ifdef _OPENMP
     // libgomp hangs in a forked child, waiting for its parent's threads.
     if (workers > 1 && context->openmp_process == nib_system_process()) {
-#pragma omp parallel for num_threads(team_size(context->threads)) schedule(static, 1)
+#pragma omp parallel for num_threads(team_size(context)) schedule(static, 1)
         for (int worker = 0; worker < workers; worker++) call_in_ieee_mode(&call, worker);
         return;
     }

@@ -6,8 +6,7 @@
 #include "runtime/context.h"
 #include "runtime/numbers.h"
 
-// Whether the context's OpenMP team outnumbers the CPUs.
-bool nib_is_crowded(const nib_context *context);
+int nib_count_processors(void);
 
 // As many workers, up to the context's threads, as get `least_each` of `work`; at least one.
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each);

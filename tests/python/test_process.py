@@ -168,6 +168,20 @@ def test_the_default_follows_omp_num_threads_within_affinity(variable, threads):
     assert default == (threads or allowed)
 
 
+def test_only_a_large_call_wakes_more_threads_than_cpus():
+    script = """
+        nibblas.set_threads(1)
+        weight = nibblas.pack(nibblas.quantize(values, "mxfp4"))
+        nibblas.set_threads(8)
+        for x in values[:1], values:
+            before = len(os.listdir("/proc/self/task"))
+            nibblas.matmul(x, weight)
+            print(len(os.listdir("/proc/self/task")) - before)
+    """
+    one_cpu = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert run_python(script, one_cpu, OMP_NUM_THREADS="8").split() == ["0", "7"]
+
+
 @pytest.mark.parametrize("first", ["torch", "nibblas"])
 def test_one_thread_pool_with_torch(first):
     script = """

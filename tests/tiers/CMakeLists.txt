@@ -15,7 +15,7 @@ add_test(NAME tiers COMMAND compare_tiers)
 # The folder of SIMDe's headers, with which any CPU that has AVX2 runs the tiers above it.
 if(NIBBLAS_SIMDE)
   set(options -mavx2 -mfma -mf16c -Wno-psabi -DNIB_SIMULATED
-              "-D__builtin_cpu_supports(name)=1" "-D__builtin_cpu_is(name)=1")
+              "-D__builtin_cpu_supports(name)=1" "-D__builtin_cpu_is(name)=!getenv(\"AS_INTEL\")")
   set(sources tier.c tiers/avxvnni.c tiers/avx512.c)
   list(TRANSFORM sources PREPEND ${nibblas_SOURCE_DIR}/src/cpu/)
   set_source_files_properties(${sources} TARGET_DIRECTORY nibblas_objects PROPERTIES

@@ -40,4 +40,5 @@ qemu-x86_64 -cpu qemu64 "$native/cli/nibblas" check --format mxfp4
 if [[ $simde ]]; then
     build simulated -DNIBBLAS_SIMDE="$simde" -DCMAKE_C_FLAGS_RELEASE=-O1
     expect $'tiers: portable avx2 avxvnni avx512\n'"$all" "$folder/simulated/compare_tiers"
+    expect $'tiers: portable avx2 avxvnni avx512\n'"$all" env AS_INTEL=1 "$folder/simulated/compare_tiers"
 fi

@@ -4,7 +4,8 @@
 //
 // The last two terms are summed ahead, by widening and by preparing, and start the segment's sum.
 // It stays exact: a weight less its zero point fits beside a 16-bit activation, and 32-bit sums may
-// wrap on the way. Crossing the first two of every four steps keeps multipliers and adders busy.
+// wrap on the way, as the tier's dot_shorts() must allow. Crossing the first two of every four
+// steps keeps multipliers and adders busy.
 #ifndef NIB_CPU_KERNELS_CROSSED_H
 #define NIB_CPU_KERNELS_CROSSED_H
 

@@ -10,9 +10,12 @@
 // how to make a sum from the two starts, and how to get its value times a factor.
 #ifndef SPLIT_SUMS
 #define SPLIT_SUMS false
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) { return first_pairs + second_pairs; }
+INLINE vint start_bytes(vint low, vint high) { return low + high; }
 INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
 #endif
+
+// Lanes 2 and 3 of every four: the inputs that such a tier sums in the high half.
+INLINE vint second_pairs(void) { return (lane_numbers() & 2) != 0; }
 
 // Code for a form that the tier never chooses compiles to nothing.
 INLINE bool takes_form(int element, enum form form) {

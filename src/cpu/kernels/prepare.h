@@ -14,6 +14,8 @@ enum {
     UNIT_VECTORS = UNIT / LANES,
 };
 
+_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "crossing adds a weight to an activation");
+
 // Returns the largest magnitude.
 INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64_t count) {
     enum { AT_ONCE = 2 * LANES };
@@ -97,11 +99,10 @@ static void take_out_outliers(const struct row_job *job, float *values) {
     }
 }
 
-// Stores one vector of integer activations, and adds each of its digits to `sums`. Lanes 2 and 3
-// of every four add to the high half, since a tier may sum them apart from lanes 0 and 1.
+// Stores one vector of integer activations, and adds each of its digits to `sums`.
 INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
                            vint sums[2]) {
-    vint upper = (lane_numbers() & 2) != 0;
+    vint upper = second_pairs();
     if (is_short_form(form)) {
         vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
         store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
@@ -158,7 +159,7 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
     vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima)), reciprocals = limit / largest;
     float worth = code_worth(job->weight->format.element);
     if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
-    if (twins_blocks(job->weight, form)) worth /= TWIN_FACTOR;
+    if (joins_twins(job->weight, form)) worth /= TWIN_FACTOR;
     notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
     int64_t pace = UNIT * dtype_bytes(job->dtype);
@@ -239,7 +240,7 @@ static void prepare_row(const struct row_job *job) {
     if (job->precision == NIB_ACCURATE && !is_float_form(job->form)) take_out_outliers(job, values);
 
     float *ordered = values - layout->lead;
-    if (twins_blocks(job->weight, job->form)) deal_to_twins(ordered, layout->units);
+    if (joins_twins(job->weight, job->form)) deal_to_twins(ordered, layout->units);
     if (layout->input_at) {
         for (int64_t position = 0; position < layout->units * UNIT; position += LANES)
             store(job->spare + position, gather(values, load(layout->input_at + position)));

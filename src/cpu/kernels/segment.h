@@ -128,7 +128,7 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, struct header
     vint starts[] = {folded_start_in(shape, headers, 0), folded_start_in(shape, headers, 1)};
     vint least = min_int(starts[0], starts[1]), subnormal = splat_int(FOLDED_MIDDLE);
     bool rare = __builtin_expect(lane_mask(least == subnormal), 0);
-    UNROLLED_FOR (halving, 2) {
+    UNROLLED_FOR (halving, 2) { // makes `rare` a constant
         if (halving != rare) continue;
         UNROLLED_FOR (r, shape.rows) {
             KEEP_LOADS_BELOW();
@@ -157,7 +157,7 @@ INLINE void add_twinned_segment(struct shape shape, tile_sums sums, struct heade
     UNROLLED_FOR (i, shape.streams)
         if (shape.source != WIDENED)
             read_twin_scales(headers.first + i * headers.stream_bytes, shape.units, &read[i]);
-    UNROLLED_FOR (way, 2) {
+    UNROLLED_FOR (way, 2) { // makes `by_factors` a constant
         if (way != by_factors) continue;
         UNROLLED_FOR (r, shape.rows) {
             vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));

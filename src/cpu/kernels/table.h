@@ -10,6 +10,8 @@
 #include "cpu/kernels/unpack.h"
 #include "cpu/kernels/widen.h"
 
+_Static_assert(!(FOLDS_SCALES && SPLIT_SUMS), "folding takes 32-bit sums");
+
 // clang-format off
 #define EACH_HEIGHT(X, source, form)                                                               \
     X(source, form, 1) X(source, form, 2)  X(source, form, 3)  X(source, form, 4)                  \
@@ -42,9 +44,11 @@ INLINE void run_kernel(int source, enum form form, int rows, const struct tile_j
     if (rows > tallest || (source == WIDENED && 2 * rows < tallest)) return;
     int streams = source == WIDENED ? 1 : streams_for(source, form, rows);
     struct shape shape = {.source = source, .form = form, .rows = rows, .streams = streams};
+    // The loop stands twice, so that its shape is a constant in each.
     if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) &&
-        (folds_scales(job->weight, form) || twins_blocks(job->weight, form))) {
-        shape.folded = FOLDS_SCALES, shape.twinned = SPLIT_SUMS; // no tier has both
+        (folds_scales(job->weight, form) || joins_twins(job->weight, form))) {
+        shape.folded = FOLDS_SCALES;
+        shape.twinned = SPLIT_SUMS;
         multiply_tile(shape, job);
     } else {
         multiply_tile(shape, job);
@@ -56,6 +60,8 @@ INLINE void run_kernel(int source, enum form form, int rows, const struct tile_j
     static void multiply_##source##_##form##_##rows(const struct tile_job *job) {                  \
         if ((rows) <= TALLEST_TILE && (FORMS_TAKEN >> (form) & 1))                                 \
             run_kernel(source, form, rows, job);                                                   \
+        else                                                                                       \
+            __builtin_trap();                                                                      \
     }
 #define LIST_KERNEL(source, form, rows)                                                            \
     [source][form][(rows) - 1] = multiply_##source##_##form##_##rows,
@@ -68,7 +74,7 @@ const struct tier TIER = {
     .tile_rows = tile_rows,
     .chunk_bytes = CHUNK_BYTES,
     .fast_segment_units = FAST_SEGMENT_UNITS,
-    .twins_blocks = SPLIT_SUMS,
+    .splits_sums = SPLIT_SUMS,
     .form_for = form_for,
     .streams_for = streams_for,
     .widens = widens_weight,

@@ -7,36 +7,37 @@
 #include "cpu/kernels/decode.h"
 
 enum {
-    TWIN_BYTES = PANEL + UNIT * PANEL / 2, // from one packed block to the next
+    BLOCK_BYTES = PANEL + UNIT * PANEL / 2, // packed, with its scales
     TWIN_FACTOR = 64, // makes every scale from 0.125 up a 16-bit integer; activations undo it
 };
 
+// A tier that splits its sums also takes each lane's low half from one vector and its high half
+// from another, and adds a sum's halves, each times its own 16-bit factor.
 #if !SPLIT_SUMS
 #define blend_halves(low, high) (low)
 #define weigh_halves(sum, factors) (sum)
 #endif
 
-INLINE bool twins_blocks(const nib_weight *weight, enum form form) {
-    return SPLIT_SUMS && form == FORM_BYTES && weight->scale_type == SCALE_E4M3;
+INLINE bool joins_twins(const nib_weight *weight, enum form form) {
+    return SPLIT_SUMS && form == FORM_BYTES && suits_twins(weight);
 }
 
 // `codes` is the first block. The segment's first unit takes the first two of every four inputs of
 // both blocks, and its second unit the other two.
 INLINE vint decode_twins(const uint8_t *codes, int unit, int vector, int step) {
     const uint8_t *words = codes + (step / 2 * PANEL_VECTORS + vector) * VECTOR + 2 * unit;
-    vint word = blend_halves(load(words), load(words + TWIN_BYTES - 2));
+    vint word = blend_halves(load(words), load(words + BLOCK_BYTES - 2));
     return decode_bytes(NIB_ELEMENT_E2M1, word, step % 2);
 }
 
 // Puts activations in that order. A last block that has no twin stays as it is.
 INLINE void deal_to_twins(float *values, int64_t units) {
-    vint upper = (lane_numbers() & 2) != 0;
     for (; units >= 2; units -= 2, values += 2 * UNIT) {
         vint dealt[2][UNIT / LANES];
         UNROLLED_FOR (unit, 2) {
             UNROLLED_FOR (part, UNIT / LANES) {
                 const float *from = values + part * LANES + 2 * unit;
-                dealt[unit][part] = pick(upper, load(from + UNIT - 2), load(from));
+                dealt[unit][part] = pick(second_pairs(), load(from + UNIT - 2), load(from));
             }
         }
         UNROLLED_FOR (unit, 2)
@@ -57,7 +58,7 @@ INLINE void read_twin_scales(const uint8_t *packed, int64_t units, struct twin_h
     UNROLLED_FOR (twin, 2)
         UNROLLED_FOR (v, PANEL_VECTORS)
             header->scales[twin][v] =
-                load_e4m3_scale(packed + twin * (units - 1) * TWIN_BYTES, v, TWIN_FACTOR);
+                load_e4m3_scale(packed + twin * (units - 1) * BLOCK_BYTES, v, TWIN_FACTOR);
 }
 
 INLINE void find_twin_factors(struct twin_header *header) {

@@ -105,8 +105,8 @@ INLINE void multiply_steps(struct shape shape, int steps, int unit, const uint8_
 // `unit` counts within the segment, and matters only to twins.
 INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, int64_t stream_bytes,
                           const uint8_t *inputs, tile_sums sums) {
-    enum { TALL = 7, PARTS = 4, PART_STEPS = UNIT / PARTS };
-    if (shape.form != FORM_FLOATS || shape.rows < TALL || INPUT_WORDS > 1) {
+    enum { LEAST_ROWS = 7, PARTS = 4, PART_STEPS = UNIT / PARTS };
+    if (shape.form != FORM_FLOATS || shape.rows < LEAST_ROWS || INPUT_WORDS > 1) {
         multiply_steps(shape, steps_per_unit(shape.form), unit, codes, stream_bytes, inputs, sums);
         return;
     }

@@ -56,7 +56,6 @@ INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vint shift_left(vint value, int bits) { return (vint)((vuint)value << bits); }
 INLINE vint shift_right(vint value, int bits) { return (vint)((vuint)value >> bits); }
 
-// Wraps, like the dot products.
 INLINE vint wrapping_sum(vint a, vint b) { return (vint)((vuint)a + (vuint)b); }
 
 // The low or high nibble of every byte. Only Arm shifts bytes, and it alone has 4 lanes.

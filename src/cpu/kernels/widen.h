@@ -96,7 +96,7 @@ INLINE void widen_twins(const struct tile_job *job, uint8_t *widened) {
 }
 
 static void widen(const struct tile_job *job, enum form form, uint8_t *widened) {
-    if (twins_blocks(job->weight, form)) {
+    if (joins_twins(job->weight, form)) {
         widen_twins(job, widened);
         return;
     }

@@ -31,9 +31,7 @@ INLINE int streams_for(int element, enum form form, int rows) {
 
 #define SPLIT_SUMS true
 
-INLINE vint start_bytes(vint first_pairs, vint second_pairs) {
-    return (first_pairs & 0xFFFF) | shift_left(second_pairs, 16);
-}
+INLINE vint start_bytes(vint low, vint high) { return (low & 0xFFFF) | shift_left(high, 16); }
 
 INLINE vint weigh_halves(vint sum, vint factors) {
     return (vint)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);

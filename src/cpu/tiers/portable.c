@@ -1,4 +1,5 @@
-// The vocabulary in plain C, which also defines what each word means.
+// The vocabulary in plain C, which also defines what each word means. The optional words are in
+// kernels/: split sums in decode.h and twins.h, bf16 pairs in decode.h, and matrices.h.
 #define LANES 4
 #include "cpu/kernels/vectors.h"
 
