@@ -59,19 +59,28 @@ INLINE void store_entries(void *memory, int64_t bytes, vint entries) {
         store(memory, entries);
 }
 
-// The first `bytes` of a vector, and zeros. It reads no further.
-INLINE vint load_clipped(const void *memory, int64_t bytes) {
-    if (bytes >= VECTOR) return load(memory);
+// The first `bytes` of a vector, and zeros. Neither touches memory past them.
+#ifndef MASKS_BYTES
+INLINE vint load_part(const void *memory, int64_t bytes) {
     vint value = {0};
     memcpy(&value, memory, (size_t)bytes);
     return value;
+}
+
+INLINE void store_part(void *memory, int64_t bytes, vint value) {
+    memcpy(memory, &value, (size_t)bytes);
+}
+#endif
+
+INLINE vint load_clipped(const void *memory, int64_t bytes) {
+    return bytes >= VECTOR ? load(memory) : load_part(memory, bytes);
 }
 
 INLINE void store_clipped(void *memory, int64_t bytes, vint value) {
     if (bytes >= VECTOR)
         store(memory, value);
     else
-        memcpy(memory, &value, (size_t)bytes);
+        store_part(memory, bytes, value);
 }
 
 // The first `count` floats, and zeros.
@@ -87,7 +96,7 @@ INLINE vfloat load_floats(const void *memory, nib_dtype dtype, int64_t count) {
 
 // Every NaN is stored alike, since CPUs differ in which one an operation passes on.
 INLINE void store_floats(void *memory, nib_dtype dtype, int64_t count, vfloat values) {
-    vint part;
+    vint part = {0};
     void *whole = count < LANES ? &part : memory;
     if (dtype == NIB_F32)
         store(whole, encode_float(NIB_F32, values));
@@ -95,7 +104,7 @@ INLINE void store_floats(void *memory, nib_dtype dtype, int64_t count, vfloat va
         store_f16(whole, as_float(encode_float(NIB_F32, values)));
     else
         store_halves(whole, encode_bf16(values));
-    if (count < LANES) memcpy(memory, &part, (size_t)(count * dtype_bytes(dtype)));
+    if (count < LANES) store_part(memory, count * dtype_bytes(dtype), part);
 }
 
 INLINE void convert_as(uint8_t *to, nib_dtype to_dtype, const uint8_t *from, nib_dtype from_dtype,

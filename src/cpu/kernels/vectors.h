@@ -13,6 +13,7 @@
 #define __has_feature(name) 0 // NOLINT: gcc 12 lacks it, and clang has no __SANITIZE_ADDRESS__
 #endif
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) || defined(NIB_SIMULATED)
+#define INSTRUMENTED
 #define INLINE static inline __attribute__((unused))
 #define UNROLL
 #else

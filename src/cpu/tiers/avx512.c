@@ -77,6 +77,17 @@ INLINE void store_halves(void *p, vint v) {
     _mm256_storeu_si256(p, _mm512_cvtepi32_epi16((__m512i)v));
 }
 
+// Sanitizers cannot see into these, and the simulation's would touch the whole vector.
+#ifndef INSTRUMENTED
+#define MASKS_BYTES
+INLINE vint load_part(const void *p, int64_t bytes) {
+    return (vint)_mm512_maskz_loadu_epi8((1ULL << bytes) - 1, p);
+}
+INLINE void store_part(void *p, int64_t bytes, vint v) {
+    _mm512_mask_storeu_epi8(p, (1ULL << bytes) - 1, (__m512i)v);
+}
+#endif
+
 INLINE vfloat load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 
 INLINE void store_f16(void *p, vfloat v) {
