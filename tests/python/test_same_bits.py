@@ -93,7 +93,8 @@ def test_the_largest_sums_in_a_tall_batch(isa, rng, format):
     weight = nibblas.pack(nibblas.Quantized(format, (40, 256), **arrays))
     x = np.where(rng.random((300, 256)) < rng.integers(3, size=(300, 1)) / 2, 1, -1).astype("f4")
     alone = np.stack([nibblas.matmul(row, weight) for row in x])
-    assert_same_bits(nibblas.matmul(x, weight), alone)
+    for rows in 20, 300:
+        assert_same_bits(nibblas.matmul(x[:rows], weight), alone[:rows])
 
 
 @CASES

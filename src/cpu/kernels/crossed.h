@@ -2,10 +2,9 @@
 //
 //     w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
 //
-// The last two terms are summed ahead, by widening and by preparing, and start the segment's sum.
-// It stays exact: a weight less its zero point fits beside a 16-bit activation, and 32-bit sums may
-// wrap on the way, as the tier's dot_shorts() must allow. Crossing the first two of every four
-// steps keeps multipliers and adders busy.
+// Preparing sums the last term. Widening sums the one before, or else the tile does. It stays
+// exact: a byte fits beside a 16-bit activation, and 32-bit sums may wrap on the way, as the tier's
+// dot_shorts() must allow. Crossing the first two of every four steps keeps all the ports busy.
 #ifndef NIB_CPU_KERNELS_CROSSED_H
 #define NIB_CPU_KERNELS_CROSSED_H
 

@@ -40,7 +40,7 @@ INLINE int32_t code_offset(int element) {
 // multiply.
 INLINE bool absorbs_zeros(const nib_weight *weight, enum form form) {
     return weight->format.zero == NIB_ZERO_POINT &&
-           (is_short_form(form) || (weight->format.bits == 4 && !SPLIT_SUMS));
+           (form == FORM_SHORTS || (weight->format.bits == 4 && !SPLIT_SUMS));
 }
 
 // The offset that a sum's start cancels. A code less its zero point needs twice a code's.

@@ -120,12 +120,13 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
     }
 }
 
-// A sum starts at whatever cancels the offset of the decoded weights, or the crossed products.
+// A sum starts at whatever cancels the offset of the decoded weights, and the crossed products.
 INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
     if (is_short_form(form)) {
         notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
-        notes[NOTE_START] =
-            form == FORM_CROSSED ? reduce_each(REDUCE_SUM, sums[1]) : notes[NOTE_SUM] * -offset;
+        notes[NOTE_START] = notes[NOTE_SUM] * -offset;
+        if (form == FORM_CROSSED)
+            notes[NOTE_START] = wrapping_sum(notes[NOTE_START], reduce_each(REDUCE_SUM, sums[1]));
         return;
     }
     UNROLLED_FOR (d, digits_of(form)) {

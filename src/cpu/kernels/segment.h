@@ -20,8 +20,13 @@ struct shape {
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
 
+// Whether the tile sums w0 w1 itself, in a row after its own.
+INLINE bool crosses_weights(struct shape shape) {
+    return shape.form == FORM_CROSSED && shape.source != WIDENED;
+}
+
 INLINE void pin_sums(struct shape shape, tile_sums sums) {
-    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
+    UNROLLED_FOR (r, shape.rows * digits_of(shape.form) + crosses_weights(shape))
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
 }
 
@@ -59,7 +64,9 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
             if (shape.folded) sums[r][v] += folded_start_in(shape, headers, v);
-            if (shape.form == FORM_CROSSED)
+            if (crosses_weights(shape))
+                sums[shape.rows][v] = splat_int(0);
+            else if (shape.form == FORM_CROSSED)
                 sums[r][v] = wrapping_sum(sums[r][v], widened_header(headers)->crossed[v]);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
@@ -174,6 +181,9 @@ INLINE void add_twinned_segment(struct shape shape, tile_sums sums, struct heade
 INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
                         const uint8_t *notes, vfloat *totals) {
     pin_sums(shape, sums);
+    UNROLLED_FOR (r, shape.rows)
+        UNROLLED_FOR (v, PANEL_VECTORS)
+            if (crosses_weights(shape)) sums[r][v] = wrapping_sum(sums[r][v], -sums[shape.rows][v]);
     UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
             if (takes_matrices(shape.form, shape.rows))

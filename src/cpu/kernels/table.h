@@ -27,7 +27,8 @@ _Static_assert(!(FOLDS_SCALES && SPLIT_SUMS), "folding takes 32-bit sums");
     EACH_INTEGER_FORM(X, NIB_ELEMENT_INT4)   EACH_FLOAT_FORM(X, NIB_ELEMENT_BF16)                  \
     EACH_INTEGER_FORM(X, NIB_ELEMENT_INT8)   EACH_HEIGHT(X, NIB_ELEMENT_F16, FORM_FLOATS)          \
     EACH_INTEGER_FORM(X, WIDENED)            EACH_FLOAT_FORM(X, WIDENED)                           \
-    EACH_HEIGHT(X, WIDENED, FORM_CROSSED)
+    EACH_HEIGHT(X, WIDENED, FORM_CROSSED)                                                          \
+    EACH_HEIGHT(X, NIB_ELEMENT_INT4, FORM_CROSSED) EACH_HEIGHT(X, NIB_ELEMENT_INT8, FORM_CROSSED)
 // clang-format on
 
 // Whether the tier ever multiplies this source in this form. Other kernels compile to nothing.
@@ -41,7 +42,8 @@ INLINE bool uses(int source, enum form form) {
 INLINE void run_kernel(int source, enum form form, int rows, const struct tile_job *job) {
     if (!uses(source, form)) return;
     int tallest = tile_rows(form, source == WIDENED);
-    if (rows > tallest || (source == WIDENED && 2 * rows < tallest)) return;
+    bool only_tall = source == WIDENED || form == FORM_CROSSED;
+    if (rows > tallest || (only_tall && 2 * rows < tallest)) return;
     int streams = source == WIDENED ? 1 : streams_for(source, form, rows);
     struct shape shape = {.source = source, .form = form, .rows = rows, .streams = streams};
     // The loop stands twice, so that its shape is a constant in each.

@@ -41,6 +41,9 @@ INLINE void multiply_rows(struct shape shape, vint weights[][MOST_VECTORS], cons
 
 INLINE void multiply_crossed_rows(struct shape shape, step_weights weights, const uint8_t *inputs,
                                   int step, tile_sums sums) {
+    UNROLLED_FOR (v, PANEL_VECTORS)
+        if (crosses_weights(shape))
+            sums[shape.rows][v] = dot_shorts(sums[shape.rows][v], weights[0][v], weights[1][v]);
     UNROLLED_FOR (r, shape.rows) {
         vint words[CROSSING_STEPS];
         UNROLLED_FOR (i, CROSSING_STEPS) {

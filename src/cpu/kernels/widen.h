@@ -16,16 +16,14 @@ static bool widens_weight(const nib_weight *weight, enum form form, int64_t rows
 // What widening adds to each of a lane's codes, repeated in every byte or half word.
 INLINE vint code_shifts(enum form form, const nib_weight *weight, vint centre) {
     vint shift = absorbs_zeros(weight, form) ? centre : splat_int(0);
-    if (form == FORM_CROSSED || (is_centred(WIDENED, form) && weight->format.bits == 4))
-        shift -= sum_offset(weight);
+    if (is_centred(WIDENED, form) && weight->format.bits == 4) shift -= sum_offset(weight);
     if (!is_short_form(form)) shift = (shift & 0xFF) | shift_left(shift, 8);
     return (shift & 0xFFFF) | shift_left(shift, 16);
 }
 
 INLINE void widen_unit(int element, enum form form, const uint8_t *codes, const vint *shifts,
                        vint *crossed, uint8_t *widened) {
-    bool shifted =
-        is_integer((nib_element)element) || is_centred(WIDENED, form) || form == FORM_CROSSED;
+    bool shifted = is_integer((nib_element)element) || is_centred(WIDENED, form);
     vint decoded[UNIT][PANEL_VECTORS];
     UNROLLED_FOR (step, steps_per_unit(form)) {
         UNROLLED_FOR (v, PANEL_VECTORS) {

@@ -12,6 +12,8 @@ enum { SUM_REGISTERS = 28, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BY
 
 enum { TALLEST_TILE = 10, FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS) };
 
+enum { WIDENING_ROWS = 64 }; // no shorter batch repays it
+
 // Zen multiplies bf16 pairs at twice the rate of f32. Intel's cores gain nothing from it.
 INLINE bool has_quick_pairs(void) {
     return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
@@ -24,7 +26,9 @@ INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST) return FORM_BYTES;
-        return rows > 64 && has_spare_adders() ? FORM_CROSSED : FORM_SHORTS;
+        // E2M1's look-ups leave no room for crossing, until it is widened.
+        bool tall = rows > (element == NIB_ELEMENT_E2M1 ? WIDENING_ROWS : 6);
+        return tall && has_spare_adders() ? FORM_CROSSED : FORM_SHORTS;
     }
     return precision == NIB_FAST && element != NIB_ELEMENT_F16 && has_quick_pairs() ? FORM_PAIRS
                                                                                     : FORM_FLOATS;
@@ -36,17 +40,16 @@ INLINE int tile_rows(enum form form, bool widened) {
     return !is_float_form(form) ? 6 / digits_of(form) : widened ? 7 : 10;
 }
 
-// One panel's two sums cannot hide an FMA's latency, which matters where a step reads few bytes.
 INLINE int streams_for(int element, enum form form, int rows) {
-    (void)form;
-    return element == NIB_ELEMENT_E4M3 && rows == 1 ? 2 : 1;
+    (void)element, (void)form, (void)rows;
+    return 1;
 }
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    if (form == FORM_CROSSED) return true;
-    if (element == NIB_ELEMENT_E4M3) return form == FORM_PAIRS && rows > 64;
-    return (zeros || element == NIB_ELEMENT_E2M1) && rows > 64;
+    bool shuffles =
+        element == NIB_ELEMENT_E2M1 || (element == NIB_ELEMENT_E4M3 && form == FORM_PAIRS);
+    return (shuffles || zeros) && rows > WIDENING_ROWS;
 }
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
