@@ -4,6 +4,8 @@
 #define TIER nib_tier_dotprod
 #define TIER_NAME "dotprod"
 
+enum { TALLEST_TILE = 10 };
+
 // Beside the sums lie four steps of weights, and what decoding them takes.
 INLINE int tile_rows(enum form form, bool widened) { return (widened ? 10 : 8) / digits_of(form); }
 

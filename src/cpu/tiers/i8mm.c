@@ -4,6 +4,8 @@
 #define TIER nib_tier_i8mm
 #define TIER_NAME "i8mm"
 
+enum { TALLEST_TILE = 12 };
+
 // smmla needs only two steps of weights at a time, which leaves room for a taller tile.
 INLINE int tile_rows(enum form form, bool widened) {
     return (!widened ? 8 : is_float_form(form) ? 10 : 12) / digits_of(form);

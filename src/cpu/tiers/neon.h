@@ -19,10 +19,7 @@ enum {
     CHUNK_BYTES = 32 << 10
 };
 
-enum {
-    TALLEST_TILE = MOST_TILE_ROWS,
-    FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_DIGITS | 1 << FORM_FLOATS
-};
+enum { FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_DIGITS | 1 << FORM_FLOATS };
 
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     (void)rows;
