@@ -67,8 +67,9 @@ static bool move_patch(const void *argument, int64_t patch) {
     struct tile_side from = side_of(job, &job->from, next),
                      to = side_of(job, &job->to, mirrored(next));
     int64_t rows_ahead = job->tile * job->tile / job->patch; // a tile's share of the next patch
-    for (; at.row < bottom; at.row += job->tile)
-        for (at.column = first.column; at.column < right; at.column += job->tile) {
+    // Along the rows of `to`, since stores suffer more than loads from a power-of-two stride.
+    for (; at.column < right; at.column += job->tile)
+        for (at.row = first.row; at.row < bottom; at.row += job->tile) {
             from.data = entry_at(job, &job->from, at);
             to.data = entry_at(job, &job->to, mirrored(at));
             int64_t rows = smaller(job->tile, bottom - at.row);
