@@ -6,8 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-enum { LEAST_ELEMENTS = 32 << 10 }; // worth a thread
-
 // Work that comes in equal items, so many to an expert.
 struct sweep {
     void (*step)(const struct sweep *sweep, int64_t expert, int64_t item, void *scratch);

@@ -5,6 +5,8 @@
 
 #include "cpu/product.h"
 
+enum { LEAST_ELEMENTS = 32 << 10 }; // of a weight, to be worth a thread that converts them
+
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement);

@@ -40,7 +40,7 @@ static void stream_panels(const struct plan *plan, nib_range turns, float *sums)
         .prefetch_pace = weight->panel_bytes / plan->layout->units,
         .sums = sums,
     };
-    int streams = tier->streams_for(plan->source, plan->form, job.input.rows);
+    int streams = tier->streams_for(plan->form, job.input.rows);
     for (int64_t turn = turns.begin; turn < turns.end; turn += streams) {
         int64_t first = panel_at_turn(weight, streams, turn);
         int64_t last = panel_at_turn(weight, streams, smaller(turn + streams, turns.end) - 1);

@@ -157,7 +157,7 @@ struct tier {
     int (*tile_rows)(enum form form, bool widened);
     enum form (*form_for)(int element, nib_precision precision, int64_t rows);
 
-    int (*streams_for)(int element, enum form form, int rows);
+    int (*streams_for)(enum form form, int rows);
     bool (*widens)(const nib_weight *weight, enum form form, int64_t rows);
 
     void (*prepare_row)(const struct row_job *job);

@@ -1,8 +1,6 @@
 #include "cpu/cpu.h"
 #include "runtime/parallel.h"
 
-enum { LEAST_ELEMENTS = 32 << 10 }; // worth a thread
-
 static void unpack_panels(const void *argument, int worker, nib_range panels) {
     (void)worker;
     const struct unpack_job *job = argument;

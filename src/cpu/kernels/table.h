@@ -44,7 +44,7 @@ INLINE void run_kernel(int source, enum form form, int rows, const struct tile_j
     int tallest = tile_rows(form, source == WIDENED);
     bool only_tall = source == WIDENED || form == FORM_CROSSED;
     if (rows > tallest || (only_tall && 2 * rows < tallest)) return;
-    int streams = source == WIDENED ? 1 : streams_for(source, form, rows);
+    int streams = source == WIDENED ? 1 : streams_for(form, rows);
     struct shape shape = {.source = source, .form = form, .rows = rows, .streams = streams};
     // The loop stands twice, so that its shape is a constant in each.
     if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) &&

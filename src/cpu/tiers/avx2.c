@@ -24,10 +24,7 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 
 INLINE int tile_rows(enum form form, bool widened) { return (widened ? 6 : 4) / digits_of(form); }
 
-INLINE int streams_for(int element, enum form form, int rows) {
-    (void)element;
-    return rows * digits_of(form) == 1 ? 2 : 1;
-}
+INLINE int streams_for(enum form form, int rows) { return rows * digits_of(form) == 1 ? 2 : 1; }
 
 #define SPLIT_SUMS true
 

@@ -40,8 +40,8 @@ INLINE int tile_rows(enum form form, bool widened) {
     return !is_float_form(form) ? 6 / digits_of(form) : widened ? 7 : 10;
 }
 
-INLINE int streams_for(int element, enum form form, int rows) {
-    (void)element, (void)form, (void)rows;
+INLINE int streams_for(enum form form, int rows) {
+    (void)form, (void)rows;
     return 1;
 }
 

@@ -16,8 +16,8 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 
 INLINE int tile_rows(enum form form, bool widened) { return (void)form, widened ? 6 : 4; }
 
-INLINE int streams_for(int element, enum form form, int rows) {
-    (void)element, (void)form;
+INLINE int streams_for(enum form form, int rows) {
+    (void)form;
     return rows == 1 ? 2 : 1;
 }
 

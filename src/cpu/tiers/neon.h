@@ -28,8 +28,7 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 }
 
 // A float segment is one long chain, and two of them cannot keep four multipliers busy.
-INLINE int streams_for(int element, enum form form, int rows) {
-    (void)element;
+INLINE int streams_for(enum form form, int rows) {
     return form == FORM_FLOATS && rows == 1 ? 2 : 1;
 }
 

@@ -31,8 +31,8 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 INLINE int tile_rows(enum form form, bool widened) { return (widened ? 4 : 2) / digits_of(form); }
 
 // How many panels a tile reads at once: 1 for any height that a batch of two tiles can have.
-INLINE int streams_for(int element, enum form form, int rows) {
-    (void)element, (void)form, (void)rows;
+INLINE int streams_for(enum form form, int rows) {
+    (void)form, (void)rows;
     return 1;
 }
 
