@@ -1,6 +1,8 @@
 #include "rewrite/measure.h"
 
 #include "cpu/tier.h"
+#include "format/format.h"
+#include "runtime/numbers.h"
 
 #include <math.h>
 #include <string.h>
@@ -75,4 +77,33 @@ void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_m
         energy->error += errors[lane];
         energy->total += totals[lane];
     }
+}
+
+nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
+                              const nib_quantized *quantized, struct energy *energy) {
+    enum { SAMPLED_WEIGHTS = 1 << 15, MOST_SAMPLED_RUNS = 16 };
+    int64_t rows = floats->rows, columns = floats->columns;
+    int64_t samples = smaller(rows, divide_up(SAMPLED_WEIGHTS, columns));
+    int64_t runs = samples == rows ? 1 : smaller(samples, MOST_SAMPLED_RUNS),
+            length = samples / runs;
+    nib_matrix values = {nib_worker_take(worker, 4 * length * columns), NIB_F32, length, columns,
+                         0};
+    nib_matrix originals = values;
+    void *widened = nib_worker_take(worker, 4 * length * columns);
+    NEED(values.data && widened);
+    for (int64_t i = 0; i < runs; i++) {
+        int64_t row = (2 * i + 1) * (rows - length) / (2 * runs);
+        nib_quantized run;
+        TRY(nib_shard(worker->context, quantized, (nib_range){row, row + length},
+                      (nib_range){0, columns}, &run));
+        TRY(nib_dequantize(worker->context, &run, &values));
+        run = (nib_quantized){floats->dtype == NIB_F16 ? "f16" : "bf16", length, columns,
+                              .codes.data = matrix_at(floats, row, 0)};
+        originals.data = floats->dtype == NIB_F32 ? run.codes.data : widened;
+        if (floats->dtype != NIB_F32) TRY(nib_dequantize(worker->context, &run, &originals));
+        nib_add_energy(energy, &values, &originals);
+    }
+    energy->error *= (double)rows / (double)(runs * length);
+    energy->total *= (double)rows / (double)(runs * length);
+    return NIB_OK;
 }

@@ -14,4 +14,8 @@ nib_status nib_count_bad_scales(nib_context *context, const nib_quantized *quant
 // Both are compact f32 matrices of one shape.
 void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_matrix *originals);
 
+// Compares evenly spaced runs of rows, or all those of a small matrix.
+nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
+                              const nib_quantized *quantized, struct energy *energy);
+
 #endif

@@ -4,8 +4,6 @@
 #include "checkpoint/names.h"
 #include "runtime/numbers.h"
 
-enum { COPY_BYTES = 4 << 20 };
-
 nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entry) {
     NEED(tensor.name);
     NEED(*entry = nib_pool_take(&job->pool, 1, sizeof **entry));
@@ -21,31 +19,7 @@ nib_status nib_write_entry(struct worker *worker, const struct job *job, const s
     return nib_folder_write(worker->context, &job->folder, entry->tensor.file, place, data);
 }
 
-// ---- Tensors that are copied -----------------------------------------------------------------
-
-struct copy {
-    const struct job *job;
-    struct entry *entry;
-    bool is_mapped;
-};
-
-static nib_status copy_bytes(struct worker *worker, struct piece *piece) {
-    const struct copy *copy = piece->subject;
-    const char *data = (const char *)copy->entry->tensor.data + piece->range.begin;
-    struct place place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
-    TRY(nib_write_entry(worker, copy->job, copy->entry, place, data));
-    if (copy->is_mapped) nib_release_pages(data, (size_t)place.bytes);
-    return NIB_OK;
-}
-
-nib_status nib_add_copy(struct job *job, const nib_tensor *tensor) {
-    struct copy *copy = nib_pool_take(&job->pool, 1, sizeof *copy);
-    NEED(copy);
-    *copy = (struct copy){job, .is_mapped = tensor->file != NULL};
-    TRY(nib_add_entry(job, *tensor, &copy->entry));
-    struct piece piece = {copy_bytes, copy, .bytes = tensor->bytes};
-    return nib_add_pieces(&job->pool, &job->pieces, piece, tensor->bytes, COPY_BYTES);
-}
+// ---- Layers that stay float ------------------------------------------------------------------
 
 nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *reason) {
     // Engines ask about a stack of experts by its parent's name, or by its first expert's.

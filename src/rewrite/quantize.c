@@ -9,8 +9,6 @@
 
 enum {
     PIECE_WEIGHTS = 1 << 20,
-    SAMPLED_WEIGHTS = 1 << 15, // of each piece, to estimate its error from
-    MOST_SAMPLED_RUNS = 16,
     BATCH_BYTES = 16 << 20,    // per thread: read twice in a row, for a scale that spans pieces
     MOST_KEPT_BYTES = 64 << 20 // of one matrix, mapped between those two reads
 };
@@ -53,36 +51,6 @@ static nib_status find_largest(struct worker *worker, struct piece *piece) {
     return NIB_OK;
 }
 
-// Compares evenly spaced runs of rows, or all those of a small matrix.
-static nib_status estimate_error(struct worker *worker, const nib_matrix *floats,
-                                 const nib_quantized *quantized, struct piece *piece) {
-    const struct matrix *source = &((const struct quantizing *)piece->subject)->target.source;
-    int64_t rows = floats->rows, columns = floats->columns;
-    int64_t samples = smaller(rows, divide_up(SAMPLED_WEIGHTS, columns));
-    int64_t runs = samples == rows ? 1 : smaller(samples, MOST_SAMPLED_RUNS),
-            length = samples / runs;
-    nib_matrix values = {nib_worker_take(worker, 4 * length * columns), NIB_F32, length, columns,
-                         0};
-    nib_matrix originals = values;
-    void *widened = nib_worker_take(worker, 4 * length * columns);
-    NEED(values.data && widened);
-    for (int64_t i = 0; i < runs; i++) {
-        int64_t row = (2 * i + 1) * (rows - length) / (2 * runs);
-        nib_quantized run;
-        TRY(nib_shard(worker->context, quantized, (nib_range){row, row + length},
-                      (nib_range){0, columns}, &run));
-        TRY(nib_dequantize(worker->context, &run, &values));
-        run = (nib_quantized){source->layer->format, length, columns,
-                              .codes.data = matrix_at(floats, row, 0)};
-        originals.data = floats->dtype == NIB_F32 ? run.codes.data : widened;
-        if (floats->dtype != NIB_F32) TRY(nib_dequantize(worker->context, &run, &originals));
-        nib_add_energy(&piece->energy, &values, &originals);
-    }
-    piece->energy.error *= (double)rows / (double)(runs * length);
-    piece->energy.total *= (double)rows / (double)(runs * length);
-    return NIB_OK;
-}
-
 static nib_status take_planes(struct worker *worker, nib_quantized *quantized) {
     nib_plane_sizes sizes;
     TRY(nib_quantized_sizes(worker->context, quantized, &sizes));
@@ -116,7 +84,7 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     int64_t bad_scales = 0;
     TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
     if (bad_scales) return refuse_values(worker, target, &floats);
-    TRY(estimate_error(worker, &floats, &quantized, piece));
+    TRY(nib_estimate_error(worker, &floats, &quantized, &piece->energy));
     forget_part(target->source.layer, &part);
     return nib_write_rows(worker, target, piece, &quantized);
 }
