@@ -40,8 +40,10 @@ add_library(nibblas SHARED $<TARGET_OBJECTS:nibblas_objects>)
 add_library(nibblas_static STATIC $<TARGET_OBJECTS:nibblas_objects>)
 
 if(NIBBLAS_OPENMP)
-  set(openmp OpenMP::OpenMP_C)
-  target_link_libraries(nibblas_objects PRIVATE ${openmp})
+  target_link_libraries(nibblas_objects PRIVATE OpenMP::OpenMP_C)
+  # A project that has not enabled C finds the runtime only under the name for C++.
+  set(found "OpenMP::OpenMP_$<IF:$<TARGET_EXISTS:OpenMP::OpenMP_C>,C,CXX>")
+  set(openmp $<BUILD_INTERFACE:OpenMP::OpenMP_C> $<INSTALL_INTERFACE:${found}>)
 endif()
 foreach(library nibblas nibblas_static)
   target_include_directories(${library} INTERFACE

@@ -12,13 +12,15 @@ cmake --install "$build" --prefix "$work/staged"
 mv staged prefix
 prefix/bin/nibblas info
 
-for project in "$examples" "$here/installed"; do
+for project in "$examples" "$here/installed" "$here/cxx_only"; do
     cmake -S "$project" -B "$(basename "$project")" -G Ninja -DCMAKE_PREFIX_PATH="$work/prefix"
     cmake --build "$(basename "$project")"
 done
 "$here/examples.sh" examples
 installed/shared
 installed/static
+cxx_only/shared
+cxx_only/static
 
 PKG_CONFIG_PATH=$(dirname "$(find "$work/prefix" -name nibblas.pc)")
 export PKG_CONFIG_PATH

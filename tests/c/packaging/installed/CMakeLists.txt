@@ -6,9 +6,7 @@ find_package(nibblas REQUIRED)
 add_executable(static both_libraries.c)
 target_link_libraries(static PRIVATE nibblas::checkpoint_static)
 
-# As C++, to show that the headers work there too.
-configure_file(both_libraries.c both_libraries.cpp COPYONLY)
-add_executable(shared both_libraries.cpp)
+add_executable(shared both_libraries.c)
 target_link_libraries(shared PRIVATE nibblas::checkpoint)
 
 if(TARGET nibblas::cuda)
