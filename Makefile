@@ -30,7 +30,7 @@ JOBS := $(shell nproc)
 
 .PHONY: all demo test test-c test-sanitize test-tiers test-python stress bench gpu-check lint format \
         install clean build-packages test-packages configure configure-tests configure-sanitize \
-        build-tests build-sanitize
+        build-tests build-sanitize test-floors
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
 endif
@@ -104,11 +104,16 @@ stress: build-tests .venv/test.installed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
+	$(MAKE) --no-print-directory test-floors
 	cmake --preset races --log-level=WARNING
 	cmake --build --preset races
 	ctest --preset races
 	fuzz/run.sh 600 header index layers
 	fuzz/run.sh 240 conventions layouts
+
+# The oldest packages that pyproject.toml allows, in an environment of their own.
+test-floors: build-tests | $(BIN)/uv
+	PYTHONPATH=build/release/python scripts/test-floors.sh $(BIN) .venv/floors
 
 # bench/engines/ggml.c needs ggml's headers, which only `make bench` installs. The kernels are
 # linted as the emulator compiles them.

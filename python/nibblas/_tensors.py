@@ -8,7 +8,9 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch.autograd import forward_ad
 
-from . import _memory
+from . import _floors, _memory
+
+_floors.require("torch")
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
@@ -149,7 +151,7 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
         return "is a sparse or nested tensor, but must be a dense one"
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return f"is a {type(tensor).__name__}, but must be a plain tensor"
-    if torch._C._is_tracing() or (
+    if torch.jit.is_tracing() or (  # type: ignore[attr-defined, no-untyped-call]
         torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FX_TRACING)
     ):
         return "is being traced, which would not record this call; use nibblas.nn or nibblas.ops"
@@ -159,8 +161,7 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
 def _wants_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    level = forward_ad._current_level
-    return level >= 0 and torch._unpack_dual(tensor, level)[1] is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def take(name: str, tensor: torch.Tensor) -> TensorArray:

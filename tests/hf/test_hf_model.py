@@ -26,7 +26,9 @@ def folder(llama, tmp_path):
 
 
 def test_a_pipeline_generates_with_the_stored_settings(llama, folder):
-    transformers.GenerationConfig(max_new_tokens=5, suppress_tokens=[2]).save_pretrained(folder)
+    prompt = torch.tensor([[1, 17, 9]])
+    banned = [2, llama[2](prompt).logits[0, -1].argmax().item()]
+    transformers.GenerationConfig(suppress_tokens=banned).save_pretrained(folder)
     words = {f"w{index}": index for index in range(COMMON["vocab_size"])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -34,9 +36,9 @@ def test_a_pipeline_generates_with_the_stored_settings(llama, folder):
 
     model = nibblas.hf.load(folder)
     generate = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
-    (result,) = generate("w1 w17 w9", do_sample=False, return_tensors=True)
+    (result,) = generate("w1 w17 w9", do_sample=False, max_new_tokens=5, return_tensors=True)
 
-    expected = llama[2].generate(torch.tensor([[1, 17, 9]]), max_new_tokens=5, suppress_tokens=[2])
+    expected = llama[2].generate(prompt, max_new_tokens=5, suppress_tokens=banned)
     assert result["generated_token_ids"] == expected[0].tolist()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -83,19 +84,20 @@ def _fused(
     batch, heads, tokens, width = query.shape
     if tokens == 1:  # heads that share keys become one head's queries, and read the keys once
         query = query.reshape(batch, key.shape[1], -1, width)
-    fused, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(
-        query,
-        key,
-        value,
-        is_causal=mask is None and tokens > 1,
-        attn_mask=None if mask is None else _additive(mask, query.dtype),
-        scale=scale,
-    )
-    output: Tensor = fused.reshape(batch, heads, tokens, width)
-    if sinks is not None:  # a sink has no value, so it only takes its share of the softmax away
-        kept = torch.sigmoid(log_sum.reshape(batch, heads, tokens) - sinks[:, None])
-        output.mul_(kept[..., None])
-    return output.transpose(1, 2)
+    options: dict[str, Any] = {
+        "is_causal": mask is None and tokens > 1,
+        "attn_mask": None if mask is None else _additive(mask, query.dtype),
+        "scale": scale,
+    }
+    if sinks is None:
+        output = scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
+    else:  # a sink has no value, so it only takes its share of the softmax away
+        # No public call gives the softmax's sum. This is the kernel behind the one above.
+        output, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, **options
+        )
+        output.mul_(torch.sigmoid(log_sum - sinks.view(query.shape[1], -1))[..., None])
+    return output.reshape(batch, heads, tokens, width).transpose(1, 2)
 
 
 def _attend(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 import torch
+from torch.fx.node import map_aggregate
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from ..nn._tensor import Placeholder
 
@@ -94,12 +94,12 @@ class StandIn(Placeholder):
         kwargs = kwargs or {}
         for at, formal in enumerate(func._schema.arguments):
             if formal.alias_info and formal.alias_info.is_write:
-                tree_map_only(cls, _refuse, args[at] if at < len(args) else kwargs.get(formal.name))
+                map_aggregate(args[at] if at < len(args) else kwargs.get(formal.name), _assign)
         if func in (aten.detach.default, aten.alias.default):
             return args[0]._like()
         if func is aten._to_copy.default and kwargs.get("device") in (None, args[0].device):
             return args[0]._like(kwargs.get("dtype"))
-        args, kwargs = tree_map_only(cls, cls._expand, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), _expanded)
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -109,14 +109,18 @@ class StandIn(Placeholder):
         return f"<nibblas read-only weight {tuple(self.shape)} {self.dtype}>"
 
 
+def _expanded(value: Any) -> Any:
+    return value._expand() if isinstance(value, StandIn) else value
+
+
 # Each shortcut returns None for a call that it leaves to PyTorch.
 
 
-def _refuse(*_: Any) -> None:
+def _refuse() -> None:
     raise RuntimeError("the weights of a model from nibblas.hf.load are read-only")
 
 
-def _assign(target: torch.Tensor, *_: Any) -> None:
+def _assign(target: object, *_: Any) -> None:
     if isinstance(target, StandIn):
         _refuse()
 

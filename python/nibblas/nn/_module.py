@@ -33,7 +33,7 @@ def is_unobserved(x: Tensor) -> bool:
         or type(x) is not Tensor
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_any_autocast_enabled()
+        or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
         or torch._C._autograd._profiler_enabled()
         or forward_ad._current_level >= 0
     )
@@ -108,10 +108,13 @@ class PackedModule(torch.nn.Module):
 
     def _handle(self, name: str) -> Tensor:
         if torch.compiler.is_exporting():
-            raise TypeError(
-                f"{type(self).__name__} cannot be exported: the saved program would lack its "
-                "packed weights. torch.compile works."
-            )
+            from ._export import is_exporting  # too slow to import before it is needed
+
+            if is_exporting():
+                raise TypeError(
+                    f"{type(self).__name__} cannot be exported: the saved program would lack its "
+                    "packed weights. torch.compile works."
+                )
         return self._handles[name]
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -4,8 +4,12 @@ They take the arguments of their namesakes in `nibblas`, with a `handle` in plac
 weight, and work under autograd and `torch.compile`.
 """
 
-from . import _gradients  # noqa: F401  (registers the derivatives)
-from ._handles import handle
-from ._operators import matmul, matmul_experts, moe, repeat_heads, route
+from .._floors import require
+
+require("torch")
+
+from . import _gradients  # noqa: E402, F401  (registers the derivatives)
+from ._handles import handle  # noqa: E402
+from ._operators import matmul, matmul_experts, moe, repeat_heads, route  # noqa: E402
 
 __all__ = ["handle", "matmul", "matmul_experts", "moe", "repeat_heads", "route"]

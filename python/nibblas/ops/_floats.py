@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.backends import mkl, mkldnn
 
-HAS_ONEDNN = torch._C.has_mkl and torch._C._has_mkldnn
+HAS_ONEDNN = mkl.is_available() and mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
 def float_product(x: Tensor, weight: Tensor) -> Tensor:
