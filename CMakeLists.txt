@@ -11,7 +11,7 @@ endif()
 
 include(CMakeDependentOption)
 option(NIBBLAS_OPENMP "Use OpenMP when the caller supplies no parallel-for" ON)
-option(NIBBLAS_CHECKPOINT "Build the checkpoint library (needs json-c)" ${standalone})
+option(NIBBLAS_CHECKPOINT "Build the checkpoint library (needs json-c and PCRE2)" ${standalone})
 cmake_dependent_option(NIBBLAS_CLI "Build the nibblas command" ${standalone} NIBBLAS_CHECKPOINT OFF)
 option(NIBBLAS_PYTHON "Build the Python package (needs the command and Python's headers)" ${SKBUILD})
 option(NIBBLAS_EXAMPLES "Build the examples" OFF)

@@ -161,7 +161,7 @@ build-sanitize: configure-sanitize
 # ---- Set-up ------------------------------------------------------------------------------------
 
 build-packages:
-	@scripts/install-packages.sh build-essential cmake ninja-build libjson-c-dev
+	@scripts/install-packages.sh build-essential cmake ninja-build libjson-c-dev libpcre2-dev
 
 test-packages: build-packages
 	@scripts/install-packages.sh git libcmocka-dev pkgconf gcc-aarch64-linux-gnu \

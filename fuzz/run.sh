@@ -7,7 +7,8 @@ seconds=${1:-180}
 targets=("${@:2}")
 ((${#targets[@]})) || targets=(header index layers conventions layouts)
 
-scripts/install-packages.sh clang-19 libclang-rt-19-dev llvm-19 cmake ninja-build libjson-c-dev
+scripts/install-packages.sh clang-19 libclang-rt-19-dev llvm-19 cmake ninja-build libjson-c-dev \
+    libpcre2-dev
 cmake --preset fuzz --log-level=WARNING
 cmake --build --preset fuzz
 

@@ -19,7 +19,7 @@ endfunction()
 # Links `target` with what `original` links, apart from the libraries that the package holds.
 function(link_like target original)
   get_target_property(libraries ${original} LINK_LIBRARIES)
-  list(FILTER libraries EXCLUDE REGEX "^nibblas(_checkpoint)?(_static)?$|json-c")
+  list(FILTER libraries EXCLUDE REGEX "^nibblas(_checkpoint)?(_static)?$|json-c|PCRE2")
   target_link_libraries(${target} PRIVATE ${libraries})
 endfunction()
 
@@ -31,7 +31,8 @@ target_include_directories(nibblas_python_library INTERFACE ../include)
 link_like(nibblas_python_library nibblas)
 link_like(nibblas_python_library nibblas_checkpoint)
 target_link_libraries(nibblas_python_library PRIVATE
-  $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>)
+  $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>
+  $<IF:$<BOOL:${PCRE2_ARCHIVE}>,${PCRE2_ARCHIVE},PCRE2::32BIT>)
 add_to_package(nibblas_python_library nibblas_python)
 
 # Linux binds a name to the first library in the process that has it, which may be another

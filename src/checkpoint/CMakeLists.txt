@@ -6,10 +6,11 @@ add_library(nibblas_checkpoint_objects OBJECT
   axes.c gather.c identify.c layer.c stacks.c
   buffer.c expand.c pack.c quantizer.c read.c release.c selection.c)
 target_include_directories(nibblas_checkpoint_objects PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(nibblas_checkpoint_objects PRIVATE json-c::json-c)
+target_link_libraries(nibblas_checkpoint_objects PRIVATE json-c::json-c PCRE2::32BIT)
 
 add_library(nibblas_checkpoint SHARED $<TARGET_OBJECTS:nibblas_checkpoint_objects>)
-target_link_libraries(nibblas_checkpoint PUBLIC nibblas PRIVATE json-c::json-c)
+target_link_libraries(nibblas_checkpoint PUBLIC nibblas PRIVATE json-c::json-c PCRE2::32BIT)
 
 add_library(nibblas_checkpoint_static STATIC $<TARGET_OBJECTS:nibblas_checkpoint_objects>)
-target_link_libraries(nibblas_checkpoint_static PUBLIC nibblas_static PRIVATE json-c::json-c)
+target_link_libraries(nibblas_checkpoint_static
+  PUBLIC nibblas_static PRIVATE json-c::json-c PCRE2::32BIT)

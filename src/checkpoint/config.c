@@ -147,8 +147,7 @@ nib_status nib_read_settings(struct settings *settings) {
     nib_config *config = &settings->checkpoint->config;
     config->convention = "float";
     settings->path = config->folder;
-    settings->budget = FIRST_STEPS;
-    TRY(nib_store_table(settings->context, &settings->exact_rules));
+    settings->matcher = (struct matcher){settings->context, .steps = FIRST_STEPS};
     TRY(read_file(settings, "config.json", &settings->model, &config->text));
     TRY(keep_string(settings, json_object_get_string(nib_member(settings->model, "model_type")),
                     &config->model_type));
@@ -162,5 +161,6 @@ nib_status nib_read_settings(struct settings *settings) {
 
 void nib_close_settings(struct settings *settings) {
     json_object_put(settings->model);
-    if (settings->exact_rules) lh_table_free(settings->exact_rules);
+    for (size_t i = 0; i < settings->recipe_count; i++) nib_close_set(&settings->recipes[i].rules);
+    nib_close_matcher(&settings->matcher);
 }

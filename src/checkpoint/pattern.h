@@ -1,27 +1,40 @@
-// The regular expressions with which configurations name layers, matched as Python's re.match does.
-//
-// The C library's lack Perl's syntax, and nothing bounds their time or memory. These have classes,
-// groups, alternatives, repetition, anchors and lookahead, and every step draws on a budget.
+// The names and regular expressions with which settings choose layers. PCRE2 matches them as
+// Python's re.match would.
 #ifndef NIB_CHECKPOINT_PATTERN_H
 #define NIB_CHECKPOINT_PATTERN_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "checkpoint/source.h"
 
-enum { MOST_PATTERN_BYTES = 4096 };
+// What some sets of patterns share, and their limits. Begin with only `context` set.
+struct matcher {
+    nib_context *context;
+    int64_t steps;         // left for matching; the caller grants them
+    size_t compiled_bytes; // taken so far
+    struct engine *engine;
+};
 
-// Returns NULL, or why the pattern cannot be used.
-const char *nib_pattern_check(const char *pattern);
+// Begin with zeros. Of the members that match a name, the lowest rank wins.
+struct pattern_set {
+    struct lh_table *names;
+    struct pattern *patterns;
+};
 
-// Whether a checked pattern matches one whole name and nothing else. If so, `name` receives it.
-bool nib_pattern_is_literal(const char *pattern, char name[MOST_PATTERN_BYTES]);
+static const int64_t NO_RANK = INT64_MAX;
 
-// The longest text that every match of a checked pattern holds, which may be empty. Looking for it
-// rules out most names at a fraction of the cost of matching.
-void nib_pattern_needle(const char *pattern, char needle[MOST_PATTERN_BYTES]);
+nib_status nib_set_add_name(struct matcher *matcher, struct pattern_set *set, const char *name,
+                            int64_t rank);
 
-// Whether a checked pattern matches the start of `text`. The answer counts only if the budget has
-// not become negative.
-bool nib_pattern_matches(const char *pattern, const char *text, int64_t *budget);
+// Alternatives that spell out one whole name are added as names, so a list of any length is quick.
+// NIB_UNSUPPORTED leaves only the reason in the context.
+nib_status nib_set_add_pattern(struct matcher *matcher, struct pattern_set *set,
+                               const char *pattern, int64_t rank);
+
+// Both lower `rank` to that of a better match: among the names, or among the other patterns.
+void nib_set_look_up(const struct pattern_set *set, const char *name, int64_t *rank);
+nib_status nib_set_match(struct matcher *matcher, const struct pattern_set *set, const char *name,
+                         int64_t *rank);
+
+void nib_close_set(struct pattern_set *set);
+void nib_close_matcher(struct matcher *matcher); // after its sets
 
 #endif

@@ -1,12 +1,11 @@
 // A layer's tensors usually fit only one recipe. Patterns are matched only when they fit several,
 // which keeps opening linear in the layers, and does not depend on how a loader renames modules.
-#include "checkpoint/pattern.h"
 #include "checkpoint/settings.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-enum { STEPS_PER_LAYER = 50000, STEPS_PER_PATTERN = 10 };
+enum { STEPS_PER_LAYER = 50000 };
 
 nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int64_t bits,
                              int64_t group, struct recipe *recipe) {
@@ -64,82 +63,45 @@ nib_status nib_add_fallback(struct settings *settings, const char *format) {
     return nib_add_recipe(settings, &recipe, NULL);
 }
 
-// The rule's `pattern` is a copy of the text.
-static struct rule *new_rule(struct settings *settings, struct recipe *recipe, const char *text,
-                             int64_t rank) {
-    struct rule *rule =
-        nib_store_named(settings->context, settings->checkpoint, sizeof *rule, text);
-    if (rule)
-        *rule = (struct rule){.pattern = (const char *)(rule + 1), .recipe = recipe, .rank = rank};
-    return rule;
-}
-
 nib_status nib_add_name(struct settings *settings, struct recipe *recipe, const char *name,
                         int64_t rank) {
-    struct rule *rule = nib_look_up(settings->exact_rules, name);
-    if (rule) {
-        if (rank < rule->rank) rule->rank = rank, rule->recipe = recipe;
-        return NIB_OK;
-    }
-    rule = new_rule(settings, recipe, name, rank);
-    if (!rule) return NIB_OUT_OF_MEMORY;
-    return nib_store_index(settings->context, settings->exact_rules, rule->pattern, rule);
+    return nib_set_add_name(&settings->matcher, &recipe->rules, name, rank);
 }
 
 nib_status nib_add_pattern(struct settings *settings, struct recipe *recipe, const char *pattern,
                            int64_t rank) {
-    const char *problem = nib_pattern_check(pattern);
-    if (problem)
-        return MISCONFIGURED(settings, NIB_UNSUPPORTED, "cannot use the pattern " QUOTED ": %s",
-                             pattern, problem);
-    char name[MOST_PATTERN_BYTES];
-    if (nib_pattern_is_literal(pattern, name)) return nib_add_name(settings, recipe, name, rank);
-    struct rule *rule = new_rule(settings, recipe, pattern, rank);
-    if (!rule) return NIB_OUT_OF_MEMORY;
-    char needle[MOST_PATTERN_BYTES];
-    nib_pattern_needle(pattern, needle);
-    rule->needle = nib_store_named(settings->context, settings->checkpoint, 0, needle);
-    if (!rule->needle) return NIB_OUT_OF_MEMORY;
-    rule->next = recipe->patterns;
-    recipe->patterns = rule;
-    return NIB_OK;
-}
-
-// Replaces `best` with any of the recipe's patterns that matches and outranks it.
-static nib_status match_patterns(struct settings *settings, const struct recipe *recipe,
-                                 const char *name, const struct rule **best) {
-    for (const struct rule *rule = recipe->patterns; rule; rule = rule->next) {
-        settings->budget -= STEPS_PER_PATTERN;
-        if ((!*best || rule->rank < (*best)->rank) && strstr(name, rule->needle) &&
-            nib_pattern_matches(rule->pattern, name, &settings->budget))
-            *best = rule;
-        if (settings->budget < 0)
-            return FAIL(settings->context, NIB_UNSUPPORTED,
-                        "matching the pattern " QUOTED " is past the limit on steps",
-                        rule->pattern);
-    }
-    return NIB_OK;
+    nib_status status = nib_set_add_pattern(&settings->matcher, &recipe->rules, pattern, rank);
+    if (status != NIB_UNSUPPORTED) return status;
+    return MISCONFIGURED(settings, status, "cannot use the pattern " QUOTED ": %s", pattern,
+                         settings->context->message);
 }
 
 nib_status nib_choose_recipe(struct settings *settings, const char *name, const bool *fits,
                              const struct recipe **recipe) {
-    const struct rule *best = nib_look_up(settings->exact_rules, name);
-    const struct recipe *fallback = NULL;
+    const struct recipe *best = NULL, *fallback = NULL;
+    int64_t rank = NO_RANK;
     size_t fitting = 0;
     bool any_refusal = false;
-    for (size_t i = settings->recipe_count; i-- > 0;) {
+    for (size_t i = 0; i < settings->recipe_count; i++) {
+        int64_t before = rank;
+        nib_set_look_up(&settings->recipes[i].rules, name, &rank);
+        if (rank < before) best = &settings->recipes[i];
         any_refusal |= settings->recipes[i].refusal != NULL;
         if (!fits[i]) continue;
         fitting++;
         *recipe = &settings->recipes[i];
-        if ((*recipe)->fallback) fallback = *recipe;
+        if ((*recipe)->fallback && !fallback) fallback = *recipe;
     }
-    if (fitting == 1 && !any_refusal && (!best || best->recipe == *recipe)) return NIB_OK;
+    if (fitting == 1 && !any_refusal && (!best || best == *recipe)) return NIB_OK;
 
-    settings->budget += STEPS_PER_LAYER;
-    for (size_t i = 0; i < settings->recipe_count; i++)
-        if (fits[i] || settings->recipes[i].refusal)
-            TRY(match_patterns(settings, &settings->recipes[i], name, &best));
-    *recipe = best ? best->recipe : fitting == 1 ? *recipe : fallback;
+    settings->matcher.steps += STEPS_PER_LAYER;
+    for (size_t i = 0; i < settings->recipe_count; i++) {
+        const struct recipe *one = &settings->recipes[i];
+        int64_t before = rank;
+        if (fits[i] || one->refusal)
+            TRY(nib_set_match(&settings->matcher, &one->rules, name, &rank));
+        if (rank < before) best = one;
+    }
+    *recipe = best ? best : fitting == 1 ? *recipe : fallback;
     return NIB_OK;
 }

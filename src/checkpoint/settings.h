@@ -3,6 +3,7 @@
 #ifndef NIB_CHECKPOINT_SETTINGS_H
 #define NIB_CHECKPOINT_SETTINGS_H
 
+#include "checkpoint/pattern.h"
 #include "checkpoint/store.h"
 
 #include <json_object.h>
@@ -10,22 +11,14 @@
 
 enum { MOST_RECIPES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
 
-struct rule {
-    const char *pattern; // or an exact name
-    const char *needle;
-    struct recipe *recipe;
-    int64_t rank; // of the rules that match, the lowest wins
-    struct rule *next;
-};
-
 struct recipe {
     char format[FORMAT_BYTES];
     bool unpacked;
-    bool one_scale;      // for the whole layer, though the format has more
-    bool needs_g_idx;    // it has act-order
-    bool fallback;       // for layers that no rule names
-    const char *refusal; // why nibblas cannot follow it, or NULL
-    struct rule *patterns;
+    bool one_scale;           // for the whole layer, though the format has more
+    bool needs_g_idx;         // it has act-order
+    bool fallback;            // for layers that no rule names
+    const char *refusal;      // why nibblas cannot follow it, or NULL
+    struct pattern_set rules; // that name its layers
 };
 
 // It lasts only while the checkpoint is being opened.
@@ -38,8 +31,7 @@ struct settings {
 
     struct recipe recipes[MOST_RECIPES];
     size_t recipe_count;
-    struct lh_table *exact_rules;
-    int64_t budget; // for matching patterns
+    struct matcher matcher;
 };
 
 // Fills in the checkpoint's configuration and the settings. Close them whatever the result.

@@ -8,35 +8,57 @@
 
 static const char STACKED[] = "stacked experts that the loaders cannot read quantized";
 
+struct ignoring {
+    const char *pattern;
+    struct matcher matcher;
+    struct pattern_set expression; // if the pattern begins with "re:"
+    bool matched;
+};
+
 // A shell pattern may match any run of whole parts, such as "layers.0" or "down_proj".
-static bool matches(const char *pattern, const char *name, int64_t *budget) {
-    if (strncmp(pattern, "re:", 3) == 0) return nib_pattern_matches(pattern + 3, name, budget);
-    char loose[MOST_PATTERN_BYTES], dotted[MOST_PATTERN_BYTES];
-    (void)snprintf(loose, sizeof loose, "*.%s.*", pattern);
+static nib_status match(struct ignoring *ignoring, const char *name, int64_t *rank) {
+    enum { STEPS_PER_NAME = 100000 };
+    if (strncmp(ignoring->pattern, "re:", 3) == 0) {
+        ignoring->matcher.steps = STEPS_PER_NAME;
+        nib_set_look_up(&ignoring->expression, name, rank);
+        return nib_set_match(&ignoring->matcher, &ignoring->expression, name, rank);
+    }
+    char loose[PATH_MAX], dotted[PATH_MAX];
+    (void)snprintf(loose, sizeof loose, "*.%s.*", ignoring->pattern);
     (void)snprintf(dotted, sizeof dotted, ".%s.weight.", name);
-    return fnmatch(loose, dotted, 0) == 0;
+    if (fnmatch(loose, dotted, 0) == 0) *rank = 0;
+    return NIB_OK;
+}
+
+static nib_status mark_matches(struct ignoring *ignoring, struct list *choices) {
+    if (strncmp(ignoring->pattern, "re:", 3) == 0)
+        TRY(nib_set_add_pattern(&ignoring->matcher, &ignoring->expression, ignoring->pattern + 3,
+                                0));
+    for (size_t i = 0; i < choices->count; i++) {
+        struct choice *choice = (struct choice *)choices->items + i;
+        const char *name = choice->matrix.name, *stack = choice->matrix.layer->name;
+        int64_t rank = NO_RANK;
+        TRY(match(ignoring, name, &rank));
+        if (stack != name) TRY(match(ignoring, stack, &rank));
+        if (rank == NO_RANK) continue;
+        ignoring->matched = true;
+        if (!choice->reason || choice->reason == STACKED) choice->reason = "ignored as asked";
+    }
+    return NIB_OK;
 }
 
 static nib_status ignore_matches(struct job *job, const char *pattern, struct list *choices) {
-    enum { STEPS_PER_NAME = 100000 };
     REQUIRE(job->context, pattern, "a pattern to ignore is null");
-    const char *fault = strncmp(pattern, "re:", 3) == 0 ? nib_pattern_check(pattern + 3) : NULL;
-    bool matched = false;
-    for (size_t i = 0; i < choices->count && !fault; i++) {
-        struct choice *choice = (struct choice *)choices->items + i;
-        const char *name = choice->matrix.name, *stack = choice->matrix.layer->name;
-        int64_t budget = STEPS_PER_NAME;
-        if (matches(pattern, name, &budget) ||
-            (stack != name && matches(pattern, stack, &budget))) {
-            matched = true;
-            if (!choice->reason || choice->reason == STACKED) choice->reason = "ignored as asked";
-        }
-        if (budget < 0) fault = "it takes too long to match";
-    }
-    if (fault)
+    struct ignoring ignoring = {pattern, .matcher.context = job->context};
+    nib_status status = mark_matches(&ignoring, choices);
+    nib_close_set(&ignoring.expression);
+    nib_close_matcher(&ignoring.matcher);
+    if (status == NIB_UNSUPPORTED)
         return FAIL_IN(job->context, pattern, NIB_INVALID_ARGUMENT, "bad regular expression: %s",
-                       fault);
-    if (matched || same(pattern, "lm_head")) return NIB_OK; // which a tied model does not store
+                       job->context->message);
+    TRY(status);
+    // A tied model does not store its lm_head.
+    if (ignoring.matched || same(pattern, "lm_head")) return NIB_OK;
     return nib_report_note(job->report, pattern, "this pattern to ignore matches no layer");
 }
 

@@ -2,16 +2,12 @@ add_library(checkpoint_test_support STATIC models.c stored.c)
 target_include_directories(checkpoint_test_support PUBLIC ../c)
 target_link_libraries(checkpoint_test_support PUBLIC test_support nibblas::checkpoint)
 
-foreach(name conventions convention_refusals layers opening patterns)
+foreach(name conventions convention_refusals layers opening)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE checkpoint_test_support)
   add_test(NAME ${name} COMMAND test_${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
-
-# The matcher is not exported.
-target_sources(test_patterns PRIVATE ${PROJECT_SOURCE_DIR}/src/checkpoint/pattern.c)
-target_include_directories(test_patterns PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 if(NIBBLAS_EXAMPLES)
   add_test(NAME run_layer COMMAND run_layer

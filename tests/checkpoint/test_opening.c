@@ -124,8 +124,8 @@ static nib_status open_with_override(const char *name, const char *pattern) {
 static void a_pattern_cannot_run_for_ever(void **state) {
     const char *name = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa";
     OK(open_with_override(name, "+:(a|aa)+$"));
-    assert_int_equal(open_with_override(name, "+:(a|aa)+[b]"), NIB_UNSUPPORTED);
-    assert_non_null(strstr(nib_last_error(context), "(a|aa)+[b]"));
+    assert_int_equal(open_with_override(name, "+:(a|aa)+[bc]"), NIB_UNSUPPORTED);
+    assert_non_null(strstr(nib_last_error(context), "(a|aa)+[bc]"));
 }
 
 int main(void) {

@@ -140,7 +140,12 @@ def test_the_module_is_the_command_too(installed):
 
 @pytest.mark.parametrize(
     ("package", "remedy"),
-    [("OpenMP", "libomp-dev"), ("json-c", "libjson-c-dev"), ("Python", "python3-dev")],
+    [
+        ("OpenMP", "libomp-dev"),
+        ("json-c", "libjson-c-dev"),
+        ("PCRE2", "libpcre2-dev"),
+        ("Python", "python3-dev"),
+    ],
 )
 def test_a_missing_library_is_named(repository, tmp_path, package, remedy):
     hidden = f"CMAKE_DISABLE_FIND_PACKAGE_{package}=ON"

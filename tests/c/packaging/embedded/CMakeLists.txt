@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(embedded LANGUAGES C)
 
-foreach(package json-c OpenMP PkgConfig Python)
+foreach(package json-c OpenMP PCRE2 PkgConfig Python)
   set(CMAKE_DISABLE_FIND_PACKAGE_${package} ON)
 endforeach()
 set(NIBBLAS_OPENMP OFF)
