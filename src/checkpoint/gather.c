@@ -89,6 +89,8 @@ static const struct part_ending *part_ending(const nib_tensor *tensor) {
 static bool proves_quantized(const struct gathering *at, const struct part_ending *part) {
     const nib_tensor *tensor = at->tensor;
     if (part->proves == ANY_CONVENTION) return true;
+    // AWQ divides an activation's output by a vector of "scales".
+    if (same(part->ending, ".scales") && tensor->rank == 1) return false;
     if (part->proves &&
         nib_find_choice(part->proves, at->settings->checkpoint->config.convention) >= 0)
         return true;
