@@ -150,13 +150,21 @@ NIB_API nib_status nib_layer_read(nib_context *context, const nib_layer *layer,
 NIB_API nib_status nib_layer_expand(nib_context *context, const nib_layer *layer,
                                     const nib_part *part, const nib_matrix *weights);
 
+// nib_quantize, for some of a float layer's weights and compact planes. The scales of integers are
+// also exact in f16, which GPTQ and AWQ need, unless the layer's weights are outside its range.
+// Packing and nib_quantize_checkpoint both call it, with scales in the layer's dtype.
+NIB_API nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
+                                      const nib_matrix *weights, const nib_quantized *quantized,
+                                      const nib_quantize_options *options);
+
 typedef struct nib_layers_options {
     size_t size;
-    const nib_part *parts; // one for each layer; default: all of each
-    const char *format;    // quantize float layers to this; other layers keep their own
-    nib_rounding rounding;
+    const nib_part *parts;        // one for each layer; default: all of each
+    const char *format;           // quantize float layers to this; other layers keep their own
+    nib_rounding rounding;        // default: NIB_ROUNDING_SEARCH, as in nib_quantize_checkpoint
     nib_axes axes;                // of float layers, from a caller who knows; default: the layer's
     const nib_pack_options *pack; // where the weight will live
+    bool usual_rule;              // take NIB_ROUNDING_DEFAULT as nib_quantize does
 } nib_layers_options;
 
 // Packs `count` layers as one weight, with their outputs one after another. It works through them a

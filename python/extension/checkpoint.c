@@ -152,6 +152,18 @@ static PyObject *layer_expand(PyObject *Py_UNUSED(module), PyObject *arguments) 
     Py_RETURN_NONE;
 }
 
+static PyObject *layer_quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    struct entry entry;
+    nib_matrix weights = {0};
+    nib_quantized quantized;
+    nib_quantize_options options = {.size = sizeof options};
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", to_entry, &entry, to_matrix, &weights,
+                          to_quantized, &quantized, to_rounding, &options.rounding) ||
+        !CALL(nib_layer_quantize, entry.layer, &weights, &quantized, &options))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 // From a tuple of (entry, part).
 static bool read_layers(PyObject *pairs, const nib_layer **layers, nib_part *parts) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(pairs); i++) {
@@ -166,7 +178,7 @@ static bool read_layers(PyObject *pairs, const nib_layer **layers, nib_part *par
 
 static PyObject *layers_pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *pairs = NULL;
-    nib_layers_options options = {.size = sizeof options};
+    nib_layers_options options = {.size = sizeof options, .usual_rule = true};
     if (!PyArg_ParseTuple(arguments, "O!zO&i", &PyTuple_Type, &pairs, &options.format, to_rounding,
                           &options.rounding, &options.axes))
         return NULL;
@@ -184,15 +196,10 @@ static PyObject *layers_pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 PyMethodDef checkpoint_methods[] = {
-    METHOD(checkpoint_open),
-    METHOD(checkpoint_describe),
-    METHOD(tensor_name_at),
-    METHOD(tensor_describe),
-    METHOD(release),
-    METHOD(layer_name_at),
-    METHOD(layer_describe),
-    METHOD(layer_read),
-    METHOD(layer_expand),
-    METHOD(layers_pack),
-    {0},
+    METHOD(checkpoint_open), METHOD(checkpoint_describe),
+    METHOD(tensor_name_at),  METHOD(tensor_describe),
+    METHOD(release),         METHOD(layer_name_at),
+    METHOD(layer_describe),  METHOD(layer_read),
+    METHOD(layer_expand),    METHOD(layer_quantize),
+    METHOD(layers_pack),     {0},
 };

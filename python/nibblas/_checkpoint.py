@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arrays import DTypeName, Shape
+from ._arrays import FLOATS, DTypeName, Shape, floats, matrix
 from ._catalog import AXES, Catalog, Handle, Layer
 from ._devices import CPU, device_name
-from ._quantize import quantize, take_rounding
-from ._quantized import Quantized
+from ._formats import describe
+from ._planes import View, with_new_planes
+from ._quantize import take_rounding
+from ._quantized import Quantized, stack_shape
 from ._results import deliver, float_result
 from ._scalars import PathName, file_path, text
 from ._stored import DTYPES, Cut, Part, borrowed_view, part_of
@@ -133,7 +135,7 @@ class Checkpoint(Mapping[str, Quantized]):
             names: A layer's name, or several.
             experts, rows, columns: A slice for all the layers, or a list with one for each.
             format: Quantize float layers to this. Others keep their own.
-            rounding: As for `quantize`.
+            rounding: As for `quantize`, but "search" by default, as for `quantize_checkpoint`.
             axes: How float layers are stored, if you know better than `Layer.axes`.
             device: "cpu", or a GPU such as "cuda".
         """
@@ -150,11 +152,12 @@ class Checkpoint(Mapping[str, Quantized]):
         )
         pairs = list(zip(layers, parts, strict=True))
         format = None if format is None else text("format", format)
+        rounding = "search" if rounding is None else take_rounding(rounding)
         if (place := device_name(device)) != CPU:
             return pack([self._upload(*pair, format, rounding, axes, place) for pair in pairs])
         entries = tuple((self._entry(layer.name), part) for layer, part in pairs)
         choice = AXES.index(axes or "unknown")
-        handle = _core.layers_pack(entries, format, take_rounding(rounding), choice)
+        handle = _core.layers_pack(entries, format, rounding, choice)
         return as_weight(handle, shapes[0][:-2], CPU, None)
 
     def _upload(
@@ -172,13 +175,25 @@ class Checkpoint(Mapping[str, Quantized]):
             values = self.expand(layer.name, experts=experts, out_dtype=dtype)
             values = values.mT if _is_turned(layer, axes) else values
             # Whole rows and columns, so that a shard gets the scales that the layer would.
-            whole = quantize(values, format or layer.format, rounding=rounding if format else None)
+            whole = self._quantize(
+                layer, values, format or layer.format, rounding if format else None
+            )
             shard = whole[..., rows or slice(None), columns or slice(None)]
         else:
             shard = self.read(layer.name, experts=experts, rows=rows, columns=columns)
         uploaded = shard.to(device)
         self.release(layer.name)
         return uploaded
+
+    def _quantize(
+        self, layer: Layer, values: Any, format: str, rounding: str | int | None
+    ) -> Quantized:
+        source = floats("weights", values)
+        has_float_scales = describe(format).scale == _core.SCALE_FLOAT
+        scales = FLOATS[source.dtype if has_float_scales else DTYPES["F32"]]
+        view = with_new_planes(View(format, stack_shape(source.shape), scale_dtype=scales), source)
+        _core.layer_quantize(self._entry(layer.name), matrix(source), view, rounding)
+        return Quantized._from_view(view, stacked=source.ndim == 3)
 
     def release(self, name: str) -> None:
         """Take the pages of a layer or a tensor out of resident memory. It stays readable."""

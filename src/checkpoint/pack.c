@@ -29,12 +29,11 @@ static nib_status plan_input(struct packing *packing, struct input *input, nib_q
     const nib_layer *layer = input->selection.layer;
     const nib_part *part = &input->selection.part;
     if (is_quantizing(packing, layer)) {
-        *shape =
-            (nib_quantized){.format = packing->options.format,
-                            .experts = length_of(part->experts),
-                            .columns = length_of(part->columns),
-                            .column_origin = part->columns.begin,
-                            .scale_dtype = nib_quantizer_scale_dtype(&packing->quantizer, layer)};
+        *shape = (nib_quantized){.format = packing->options.format,
+                                 .experts = length_of(part->experts),
+                                 .columns = length_of(part->columns),
+                                 .column_origin = part->columns.begin,
+                                 .scale_dtype = float_dtype(layer)};
     } else {
         struct selection first = input->selection;
         first.part.rows.end = first.part.rows.begin + 1;
@@ -101,6 +100,8 @@ nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
             "count is %zu; a weight needs at least one layer", count);
     struct packing packing = {.context = context, .count = count};
     TRY(read_options(context, options, &packing.options, sizeof packing.options));
+    if (packing.options.rounding == NIB_ROUNDING_DEFAULT && !packing.options.usual_rule)
+        packing.options.rounding = NIB_ROUNDING_SEARCH;
     packing.quantizer = (struct quantizer){
         .context = context, .name = packing.options.format, .rounding = packing.options.rounding};
     if (packing.options.format)

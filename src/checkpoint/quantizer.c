@@ -7,10 +7,6 @@
 
 enum { SCANNED_AT_ONCE = 16 << 20 }; // elements that stay resident while the largest is sought
 
-nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer) {
-    return is_integer(quantizer->format.element) ? float_dtype(layer) : NIB_F32;
-}
-
 static bool is_scaled_whole(const nib_format *format) {
     return format->has_global_scale || (format->scale == NIB_SCALE_FLOAT && !format->block_rows);
 }
@@ -81,7 +77,7 @@ nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selectio
     nib_quantized whole = {.format = quantizer->name,
                            .rows = floats.rows,
                            .columns = floats.columns,
-                           .scale_dtype = nib_quantizer_scale_dtype(quantizer, piece->layer),
+                           .scale_dtype = float_dtype(piece->layer),
                            .global_scale =
                                format->has_global_scale ? &quantizer->global_scale : NULL};
     nib_quantize_options options = {.size = sizeof options,
@@ -90,7 +86,7 @@ nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selectio
                                         is_scaled_whole(format) ? &quantizer->largest : NULL};
     TRY(make_planes(quantizer, &whole));
     TRY(nib_blame_on(context, piece->layer->name,
-                     nib_quantize(context, &floats, &whole, &options)));
+                     nib_layer_quantize(context, piece->layer, &floats, &whole, &options)));
     whole.row_origin = window.part.rows.begin;
     whole.column_origin = window.part.columns.begin;
     return nib_shard(context, &whole, within(piece->part.rows, window.part.rows),

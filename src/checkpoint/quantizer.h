@@ -13,9 +13,6 @@ struct quantizer {
     struct buffer floats, planes;
 };
 
-// The dtype of the scales that a layer gets.
-nib_dtype nib_quantizer_scale_dtype(const struct quantizer *quantizer, const nib_layer *layer);
-
 // Comes before each expert's pieces.
 nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection *piece);
 

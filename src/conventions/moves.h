@@ -14,6 +14,17 @@ typedef bool item_step(const void *job, int64_t item);
 int64_t nib_for_each(const nib_context *context, int64_t count, int64_t bytes, item_step *step,
                      const void *job);
 
+enum { OUTPUT_NAME_BYTES = 64 };
+
+// Says which output's values were refused.
+static inline const char *name_output(char name[OUTPUT_NAME_BYTES], bool in_stack, int64_t expert,
+                                      int64_t output) {
+    (void)snprintf(name, OUTPUT_NAME_BYTES,
+                   in_stack ? "output %" PRId64 " of expert %" PRId64 : "output %" PRId64, output,
+                   expert);
+    return name;
+}
+
 // A rectangle of entries in each of some experts.
 struct extent {
     int64_t experts, rows, columns;

@@ -146,10 +146,10 @@ static nib_status every_row(nib_context *context, const struct restatement *job,
                                   CACHE_LINE + to->sizes.scale_columns * WORD_BYTES, step, job);
     if (failed == ALL_WELL) return NIB_OK;
     static const char *const DTYPES[] = {"f32", "f16", "bf16"};
-    return FAIL(context, NIB_UNSUPPORTED,
-                "%s with %s scales cannot hold output %" PRId64 " of expert %" PRId64 ": %s",
-                to->arrays.format, DTYPES[to->arrays.scale_dtype],
-                job->from->arrays.row_origin + failed % rows * to->format.block_rows, failed / rows,
+    return FAIL(context, NIB_UNSUPPORTED, "%s with %s scales cannot hold %s: %s", to->arrays.format,
+                DTYPES[to->arrays.scale_dtype],
+                name_output((char[OUTPUT_NAME_BYTES]){0}, to->arrays.experts > 1, failed / rows,
+                            job->from->arrays.row_origin + failed % rows * to->format.block_rows),
                 problem);
 }
 

@@ -99,10 +99,12 @@ nib_status nib_unpack_zeros(nib_context *context, const struct zeros_job *job) {
                           : scheme->zeros_less_one
                               ? "is stored as all ones, which is ambiguous in GPTQ v1"
                               : "is out of range";
-    return FAIL(context, NIB_BAD_FILE,
-                "in \"%s\", a zero point near output %" PRId64 " of expert %" PRId64 " %s",
-                scheme->stored.tensors[NIB_ZEROS].suffix, job->first_row + failed % bands * each,
-                job->first_expert + failed / bands, problem);
+    return FAIL(context, NIB_BAD_FILE, "in \"%s\", a zero point near %s %s",
+                scheme->stored.tensors[NIB_ZEROS].suffix,
+                name_output((char[OUTPUT_NAME_BYTES]){0}, scheme->stored.experts > 0,
+                            job->first_expert + failed / bands,
+                            job->first_row + failed % bands * each),
+                problem);
 }
 
 static bool pack_band(const void *argument, int64_t item) {

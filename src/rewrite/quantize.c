@@ -79,7 +79,7 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
         memcpy(&largest, &(int32_t){*quantizing->largest}, sizeof largest);
         options.largest = &largest;
     }
-    TRY(nib_quantize(worker->context, &floats, &quantized, &options));
+    TRY(nib_layer_quantize(worker->context, target->source.layer, &floats, &quantized, &options));
 
     int64_t bad_scales = 0;
     TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));

@@ -112,11 +112,15 @@ static void layers_are_packed_one_after_another(void **state) {
     assert_same_products(keep(found), keep(expected));
 }
 
+// The integers of f32 weights get scales that f16 holds.
 static nib_quantized quantize_whole(const char *format, const nib_matrix *floats, int64_t experts) {
-    nib_dtype scale_dtype = strstr(format, "int") ? floats->dtype : NIB_F32;
+    bool narrows = strstr(format, "int") && floats->dtype == NIB_F32;
+    bool has_float_scales = strstr(format, "int") || strstr(format, "fp8-");
+    nib_dtype scale_dtype = narrows ? NIB_F16 : has_float_scales ? floats->dtype : NIB_F32;
     nib_quantized whole = new_quantized((struct variant){format, scale_dtype}, experts,
                                         floats->rows / experts, floats->columns);
-    OK(nib_quantize(context, floats, &whole, NULL));
+    nib_quantize_options options = {sizeof options, .rounding = NIB_ROUNDING_SEARCH};
+    OK(nib_quantize(context, floats, &whole, &options));
     return whole;
 }
 

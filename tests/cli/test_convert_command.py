@@ -134,7 +134,7 @@ def test_what_a_target_cannot_hold_is_refused(tmp_path, fixture, target, message
 
 def test_a_scale_that_f16_would_round_is_refused(tmp_path):
     tensors = llama()
-    tensors[f"{ATTENTION}.o_proj.weight"][100] *= 1e-5
+    tensors[f"{ATTENTION}.o_proj.weight"] *= 1e-5
     model = quantized(tmp_path, tensors, "int4-g32")
     words = ["convert", model, "-o", tmp_path / "out", "--to", "gptq"]
     assert f"{ATTENTION}.o_proj" in refusal(*words, status=USAGE)
