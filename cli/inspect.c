@@ -132,19 +132,20 @@ static exit_code run_inspect(nib_context *context, const struct settings *settin
 const struct command INSPECT = {
     .name = "inspect",
     .summary = "describe and check a checkpoint, or compare it with its original",
-    .help = "usage: nibblas inspect PATH [options]\n\n"
-            "Shows a checkpoint's convention, and its layers' formats, shapes, sizes and bits per\n"
-            "weight. Exits with 1 if it finds a problem: a scale that is NaN, a tensor that is\n"
-            "missing or inconsistent, or fused projections whose global scales differ.\n"
-            "PATH is a .safetensors file, a .json index of shards, or a folder with either.\n\n"
-            "  --against ORIGINAL  give each layer's error from this checkpoint, worst first\n"
-            "  --tensors           list tensors instead of layers, as for a float checkpoint\n"
-            "  --threads N         (default: the CPUs that this process may use)\n"
-            "  --json              print one JSON object, with every layer and tensor\n\n"
-            "examples:\n"
-            "  nibblas inspect models/Qwen3-8B-AWQ\n"
-            "  nibblas inspect Qwen3-8B-nvfp4 --against models/Qwen3-8B | head\n"
-            "  nibblas inspect model.safetensors --json | jq .formats\n",
+    .help =
+        "usage: nibblas inspect PATH [options]\n\n"
+        "Shows a checkpoint's convention, and its layers' formats, shapes, sizes and bits per\n"
+        "weight. Exits with 1 if it finds a problem: NaN or infinity, a tensor that is missing,\n"
+        "inconsistent or unlike the original's, or fused projections whose global scales differ.\n"
+        "PATH is a .safetensors file, a .json index of shards, or a folder with either.\n\n"
+        "  --against ORIGINAL  give each layer's error from this checkpoint, worst first\n"
+        "  --tensors           list tensors instead of layers, as for a float checkpoint\n"
+        "  --threads N         (default: the CPUs that this process may use)\n"
+        "  --json              print one JSON object, with every layer and tensor\n\n"
+        "examples:\n"
+        "  nibblas inspect models/Qwen3-8B-AWQ\n"
+        "  nibblas inspect Qwen3-8B-nvfp4 --against models/Qwen3-8B | head\n"
+        "  nibblas inspect model.safetensors --json | jq .formats\n",
     .options = "against tensors threads",
     .takes_path = true,
     .run = run_inspect,

@@ -64,11 +64,11 @@ static exit_code run_convert(nib_context *context, const struct settings *settin
     return run_rewrite(context, settings, "converting", nib_convert_checkpoint, settings->target);
 }
 
-#define OUTPUT_HELP "  -o, --output OUT   the folder to write, which appears whole or not at all\n"
+#define OUTPUT_HELP "  -o, --output OUT   the folder to make or to fill\n"
 #define COMMON_HELP                                                                                \
     "  --loader NAME      write for transformers, vllm or only nibblas; by default, what\n"        \
     "                     either of the first two would misread is refused\n"                      \
-    "  --force            replace OUT if it holds a checkpoint\n"                                  \
+    "  --force            replace the checkpoint in OUT; other files there stay\n"                 \
     "  --shard-size SIZE  the most in one file, such as 500MB (default: 5GB)\n"                    \
     "  --threads N        (default: the CPUs that this process may use)\n"                         \
     "  --json             print one JSON object\n\n"

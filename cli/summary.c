@@ -45,7 +45,12 @@ static int by_kind(const void *left, const void *right) {
     return order ? order : memcmp(one, other, sizeof one);
 }
 
-static void print_line(const struct line *line, bool has_errors) {
+static struct phrase in_percent(const nib_report *report, double error) {
+    if (isnan(error)) return phrase("%s", "");
+    return phrase("%s%.2f%%", report->error_is_estimate ? "~" : "", 100 * error);
+}
+
+static void print_line(const nib_report *report, const struct line *line, bool has_errors) {
     const nib_layer_report *layer = &line->layer;
     struct phrase shape = phrase("%" PRId64 " x %" PRId64, layer->rows, layer->columns);
     if (layer->experts) shape = phrase("%" PRId64 " x %s", layer->experts, shape.text);
@@ -53,8 +58,7 @@ static void print_line(const struct line *line, bool has_errors) {
     printf("%6" PRId64 "  %-17s %-20s %8s %6s  ", line->count,
            layer->format[0] ? layer->format : "?", shape.text, in_bytes((double)layer->bytes).text,
            weights ? phrase("%.2f", bits_per_weight(layer->bytes, weights)).text : "");
-    if (has_errors)
-        printf("%7s  ", isnan(layer->error) ? "" : phrase("%.2f%%", 100 * layer->error).text);
+    if (has_errors) printf("%7s  ", in_percent(report, layer->error).text);
     print_text(stdout, line->count > 1 ? line->pattern : layer->name);
     if (layer->reason) printf("  (%s)", layer->reason);
     putchar('\n');
@@ -79,7 +83,7 @@ void print_layers(const nib_report *report, bool each) {
             line->layer.bytes += lines[next].layer.bytes;
             line->layer.error = fmax(line->layer.error, lines[next].layer.error);
         }
-        print_line(line, has_errors);
+        print_line(report, line, has_errors);
     }
     putchar('\n');
     for (size_t i = 0; i < count; i++) free(lines[i].pattern);
@@ -113,7 +117,9 @@ void print_formats(const nib_report *report) {
     if (report->original_bytes) printf(", from %s", in_bytes((double)report->original_bytes).text);
     putchar('\n');
     if (!isnan(report->error))
-        printf("%-11s %.2f%% of the quantized weights' norm\n", "error", 100 * report->error);
+        printf("%-11s %s of the quantized weights' norm%s\n", "error",
+               in_percent(report, report->error).text,
+               report->error_is_estimate ? " (an estimate; inspect --against measures it)" : "");
 }
 
 static void print_list(const char *label, const nib_finding *findings, size_t count) {
@@ -139,7 +145,7 @@ static void write_size(struct json *json, int64_t weights, int64_t bytes) {
     json_number(json, "bits_per_weight", bits_per_weight(bytes, weights));
 }
 
-static void write_layer(struct json *json, const nib_layer_report *layer) {
+static void write_layer(struct json *json, const nib_layer_report *layer, bool is_estimate) {
     json_open(json, NULL, '{');
     json_string(json, "name", layer->name);
     json_string(json, "format", layer->format[0] ? layer->format : NULL);
@@ -150,6 +156,7 @@ static void write_layer(struct json *json, const nib_layer_report *layer) {
     json_close(json, ']');
     write_size(json, weights_of(layer), layer->bytes);
     json_number(json, "error", layer->error);
+    json_boolean(json, "error_is_estimate", is_estimate && !isnan(layer->error));
     json_string(json, "reason", layer->reason);
     json_close(json, '}');
 }
@@ -173,6 +180,7 @@ void write_report(struct json *json, const nib_report *report) {
     json_number(json, "bits_per_weight", bits_per_weight(all.bytes, all.weights));
     if (report->original_bytes) json_integer(json, "original_bytes", report->original_bytes);
     json_number(json, "error", report->error);
+    json_boolean(json, "error_is_estimate", report->error_is_estimate);
     json_open(json, "formats", '{');
     for (size_t i = 0; i < report->format_count; i++) {
         json_open(json, report->formats[i].format, '{');
@@ -182,7 +190,8 @@ void write_report(struct json *json, const nib_report *report) {
     }
     json_close(json, '}');
     json_open(json, "layers", '[');
-    for (size_t i = 0; i < report->layer_count; i++) write_layer(json, &report->layers[i]);
+    for (size_t i = 0; i < report->layer_count; i++)
+        write_layer(json, &report->layers[i], report->error_is_estimate);
     json_close(json, ']');
     write_list(json, "problems", report->problems, report->problem_count);
     write_list(json, "notes", report->notes, report->note_count);

@@ -1,8 +1,11 @@
 // Quantizes, converts and inspects whole checkpoints. Link with nibblas_checkpoint.
 //
 // Every call streams on the context's threads, in memory (from malloc) that does not grow with the
-// tensors. An input is never modified, and an output folder appears whole or not at all. If
-// something is in its way, the result is NIB_EXISTS.
+// tensors. An input is never modified, and an output loads whole or not at all. If something is in
+// its way, the result is NIB_EXISTS.
+//
+// An input that is truncated or changed during a call gives NIB_IO_ERROR. For that, a SIGBUS
+// handler is installed until the call returns. It passes all other faults to the one before it.
 #ifndef NIBBLAS_REWRITE_H
 #define NIBBLAS_REWRITE_H
 
@@ -56,6 +59,7 @@ typedef struct nib_report {
     int64_t bytes;          // of all its tensors
     int64_t original_bytes; // of the input's or the original's tensors; 0 without one
     double error;           // of the measured quantized layers as one vector; NaN if there are none
+    bool error_is_estimate; // it and the layers' errors come from a sample of the larger layers
 } nib_report;
 
 NIB_API void nib_report_destroy(nib_report *report);
@@ -73,8 +77,8 @@ typedef struct nib_inspect_options {
     const nib_checkpoint *opened; // the checkpoint at `path`, if the caller has it open already
 } nib_inspect_options;
 
-// Checks every quantized layer. Problems are findings in the report, not a failing status: scales
-// that are not finite, missing or inconsistent tensors, fused projections that disagree.
+// Reads every tensor. Problems are findings in the report, not a failing status: NaN or infinity,
+// tensors that are missing, inconsistent or unlike the original's, fused projections that disagree.
 NIB_API nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
                                           const nib_inspect_options *options, nib_report **report);
 
@@ -82,7 +86,7 @@ NIB_API nib_status nib_inspect_checkpoint(nib_context *context, const char *path
 
 typedef struct nib_rewrite_options {
     size_t size;
-    bool force;          // replace an output folder, if it holds a checkpoint and nothing foreign
+    bool force;          // replace a checkpoint in the output folder; its other files stay
     int64_t shard_bytes; // the most in one file, unless one tensor is larger; default 5 GB
     nib_progress *progress;
     void *progress_state;

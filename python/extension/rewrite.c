@@ -57,12 +57,13 @@ static PyObject *from_finding(const void *item) {
 
 static PyObject *from_report(const nib_report *report) {
     return Py_BuildValue(
-        "NNNNNLLd", from_name(report->convention),
+        "NNNNNLLdN", from_name(report->convention),
         from_each(from_layer, report->layers, report->layer_count, sizeof *report->layers),
         from_each(from_format, report->formats, report->format_count, sizeof *report->formats),
         from_each(from_finding, report->problems, report->problem_count, sizeof(nib_finding)),
         from_each(from_finding, report->notes, report->note_count, sizeof(nib_finding)),
-        report->bytes, report->original_bytes, report->error);
+        report->bytes, report->original_bytes, report->error,
+        PyBool_FromLong(report->error_is_estimate));
 }
 
 static PyObject *end_job(struct job *job, nib_status status) {

@@ -54,6 +54,8 @@ class Report:
         nbytes: The size of all its tensors.
         original_nbytes: That of the input's or the original's, if there is one.
         error: That of the measured layers as one vector, if there are any.
+        error_is_estimate: Whether it and the layers' errors come from a sample of the larger
+            layers. `inspect_checkpoint` with `against` measures them exactly.
     """
 
     convention: str
@@ -64,6 +66,7 @@ class Report:
     nbytes: int
     original_nbytes: int | None
     error: float | None
+    error_is_estimate: bool = False
 
 
 def _measured(error: float) -> float | None:
@@ -71,7 +74,9 @@ def _measured(error: float) -> float | None:
 
 
 def _report(fields: tuple[Any, ...]) -> Report:
-    convention, layers, formats, problems, notes, nbytes, original_nbytes, error = fields
+    convention, layers, formats, problems, notes, nbytes, original_nbytes, error, is_estimate = (
+        fields
+    )
     return Report(
         convention,
         [
@@ -84,6 +89,7 @@ def _report(fields: tuple[Any, ...]) -> Report:
         nbytes,
         original_nbytes or None,
         _measured(error),
+        is_estimate,
     )
 
 
@@ -104,7 +110,7 @@ def _options(
 def inspect_checkpoint(
     path: PathName, *, against: PathName | None = None, progress: Progress | None = None
 ) -> Report:
-    """Check every quantized layer. What is wrong is in the report's `problems`, and is not raised.
+    """Check every tensor. What is wrong is in the report's `problems`, and is not raised.
 
     Args:
         path: What `open_checkpoint` takes.
@@ -130,18 +136,18 @@ def quantize_checkpoint(
 ) -> Report:
     """Quantize a float model's linear layers into a compressed-tensors checkpoint.
 
-    It streams, never modifies the input, and its output appears whole or not at all. The report's
+    It streams, never modifies the input, and its output loads whole or not at all. The report's
     errors are estimated from a sample of each large layer's rows.
 
     Args:
         path: What `open_checkpoint` takes.
-        output: The folder to make. It also gets the config and the tokenizer's files.
+        output: The folder to make or to fill. It also gets the config and the tokenizer's files.
         format: A name such as "nvfp4" or "int4-g128".
         rounding: As for `quantize`; "default" is the format's usual rule.
         ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
         loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
             to load the output.
-        force: Replace `output`, if it holds a checkpoint and nothing else.
+        force: Replace the checkpoint in `output`. Other files there stay.
         shard_bytes: The most in one file, unless a tensor is larger; 5 GB by default.
         progress: As for `inspect_checkpoint`.
 

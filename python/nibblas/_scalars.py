@@ -38,4 +38,4 @@ def text(name: str, value: object) -> str:
 def file_path(name: str, value: object) -> bytes:
     if not isinstance(value, str | bytes | os.PathLike):
         raise ValueError(f"{name} is {value!r}, but must be a path")
-    return os.fsencode(value)
+    return os.path.expanduser(os.fsencode(value))

@@ -4,7 +4,7 @@ add_library(nibblas_checkpoint_objects OBJECT
   methods/compressed_tensors.c methods/fp8.c methods/gptq.c methods/mlx.c methods/modelopt.c
   methods/quark.c
   axes.c gather.c identify.c layer.c stacks.c
-  buffer.c expand.c pack.c quantizer.c read.c release.c scales.c selection.c)
+  buffer.c expand.c pack.c quantizer.c read.c release.c scales.c selection.c watch.c)
 target_include_directories(nibblas_checkpoint_objects PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(nibblas_checkpoint_objects PRIVATE json-c::json-c PCRE2::32BIT)
 

@@ -1,5 +1,6 @@
 #include "checkpoint/source.h"
 
+#include "checkpoint/watch.h"
 #include "runtime/numbers.h"
 
 #include <errno.h>
@@ -20,9 +21,13 @@ static nib_status map_descriptor(nib_context *context, int descriptor, struct so
     if (bytes == MAP_FAILED && errno == ENOMEM) return nib_system_error(context, source->path);
     if (bytes == MAP_FAILED)
         return FAIL_IN(context, source->path, NIB_IO_ERROR, "cannot map: %s", strerror(errno));
-    source->bytes = bytes;
-    source->size = (size_t)file.st_size;
-    return NIB_OK;
+    struct source mapped = {source->path, bytes, (size_t)file.st_size};
+    nib_status status = nib_watch_add(context, &mapped, &file);
+    if (status == NIB_OK)
+        *source = mapped;
+    else
+        munmap(bytes, mapped.size);
+    return status;
 }
 
 nib_status nib_source_map(nib_context *context, struct source *source) {
@@ -35,7 +40,9 @@ nib_status nib_source_map(nib_context *context, struct source *source) {
 }
 
 void nib_source_unmap(const struct source *source) {
-    if (source->bytes) munmap((void *)source->bytes, source->size);
+    if (!source->bytes) return;
+    nib_watch_forget(source);
+    munmap((void *)source->bytes, source->size);
 }
 
 size_t nib_byte_order_mark(const struct source *source) {

@@ -1,5 +1,6 @@
 #include "rewrite/crew.h"
 
+#include "checkpoint/watch.h"
 #include "runtime/numbers.h"
 
 #include <stdatomic.h>
@@ -98,12 +99,14 @@ static nib_status run_rounds(nib_context *context, struct crew *crew, size_t cou
         crew->deadline = now() + ROUND_SECONDS;
         TRY(nib_run_tasks(context, crew->count, work, crew));
         TRY(first_failure(context, crew));
+        if (nib_watch_has_fired(context)) return nib_watch_check(context, NIB_OK);
         for (; first < crew->next && first < crew->end; first++) {
             const struct piece *piece = &crew->pieces[first];
             done += piece->bytes;
             if (!piece->sum) continue;
             piece->sum->error += piece->energy.error;
             piece->sum->total += piece->energy.total;
+            piece->sum->is_estimate |= piece->energy.is_estimate;
         }
     }
 }

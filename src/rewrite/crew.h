@@ -11,6 +11,7 @@
 // Sums of squares.
 struct energy {
     double error, total;
+    bool is_estimate;
 };
 
 // One thread's belongings.

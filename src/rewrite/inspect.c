@@ -1,17 +1,19 @@
 #include "checkpoint/names.h"
-#include "checkpoint/source.h"
-#include "rewrite/architectures.h"
+#include "checkpoint/store.h"
+#include "checkpoint/watch.h"
 #include "rewrite/measure.h"
+#include "rewrite/originals.h"
 #include "rewrite/parts.h"
 #include "rewrite/report.h"
 #include "runtime/numbers.h"
 #include "runtime/options.h"
 
 #include <inttypes.h>
+#include <linkhash.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20 };
+enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20, PIECE_BYTES = 4 << 20 };
 
 struct inspected {
     const nib_layer *layer;
@@ -19,8 +21,16 @@ struct inspected {
     struct matrix original; // its `layer` is NULL if there is nothing to compare with
     struct energy energy;
     float global_scale;
-    _Atomic int64_t bad_scales;
+    _Atomic int64_t bad_scales, bad_codes;
     _Atomic(char *) fault; // why its contents cannot be read, from malloc
+};
+
+// A tensor that is no part of a quantized weight.
+struct scanned {
+    const nib_tensor *tensor;
+    const nib_tensor *original; // NULL unless their bytes can be compared
+    _Atomic int64_t damage;
+    atomic_bool differs;
 };
 
 struct inspection {
@@ -31,7 +41,8 @@ struct inspection {
     struct report *report;
     struct inspected *layers;
     size_t count;
-    struct list originals; // of struct matrix: the experts of the original's stacks, by name
+    struct scanned *tensors; // one for each of the checkpoint's
+    struct pairing pairing;
     struct list pieces;
 };
 
@@ -59,15 +70,17 @@ static nib_status compare(struct worker *worker, struct piece *piece) {
     return NIB_OK;
 }
 
-static nib_status check_scales(struct worker *worker, struct piece *piece, const nib_part *part) {
+static nib_status check_values(struct worker *worker, struct piece *piece, const nib_part *part) {
     struct inspected *inspected = piece->subject;
     nib_quantized quantized;
-    int64_t bad_scales = 0;
+    int64_t bad_scales = 0, bad_codes = 0;
     TRY(nib_read_part(worker, inspected->layer, part, &quantized));
     if (quantized.global_scale && piece->expert == 0 && piece->range.begin == 0)
         inspected->global_scale = *quantized.global_scale;
     TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
+    TRY(nib_count_bad_codes(worker->context, &quantized, &bad_codes));
     inspected->bad_scales += bad_scales;
+    inspected->bad_codes += bad_codes;
     return bad_scales ? NIB_OK : nib_quantized_check(worker->context, &quantized);
 }
 
@@ -76,7 +89,7 @@ static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
     const nib_layer *layer = inspected->layer;
     nib_part part = nib_matrix_part(&(struct matrix){.layer = layer}, piece->expert, piece->range);
     nib_status status = NIB_OK;
-    if (!same(layer->convention, "float")) status = check_scales(worker, piece, &part);
+    if (!same(layer->convention, "float")) status = check_values(worker, piece, &part);
     if (status == NIB_OK && inspected->original.layer) status = compare(worker, piece);
     forget_part(layer, &part);
     if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
@@ -99,62 +112,74 @@ static nib_status add_pieces(struct inspection *all, struct inspected *inspected
     return NIB_OK;
 }
 
-// ---- Pairing them with the original's --------------------------------------------------------
+// ---- Reading the other tensors ---------------------------------------------------------------
 
-static int by_name(const void *left, const void *right) {
-    return strcmp(((const struct matrix *)left)->name, ((const struct matrix *)right)->name);
-}
-
-static nib_status list_originals(struct inspection *all) {
-    for (size_t i = 0; i < nib_checkpoint_layer_count(all->original); i++) {
-        const nib_layer *layer = nib_checkpoint_layer_at(all->original, i);
-        bool may_be_absent = layer->members || layer->stack || nib_is_head(layer->name);
-        if (layer->experts && nib_can_split(all->original, layer, false))
-            TRY(nib_list_matrices(&all->pool, all->original, layer, &all->originals));
-        else if (!may_be_absent && !nib_checkpoint_layer(all->checkpoint, layer->name))
-            TRY(nib_report_problem(all->report, layer->name, "only the original has this layer"));
+static nib_status scan_piece(struct worker *worker, struct piece *piece) {
+    (void)worker;
+    struct scanned *scanned = piece->subject;
+    const char *data = (const char *)scanned->tensor->data + piece->range.begin;
+    int64_t bytes = piece->range.end - piece->range.begin;
+    scanned->damage += nib_count_damage(scanned->tensor, data, bytes);
+    if (scanned->original) {
+        const char *other = (const char *)scanned->original->data + piece->range.begin;
+        if (memcmp(data, other, (size_t)bytes) != 0) scanned->differs = true;
+        nib_release_pages(other, (size_t)bytes);
     }
-    if (all->originals.count)
-        qsort(all->originals.items, all->originals.count, sizeof(struct matrix), by_name);
+    nib_release_pages(data, (size_t)bytes);
     return NIB_OK;
 }
 
-static nib_status find_original(struct inspection *all, struct inspected *inspected) {
-    const nib_layer *layer = inspected->layer;
-    const nib_layer *namesake = nib_checkpoint_layer(all->original, layer->name);
-    struct matrix whole = {layer->name, namesake, .rows = namesake ? namesake->rows : 0};
-    const struct matrix *found = &whole;
-    if (!namesake)
-        found = all->originals.count ? bsearch(&whole, all->originals.items, all->originals.count,
-                                               sizeof whole, by_name)
-                                     : NULL;
-    if (!found) return nib_report_note(all->report, layer->name, "the original has no such layer");
-    int64_t experts = namesake ? namesake->experts : 0;
-    if (found->rows == layer->rows && found->layer->columns == layer->columns &&
-        experts == layer->experts) {
-        inspected->original = *found;
-        return NIB_OK;
+static nib_status add_tensors(struct inspection *all) {
+    size_t count = nib_checkpoint_tensor_count(all->checkpoint);
+    NEED(all->tensors = nib_pool_take(&all->pool, count, sizeof *all->tensors));
+    for (size_t i = 0; i < count; i++) {
+        struct scanned *scanned = &all->tensors[i];
+        const nib_tensor *original = NULL;
+        const nib_tensor *tensor = scanned->tensor = nib_checkpoint_tensor_at(all->checkpoint, i);
+        bool is_weight = nib_is_weight(tensor);
+        if (is_weight && !same(tensor->layer->convention, "float")) continue;
+        if (all->original && !is_weight) TRY(nib_pair_tensor(&all->pairing, tensor, &original));
+        if (original && same(original->dtype, tensor->dtype)) scanned->original = original;
+        struct piece piece = {scan_piece, scanned, .bytes = tensor->bytes};
+        TRY(nib_add_pieces(&all->pool, &all->pieces, piece, tensor->bytes, PIECE_BYTES));
     }
-    const char *message = nib_pool_print(
-        &all->pool, "the original has another shape: %" PRId64 " of %" PRId64 " x %" PRId64,
-        larger(experts, 1), found->rows, found->layer->columns);
-    NEED(message);
-    return nib_report_problem(all->report, layer->name, message);
+    return NIB_OK;
 }
 
 // ---- Judging them ----------------------------------------------------------------------------
+
+static nib_status report_count(struct inspection *all, const char *name, const char *what,
+                               int64_t count) {
+    if (!count) return NIB_OK;
+    const char *message = nib_pool_print(&all->pool, "%s: %" PRId64, what, count);
+    NEED(message);
+    return nib_report_problem(all->report, name, message);
+}
+
+// AWQ and SmoothQuant change most norms on purpose, so other values get one note between them.
+static nib_status report_tensors(struct inspection *all) {
+    const char *first = NULL;
+    size_t differing = 0;
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(all->checkpoint); i++) {
+        const struct scanned *scanned = &all->tensors[i];
+        const char *name = scanned->tensor->name;
+        TRY(report_count(all, name, "values that are NaN or infinite", scanned->damage));
+        if (scanned->differs && !scanned->damage && !differing++) first = name;
+    }
+    if (!first) return NIB_OK;
+    const char *message = "its values differ from the original's";
+    if (differing > 1)
+        NEED(message = nib_pool_print(&all->pool, "%s, as do those of %zu more beside the layers",
+                                      message, differing - 1));
+    return nib_report_note(all->report, first, message);
+}
 
 static nib_status report_layer(struct inspection *all, const struct inspected *inspected) {
     const nib_layer *layer = inspected->layer;
     const char *fault = inspected->fault;
     if (fault) TRY(nib_report_problem(all->report, layer->name, fault));
-    if (inspected->bad_scales) {
-        const char *message =
-            nib_pool_print(&all->pool, "scales that are NaN or infinite: %" PRId64,
-                           (int64_t)inspected->bad_scales);
-        NEED(message);
-        TRY(nib_report_problem(all->report, layer->name, message));
-    }
+    TRY(report_count(all, layer->name, "scales that are NaN or infinite", inspected->bad_scales));
+    TRY(report_count(all, layer->name, "codes that are NaN", inspected->bad_codes));
     bool is_measured = inspected->original.layer && !fault;
     return nib_report_layer(all->report, nib_describe_layer(layer),
                             is_measured ? &inspected->energy : NULL);
@@ -212,16 +237,32 @@ static nib_status check_fusions(struct inspection *all) {
     return NIB_OK;
 }
 
+// The files of a checkpoint that the caller opened were mapped before the watch began.
+static nib_status watch_files(nib_context *context, const nib_checkpoint *checkpoint) {
+    struct lh_entry *entry = NULL;
+    struct stat file;
+    lh_foreach(checkpoint->sources, entry) {
+        const struct source *source = lh_entry_v(entry);
+        if (stat(source->path, &file) != 0) file = (struct stat){0};
+        TRY(nib_watch_add(context, source, &file));
+    }
+    return NIB_OK;
+}
+
 static nib_status inspect(struct inspection *all, const char *path,
                           const nib_inspect_options *options) {
     NEED(all->report);
+    TRY(nib_watch_begin(all->context));
+    if (options->opened) TRY(watch_files(all->context, options->opened));
     if (!options->opened) TRY(nib_checkpoint_survey(all->context, path, &all->surveyed));
     all->checkpoint = options->opened ? options->opened : all->surveyed;
     const nib_config *config = nib_checkpoint_config(all->checkpoint);
     if (config->fault) TRY(nib_report_problem(all->report, NULL, config->fault));
     if (options->against) {
         TRY(nib_checkpoint_open(all->context, options->against, &all->original));
-        TRY(list_originals(all));
+        all->pairing =
+            (struct pairing){&all->pool, all->report, all->checkpoint, .original = all->original};
+        TRY(nib_pair_checkpoints(&all->pairing));
     }
 
     size_t layers = nib_checkpoint_layer_count(all->checkpoint);
@@ -233,12 +274,14 @@ static nib_status inspect(struct inspection *all, const char *path,
         struct inspected *inspected = &all->layers[all->count++];
         inspected->layer = layer;
         if (layer->fault) continue;
-        if (all->original) TRY(find_original(all, inspected));
+        if (all->original) TRY(nib_pair_layer(&all->pairing, layer, &inspected->original));
         TRY(add_pieces(all, inspected));
     }
+    TRY(add_tensors(all));
     TRY(nib_run_pieces(all->context, &all->pieces, options->progress, options->progress_state));
 
     for (size_t i = 0; i < all->count; i++) TRY(report_layer(all, &all->layers[i]));
+    TRY(report_tensors(all));
     TRY(check_fusions(all));
     all->report->shown.bytes = nib_tensor_bytes(all->checkpoint);
     all->report->shown.original_bytes = nib_tensor_bytes(all->original);
@@ -252,7 +295,8 @@ nib_status nib_inspect_checkpoint(nib_context *context, const char *path,
     nib_inspect_options chosen;
     TRY(read_options(context, options, &chosen, sizeof chosen));
     struct inspection all = {.context = context, .report = nib_report_create()};
-    nib_status status = inspect(&all, path, &chosen);
+    nib_status status = nib_watch_check(context, inspect(&all, path, &chosen));
+    nib_watch_end(context);
     for (size_t i = 0; i < all.count; i++) free(all.layers[i].fault);
     nib_checkpoint_close(all.surveyed);
     nib_checkpoint_close(all.original);

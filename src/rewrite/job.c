@@ -1,6 +1,7 @@
 #include "rewrite/job.h"
 
 #include "checkpoint/names.h"
+#include "checkpoint/watch.h"
 #include "rewrite/loaders.h"
 #include "rewrite/side_files.h"
 #include "runtime/options.h"
@@ -35,6 +36,7 @@ static nib_status report_targets(struct job *job) {
 
 static nib_status run_job(struct job *job, const char *output, planner *plan, const char *request) {
     NEED(job->report);
+    TRY(nib_watch_begin(job->context));
     TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
     job->config = nib_checkpoint_config(job->checkpoint);
     if (is_one_of_several(job->input))
@@ -50,7 +52,7 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     TRY(nib_write_configs(job));
     TRY(nib_run_pieces(job->context, &job->pieces, job->options.progress,
                        job->options.progress_state));
-    TRY(report_targets(job));
+    TRY(nib_watch_check(job->context, report_targets(job)));
 
     // Hours may have passed, in which something may have been put there.
     job->folder.replaces = false;
@@ -77,6 +79,8 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     job.folder = (struct folder){.context = context, .pool = &job.pool};
     job.report = nib_report_create();
     nib_status status = run_job(&job, output, plan, request);
+    if (status != NIB_OK && status != NIB_CANCELLED) status = nib_watch_check(context, status);
+    nib_watch_end(context);
     nib_folder_end(&job.folder);
     nib_checkpoint_close(job.checkpoint);
     nib_pool_release(&job.pool);

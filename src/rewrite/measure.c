@@ -14,42 +14,6 @@ int32_t nib_largest_magnitude(const nib_context *context, const nib_matrix *matr
                                             matrix->rows * matrix->columns, false);
 }
 
-// Counts the entries whose last two bytes, or only byte, have all the bits of `mask`.
-static inline int64_t count_marked(const uint8_t *entries, int64_t count, int bytes,
-                                   uint16_t mask) {
-    int32_t found = 0;
-    for (int64_t i = 0; i < count; i++) {
-        uint16_t top = entries[i];
-        if (bytes > 1) memcpy(&top, entries + (i + 1) * bytes - 2, sizeof top);
-        found += (top & mask) == mask;
-    }
-    return found;
-}
-
-nib_status nib_count_bad_scales(nib_context *context, const nib_quantized *quantized,
-                                int64_t *count) {
-    nib_format format;
-    nib_plane_sizes sizes;
-    TRY(nib_format_describe(context, quantized->format, &format));
-    TRY(nib_quantized_sizes(context, quantized, &sizes));
-    uint16_t mask = format.scale == NIB_SCALE_E8M0      ? 0xFF
-                    : format.scale == NIB_SCALE_E4M3    ? 0x7F
-                    : quantized->scale_dtype == NIB_F16 ? 0x7C00
-                                                        : 0x7F80;
-    const nib_plane *planes[] = {&quantized->scales, &quantized->zeros};
-    int64_t columns = sizes.scale_columns, bytes = sizes.scale_bytes;
-    *count = quantized->global_scale && !isfinite(*quantized->global_scale);
-    for (int i = 0; i <= (format.zero == NIB_ZERO_OFFSET); i++)
-        for (int64_t row = 0; row < sizes.scale_rows; row++) {
-            int64_t stride = planes[i]->row_bytes ? planes[i]->row_bytes : columns * bytes;
-            const uint8_t *entries = (const uint8_t *)planes[i]->data + row * stride;
-            *count += bytes == 1   ? count_marked(entries, columns, 1, mask)
-                      : bytes == 2 ? count_marked(entries, columns, 2, mask)
-                                   : count_marked(entries, columns, 4, mask);
-        }
-    return NIB_OK;
-}
-
 // Past `end`, the lanes are zero.
 static inline void load_lanes(float *lanes, const char *data, int64_t first, int64_t end) {
     if (first + LANES <= end) {
@@ -79,31 +43,58 @@ void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_m
     }
 }
 
+// `scratch` has room for twice the rows as f32.
+static nib_status compare_rows(nib_context *context, const nib_matrix *floats,
+                               const nib_quantized *quantized, nib_range rows, float *scratch,
+                               struct energy *energy) {
+    int64_t count = rows.end - rows.begin, columns = floats->columns;
+    nib_matrix values = {scratch, NIB_F32, count, columns, 0}, originals = values;
+    nib_quantized run;
+    TRY(nib_shard(context, quantized, rows, (nib_range){0, columns}, &run));
+    TRY(nib_dequantize(context, &run, &values));
+    run = (nib_quantized){floats->dtype == NIB_F16 ? "f16" : "bf16", count, columns,
+                          .codes.data = matrix_at(floats, rows.begin, 0)};
+    originals.data = floats->dtype == NIB_F32 ? run.codes.data : scratch + count * columns;
+    if (floats->dtype != NIB_F32) TRY(nib_dequantize(context, &run, &originals));
+    nib_add_energy(energy, &values, &originals);
+    return NIB_OK;
+}
+
+// A few large rows may hold most of the norm and of the error, and an even sample would miss them
+// or count them many times. So a band's chance grows with the square of its largest weight, and
+// what it adds is divided by that chance.
 nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
                               const nib_quantized *quantized, struct energy *energy) {
-    enum { SAMPLED_WEIGHTS = 1 << 15, MOST_SAMPLED_RUNS = 16 };
+    enum { SAMPLED_WEIGHTS = 1 << 15, BAND_WEIGHTS = 1 << 10 };
+    static const double EVEN_SHARE = 0.25; // of the draws, which ignores the sizes
     int64_t rows = floats->rows, columns = floats->columns;
-    int64_t samples = smaller(rows, divide_up(SAMPLED_WEIGHTS, columns));
-    int64_t runs = samples == rows ? 1 : smaller(samples, MOST_SAMPLED_RUNS),
-            length = samples / runs;
-    nib_matrix values = {nib_worker_take(worker, 4 * length * columns), NIB_F32, length, columns,
-                         0};
-    nib_matrix originals = values;
-    void *widened = nib_worker_take(worker, 4 * length * columns);
-    NEED(values.data && widened);
-    for (int64_t i = 0; i < runs; i++) {
-        int64_t row = (2 * i + 1) * (rows - length) / (2 * runs);
-        nib_quantized run;
-        TRY(nib_shard(worker->context, quantized, (nib_range){row, row + length},
-                      (nib_range){0, columns}, &run));
-        TRY(nib_dequantize(worker->context, &run, &values));
-        run = (nib_quantized){floats->dtype == NIB_F16 ? "f16" : "bf16", length, columns,
-                              .codes.data = matrix_at(floats, row, 0)};
-        originals.data = floats->dtype == NIB_F32 ? run.codes.data : widened;
-        if (floats->dtype != NIB_F32) TRY(nib_dequantize(worker->context, &run, &originals));
-        nib_add_energy(energy, &values, &originals);
+    bool is_small = rows * columns <= SAMPLED_WEIGHTS;
+    int64_t length = is_small ? rows : divide_up(BAND_WEIGHTS, columns);
+    int64_t bands = divide_up(rows, length), draws = divide_up(SAMPLED_WEIGHTS, length * columns);
+    float *scratch = nib_worker_take(worker, 8 * length * columns);
+    double *sizes = nib_worker_take(worker, 8 * bands), sum = 0;
+    NEED(scratch && sizes);
+    for (int64_t i = 0; i < bands; i++) {
+        nib_matrix band = {matrix_at(floats, i * length, 0), floats->dtype,
+                           smaller(length, rows - i * length), columns, 0};
+        float largest;
+        memcpy(&largest, &(int32_t){nib_largest_magnitude(worker->context, &band)}, sizeof largest);
+        sum += sizes[i] = (double)largest * largest;
     }
-    energy->error *= (double)rows / (double)(runs * length);
-    energy->total *= (double)rows / (double)(runs * length);
+
+    double position = 0.5; // a band is drawn when its chance carries this past a whole number
+    for (int64_t i = 0; i < bands && sum > 0; i++) {
+        double share = EVEN_SHARE / (double)bands + (1 - EVEN_SHARE) * sizes[i] / sum;
+        double chance = bands <= draws ? 1 : fmin(1, (double)draws * share);
+        energy->is_estimate |= chance < 1;
+        position += chance;
+        if (position < 1) continue;
+        position -= 1;
+        struct energy own = {0};
+        nib_range band = {i * length, smaller((i + 1) * length, rows)};
+        TRY(compare_rows(worker->context, floats, quantized, band, scratch, &own));
+        energy->error += own.error / chance;
+        energy->total += own.total / chance;
+    }
     return NIB_OK;
 }

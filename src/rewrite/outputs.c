@@ -2,6 +2,7 @@
 #include "rewrite/job.h"
 
 #include "checkpoint/names.h"
+#include "rewrite/damage.h"
 #include "runtime/numbers.h"
 
 nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entry) {
@@ -15,6 +16,7 @@ nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entr
 
 nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
                            struct place place, const void *data) {
+    TRY(nib_refuse_damage(worker->context, &entry->tensor, data, place.bytes));
     place.offset += entry->offset;
     return nib_folder_write(worker->context, &job->folder, entry->tensor.file, place, data);
 }

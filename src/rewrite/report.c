@@ -50,6 +50,7 @@ nib_status nib_report_layer(struct report *report, nib_layer_report layer,
     if (energy && !is_among(layer.format, "bf16 f16 f32")) {
         report->energy.error += energy->error;
         report->energy.total += energy->total;
+        report->shown.error_is_estimate |= energy->is_estimate;
     }
     NEED(nib_pool_append(&report->pool, &report->layers, &layer, sizeof layer));
     return layer.format[0] ? count_format(report, &layer) : NIB_OK;

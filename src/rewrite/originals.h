@@ -1,0 +1,23 @@
+// Pairs a checkpoint's layers and tensors with its original's, and reports those without a match.
+#ifndef NIB_REWRITE_ORIGINALS_H
+#define NIB_REWRITE_ORIGINALS_H
+
+#include "rewrite/architectures.h"
+#include "rewrite/report.h"
+
+struct pairing {
+    struct pool *pool;
+    struct report *report;
+    const nib_checkpoint *checkpoint, *original;
+    struct list experts; // of struct matrix: those in the original's stacks, by name
+};
+
+// Reports what only the original has. It comes before the calls below.
+nib_status nib_pair_checkpoints(struct pairing *pairing);
+
+// Each leaves `*original` alone if there is nothing to compare with.
+nib_status nib_pair_layer(struct pairing *pairing, const nib_layer *layer, struct matrix *original);
+nib_status nib_pair_tensor(struct pairing *pairing, const nib_tensor *tensor,
+                           const nib_tensor **original);
+
+#endif
