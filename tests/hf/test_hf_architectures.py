@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 import transformers
-from tiny_conventions import FP8, GPT_OSS, GPTQ, INT4, MLX
+from sweep import tiny
+from tiny_conventions import AWQ, FP8, GPT_OSS, GPTQ, INT4, MLX
 from tiny_models import (
     COMMON,
     PROJECTION,
@@ -144,6 +145,38 @@ def test_an_mlp_is_fused_only_if_nibblas_has_its_activation(activation, tmp_path
     is_fused = "nibblas::moe" in {event.name for event in profile.events()}
     assert is_fused == (activation in ("gelu", "gelu_new"))
     assert logits_error(model, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation", "width"),
+    [("falcon", "act", 96), ("bloom", "gelu_impl", 256), ("gemma", "act_fn", 96)],
+)
+def test_awq_scales_divide_the_activation(kind, activation, width, tmp_path):
+    config, tensors, expected = quantized(kind, AWQ)
+    for path, module in expected.named_modules():
+        if path.endswith(f".mlp.{activation}"):
+            tensors[f"{path}.scales"] = scales = torch.linspace(0.25, 4, width).half()
+            module.register_forward_hook(lambda _, x, y, scales=scales: y / scales)
+            name = f"{path}.scales"
+    assert logits_error(nibblas.hf.load(write(tmp_path, config, tensors)), expected) < TOLERANCE
+
+    for damaged, message in (scales[:-1], "has shape"), (scales - 4, "must be finite floats"):
+        with pytest.raises(ValueError, match=f"'{name}' .*{message}"):
+            nibblas.hf.load(write(tmp_path / "damaged", config, tensors | {name: damaged}))
+
+
+def test_rwkv_rescales_some_of_its_weights_as_it_runs(tmp_path):
+    config, tensors = published("rwkv", rescale_every=1)
+    model = nibblas.hf.load(write(tmp_path, config, tensors))
+    assert logits_error(model, reference(config, tensors)) < TOLERANCE
+
+
+def test_a_causal_class_takes_the_text_of_a_multimodal_model(tmp_path):
+    original = tiny.build("qwen3_5")
+    original.save_pretrained(tmp_path)
+    auto = transformers.AutoModelForCausalLM
+    model = nibblas.hf.load(tmp_path, model_class=auto)
+    assert logits_error(model, auto.from_pretrained(tmp_path).float()) < TOLERANCE
 
 
 def test_layers_that_transformers_splits_are_packed_too(tmp_path):

@@ -49,7 +49,6 @@ def test_a_pipeline_generates_with_the_stored_settings(llama, folder):
         ({"dtype": "bfloat16"}, 1e-3, 0.1),
         ({"dtype": torch.float16}, 1e-3, 0.02),
         ({"head_format": "int8-g32"}, 1e-3, 0.02),
-        ({"format": "int8-g32"}, 0, 1e-3),  # nothing but the head is float
         ({"fuse": False, "attn_implementation": "eager"}, 0, 1e-3),
     ],
     ids=str,
@@ -172,6 +171,23 @@ def test_another_class_can_take_the_weights(llama, folder):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
+def test_the_weights_are_those_that_the_configuration_names(tmp_path):
+    config, tensors = published("llama")
+    write(tmp_path, config, tensors)
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    others = {name: -tensor for name, tensor in tensors.items()}
+    write(tmp_path, config | {"transformers_weights": "tuned.safetensors"}, others)
+    assert logits_error(nibblas.hf.load(tmp_path), reference(config, tensors)) < 1e-3
+
+
+def test_the_model_type_counts_for_more_than_another_types_class(tmp_path):
+    config, tensors = published("mistral", sliding_window=3)
+    write(tmp_path, config | {"architectures": ["LlamaForCausalLM"]}, tensors)
+    model = nibblas.hf.load(tmp_path)
+    assert type(model) is transformers.MistralForCausalLM
+    assert logits_error(model, reference(config, tensors)) < 1e-3
+
+
 def test_loading_shows_its_progress(folder, capsys):
     nibblas.hf.load(folder)
     assert "Packing weights: 100%" in capsys.readouterr().err
@@ -201,7 +217,7 @@ def test_a_hub_id_fetches_only_what_it_needs_from_one_commit(llama, tmp_path, mo
     model = nibblas.hf.load("someone/tiny", revision="v2", token="secret")
 
     assert {path.name for path in snapshot.iterdir()} == needed
-    assert revisions == ["v2", commit]
+    assert revisions == ["v2", commit, commit]
     assert model.name_or_path == "someone/tiny"
     assert logits_error(model, llama[2]) < 1e-3
 

@@ -52,6 +52,7 @@ def test_harmless_tensors_are_left_out(tmp_path):
     config, tensors, expected = quantized("deepseek_v3", FP8)
     spare = {
         f"{LAYER}.self_attn.o_proj.input_scale": torch.tensor(0.5),
+        f"{LAYER}.self_attn.q_b_proj.activation_scale": torch.tensor(0.5),
         f"{LAYER}.self_attn.o_proj.bias": torch.zeros(64),
         f"{LAYER}.self_attn.k_scale": torch.tensor(0.5),
         f"{LAYER}.self_attn.rotary_emb.inv_freq": torch.ones(4),
@@ -72,19 +73,6 @@ def test_harmless_tensors_are_left_out(tmp_path):
 def test_a_configuration_that_disagrees(changes, message, tmp_path):
     config, tensors, _ = quantized("llama", INT4)
     refused(message, write(tmp_path, config | changes, tensors))
-
-
-def test_experts_with_an_activation_that_nibblas_lacks(tmp_path):
-    config, tensors = published("mixtral")
-    write(tmp_path, config | {"hidden_act": "tanh"}, tensors)
-    refused("a MixtralExperts: nibblas lacks their activation", tmp_path)
-
-
-def test_experts_outside_the_common_interface(tmp_path):
-    settings = {"num_local_experts": 2, "intermediate_size_mlp": 32, "head_dim": 16}
-    refused(
-        "does not know a Llama4TextExperts", write(tmp_path, *published("llama4_text", **settings))
-    )
 
 
 def test_a_conv1d_whose_axes_the_convention_leaves_open(tmp_path):

@@ -49,6 +49,15 @@ def _gptq(weight):
     return tensors, values[:, back]
 
 
+def _awq(weight):
+    def packed(codes):  # even outputs first, in each eight
+        return words(codes.T.unflatten(1, (-1, 4, 2)).mT.flatten(1))
+
+    codes, scales, values = symmetric(weight, torch.float16)
+    zeros = torch.full(scales.shape, 8)
+    return {".qweight": packed(codes), ".scales": scales.T, ".qzeros": packed(zeros)}, values
+
+
 def _block_fp8(weight):
     rows, columns = weight.shape
     scales = torch.linspace(0.002, 0.01, -(-rows // 128) * -(-columns // 128))
@@ -99,6 +108,7 @@ INT4 = Convention(
     _compressed_tensors,
 )
 GPTQ = Convention(_described("gptq", bits=4, group_size=GROUP, sym=True, desc_act=True), _gptq)
+AWQ = Convention(_described("awq", bits=4, group_size=GROUP, version="gemm"), _awq)
 FP8 = Convention(_described("fp8", fmt="e4m3", weight_block_size=[128, 128]), _block_fp8)
 GPT_OSS = Convention(_described("mxfp4"), _gpt_oss)
 MLX = Convention({"quantization": {"group_size": GROUP, "bits": 4}}, _mlx)

@@ -21,7 +21,8 @@ MLX_MODEL_TYPES = (
 
 # What a checkpoint may hold that cannot change a model's output, besides what the model declares.
 _HARMLESS = (
-    r"\.(input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)$",  # activations stay float
+    # Activations stay float.
+    r"(\.|_proj_)(activation|input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)$",
     r"\.[kv]_proj\.[kv]_bias$",  # of a quantized KV cache
     r"\.(inv_freq|position_ids|masked_bias)$",  # computed from the configuration
     r"(^|\.)(pooler|cls\.seq_relationship)\.",  # heads of BERT's pretraining
@@ -54,16 +55,31 @@ def read_config(folder: Path, stored: dict[str, Any], changes: dict[str, Any]) -
 
 def find_class(config: PreTrainedConfig, given: Any) -> type[PreTrainedModel]:
     """Return the class that `given` stands for: by default, the one that the checkpoint names."""
-    named = [getattr(transformers, str(name), None) for name in config.architectures or ()]
-    found = given or next(filter(None, named), transformers.AutoModelForCausalLM)
+    auto, names = transformers.AutoModelForCausalLM, config.architectures or ()
+    named = next(filter(None, (getattr(transformers, str(name), None) for name in names)), auto)
+    # Another type's class would pass over this one's settings, as Llama's does Mistral's window.
+    if (
+        getattr(named, "__name__", "").endswith("ForCausalLM")
+        and type(config) in auto._model_mapping
+    ):
+        named = named if getattr(named, "config_class", None) is type(config) else auto
+    found = given or named
     if hasattr(found, "_model_mapping"):  # an Auto class
         found = found._model_mapping.get(type(config), None)
+    if isinstance(found, tuple):
+        found = next((each for each in found if each.__name__ in names), found[0])
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ValueError(
             f"transformers has no model for {given or config.architectures!r} with model_type "
             f"{config.model_type!r}: name one with model_class="
         )
     return found
+
+
+def config_for(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedConfig:
+    """A class for the text of a multimodal model takes that part of the configuration."""
+    text = getattr(config, "text_config", None)
+    return text if type(text) is model_class.config_class else config
 
 
 class Architecture:
@@ -92,6 +108,9 @@ class Architecture:
     def is_harmless(self, stored: str) -> bool:
         """Whether the model is right without a stored tensor for which it has no place."""
         return bool(self._harmless.search(stored)) or self.renamed(stored) in self._buffers
+
+    def is_buffer(self, stored: str) -> bool:
+        return self.target(stored)[0] in self._buffers
 
     def is_computed(self, key: str) -> bool:
         """Whether the model can make one of its tensors, when a checkpoint leaves it out."""

@@ -1,4 +1,4 @@
-"""Stacks of experts: finding them among the stored layers, and running them on nibblas."""
+"""Finds a model's stacks of experts among the stored layers."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import Checkpoint
-from . import _activations
+from .. import Checkpoint, Layer
+from . import _activations, _llama4
 from ._architecture import Architecture
 
 _ROLES = {
@@ -27,9 +27,17 @@ _STORED = re.compile(
 _PLAIN_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}
 
 
-def is_experts(module: torch.nn.Module | None) -> bool:
+_WEIGHTS = re.compile(r"(gate_up|up|down)_proj(_bias)?")
+
+
+def is_experts(module: torch.nn.Module) -> bool:
     """Whether the module has transformers' common interface for stacked experts."""
     return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
+def weights_of(module: torch.nn.Module) -> list[str]:
+    """The names of the matrices and biases in a module of experts."""
+    return list(filter(_WEIGHTS.fullmatch, module.state_dict()))
 
 
 @dataclass
@@ -41,6 +49,8 @@ class Stack:
     layers: dict[str, str] = field(default_factory=dict)
     biases: dict[str, dict[int, str]] = field(default_factory=dict)  # by index, or -1 for all
     transposed: set[str] = field(default_factory=set)
+    misread: set[str] = field(default_factory=set)  # transformers would swap their axes
+    is_converted: bool = False  # transformers makes it of float tensors in a way of its own
 
     @property
     def input_roles(self) -> tuple[str, ...]:
@@ -48,29 +58,26 @@ class Stack:
             return ("up",)
         return ("gate_up",) if "gate_up" in self.layers else ("gate", "up")
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each role's [E, N, K], as the model wants it."""
+    def shape(self, role: str) -> tuple[int, ...]:
+        """A role's [E, N, K], as the model wants it."""
         experts, hidden, inner = self.module.down_proj.shape
         if self.module.is_transposed:
             hidden, inner = inner, hidden
-        rows = 2 * inner if "gate_up" in self.input_roles else inner
-        inputs = dict.fromkeys(self.input_roles, (experts, rows, hidden))
-        return inputs | {"down": (experts, hidden, inner)}
+        if role == "down":
+            return experts, hidden, inner
+        return experts, 2 * inner if role == "gate_up" else inner, hidden
 
-    def options(self) -> dict[str, Any]:
-        """The options with which `nibblas.moe` computes what the module does."""
+    def options(self) -> dict[str, Any] | None:
+        """The options with which `nibblas.moe` computes what the module does, if it can."""
         module = self.module
-        if module.has_gate:
-            options = _activations.gated(module._apply_gate, module)
-        else:
-            options = _activations.ungated(module.act_fn)
-        extras = [n for n in module.state_dict() if n.removesuffix("_bias") not in _ROLES]
-        if options is None or extras or getattr(module, "has_post_expert_norm", False):
-            unknown = "their activation" if options is None else "what they do besides multiplying"
-            raise ValueError(
-                f"cannot run {self.path!r}, a {type(module).__name__}: nibblas lacks {unknown}"
-            )
-        return options if "gate_up" in self.layers else options | {"interleaved": False}
+        if getattr(module, "has_post_expert_norm", False):
+            return None
+        if set(module.state_dict()) != set(weights_of(module)):
+            return None
+        if not module.has_gate:
+            return _activations.ungated(module.act_fn)
+        options = _activations.gated(module._apply_gate, module)
+        return options and (options | {"interleaved": False} if "gate" in self.layers else options)
 
 
 def _locate(architecture: Architecture, stored: str) -> tuple[str, re.Match[str]] | None:
@@ -79,16 +86,50 @@ def _locate(architecture: Architecture, stored: str) -> tuple[str, re.Match[str]
     return (path, match) if match and path and is_experts(architecture.modules[path]) else None
 
 
-def _is_transposed(architecture: Architecture, stack: Stack, tensor: str, shape: Any) -> bool:
-    """Whether a float tensor is [K, N], as transformers would read it."""
+def _add_layer(
+    architecture: Architecture, checkpoint: Checkpoint, stacks: dict[str, Stack], layer: Layer
+) -> None:
+    """Give a stored stack to the module that it belongs to, if there is one."""
+    first = layer.members[0] if layer.members else layer.name
+    is_float = layer.convention == "float"
+    tensor = checkpoint.layers[first].tensors[0] if is_float else f"{first}.weight"
     target, converter = architecture.target(tensor)
+    found = _locate(architecture, f"{layer.name}.weight") or _locate(architecture, layer.name)
+    path, _, leaf = (target or "").rpartition(".")
+    if found and not found[1]["index"]:
+        stack, role = stacks[found[0]], _ROLES[found[1]["projection"]]
+    elif path in stacks and leaf in _ROLES:
+        is_joined = converter is not None and len(converter.source_patterns) > 1
+        stack, role = stacks[path], _ROLES.get(layer.name.split(".")[-1] if is_joined else leaf, "")
+    else:
+        return
+
     operations = {type(step).__name__ for step in converter.operations} if converter else set()
-    if unknown := operations - _PLAIN_OPERATIONS:
-        raise ValueError(f"cannot pack {tensor!r}: {architecture.name} needs {min(unknown)} for it")
-    if target is None:
-        return False
-    turned = "Transpose" in operations and tuple(shape) != architecture.tensors[target].shape
-    return bool(stack.module.is_transposed != turned)
+    if not role or operations - _PLAIN_OPERATIONS:
+        if not is_float:
+            raise ValueError(
+                f"cannot run {layer.name!r} packed: {architecture.name} rearranges it while "
+                "loading. Expand it first, with `nibblas convert --to bf16`"
+            )
+        stack.is_converted = True
+        return
+    if stack.layers.setdefault(role, layer.name) != layer.name:
+        raise ValueError(f"{stack.layers[role]!r} and {layer.name!r} are the same projection")
+    if not is_float:
+        return
+
+    transposed = False
+    if target is not None:  # as transformers would read it
+        shape = checkpoint.tensors[tensor].shape
+        turned = "Transpose" in operations and shape != architecture.tensors[target].shape
+        transposed = stack.module.is_transposed != turned
+    # It looks at one tensor, which may be square. The layer's axes follow from its sibling too.
+    is_known = layer.axes != "unknown" and not layer.members
+    if is_known and transposed != (layer.axes == "transposed") and layer.shape == stack.shape(role):
+        transposed = not transposed
+        stack.misread.add(tensor)
+    if transposed:
+        stack.transposed.add(role)
 
 
 def find_stacks(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Stack]:
@@ -96,23 +137,13 @@ def find_stacks(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
     stacks = {
         path: Stack(path, module)
         for path, module in architecture.modules.items()
-        if is_experts(module)
+        if is_experts(_llama4.with_interface(module))
     }
     if not stacks:
         return stacks
-    for name, layer in checkpoint.layers.items():
-        if len(layer.shape) != 3:
-            continue
-        found = _locate(architecture, f"{name}.weight") or _locate(architecture, name)
-        if found and not found[1]["index"]:
-            stack, role = stacks[found[0]], _ROLES[found[1]["projection"]]
-            if stack.layers.setdefault(role, name) != name:
-                raise ValueError(f"{stack.layers[role]!r} and {name!r} are the same projection")
-            first = layer.members[0] if layer.members else name
-            tensor = f"{first}.weight" if f"{first}.weight" in checkpoint.tensors else first
-            shape = checkpoint.tensors[tensor].shape if layer.convention == "float" else ()
-            if _is_transposed(architecture, stack, tensor, shape) and layer.convention == "float":
-                stack.transposed.add(role)
+    for layer in checkpoint.layers.values():
+        if len(layer.shape) == 3:
+            _add_layer(architecture, checkpoint, stacks, layer)
     for name in checkpoint.tensors:
         if name.endswith("bias") and (found := _locate(architecture, name)):
             stack, match = stacks[found[0]], found[1]

@@ -15,11 +15,13 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, logging
 from .. import nn, open_checkpoint, pack, quantize
 from .._matmul import Precision
 from . import _attention, _hub
-from ._architecture import Architecture, find_class, read_config
-from ._modules import Installer
+from ._adapter import Adapter
+from ._architecture import Architecture, config_for, find_class, read_config
+from ._experts import weights_of
+from ._modules import Installer, Step
 from ._plan import Plan, some
 from ._stand_in import StandIn
-from ._stored import Packer, StoredMatrix, read_tensor
+from ._stored import Packer, StoredMatrix, read_tensor, require_finite
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -35,6 +37,7 @@ def load(
     head_format: str | None = None,
     rounding: str = "search",
     fuse: bool = True,
+    adapter: bool = True,
     model_class: type | None = None,
     unused: Sequence[str] = (),
     **options: Any,
@@ -47,15 +50,18 @@ def load(
     Args:
         model: A folder, or a hub id such as "openai/gpt-oss-20b".
         format: Quantizes the linear layers and experts that are still float, but for routers
-            and heads. Those that are quantized already keep their format.
+            and heads. Those that are quantized already keep their format. It is an error if no
+            layer would then be in this one.
         precision: As for `nibblas.matmul`.
         device: "cpu" or a CUDA device. The model cannot move afterwards.
         dtype: Of activations and the KV cache. By default float32 on the CPU; on a GPU, float16
             if the checkpoint says so, and otherwise bfloat16.
-        head_format: Quantizes the output head too, if it is float.
+        head_format: Quantizes the output head too, which must be float, or in this format.
         rounding: For `format` and `head_format`, as for `nibblas.quantize`.
         fuse: Whether, on the CPU, a gated MLP runs as one call. Hooks, adapters and gradients
             work either way, but are quicker without.
+        adapter: Whether to apply a PEFT adapter that the folder holds, which needs `peft`. If
+            it holds nothing else, the base model is the one that the adapter names.
         model_class: A model class or an Auto class; by default, the one in config.json.
         unused: Glob patterns of stored tensors that the model may leave out.
         options: `revision`, `subfolder`, `cache_dir`, `token`, `local_files_only` and
@@ -68,29 +74,55 @@ def load(
     device = torch.empty(0, device=device).device
     _check_arguments(format, head_format, rounding, precision, device)
     hub_options = {name: options.pop(name) for name in _hub.OPTIONS if name in options}
-    folder = _hub.find_folder(model, **hub_options)
-    checkpoint = open_checkpoint(folder)
+    folder = _hub.find_folder(model, adapter, **hub_options)
+    tuned = Adapter(folder) if adapter and (folder / _hub.ADAPTER_CONFIG).exists() else None
+    folder = tuned.find_base(model, hub_options) if tuned else folder
+    checkpoint = open_checkpoint(_hub.find_weights(folder))
     config = read_config(folder, checkpoint.config, options)
+    model_class = find_class(config, model_class)
+    config = config_for(model_class, config)
     dtype = _choose_dtype(dtype, device, config)
     on_cpu = device.type == "cpu"
     if on_cpu and config.model_type in _attention.MODEL_TYPES and not config._attn_implementation:
         config._attn_implementation = _attention.NAME
 
-    architecture = Architecture(find_class(config, model_class), config)
-    packs_f32 = format is not None or dtype != torch.float32
-    plan = Plan(
-        architecture, checkpoint, packs_f32, [unused] if isinstance(unused, str) else unused
-    )
+    architecture, quantizes = Architecture(model_class, config), format is not None
+    unused = [unused] if isinstance(unused, str) else unused
+    plan = Plan(architecture, checkpoint, quantizes, quantizes or dtype != torch.float32, unused)
     packer = Packer(checkpoint, format, head_format, rounding, precision, dtype, device)
     result = _build(architecture, config, plan, packer)
 
-    steps = list(Installer(result, plan, packer).steps(fuse and on_cpu))
+    installer = Installer(result, plan, packer, tuned.replaced if tuned else ())
+    steps = list(installer.steps(fuse and on_cpu and not tuned))
+    body = [step for step in steps if not step.is_head or format == head_format]
+    _require_use("format", format, "linear layers and experts", body)
+    _require_use("head_format", head_format, "output head", [s for s in steps if s.is_head])
+    for name in plan.used if format or head_format else ():
+        if not architecture.is_buffer(name):  # which may be a mask, or an open limit
+            require_finite(checkpoint, name)
     sizes = [sum(checkpoint.layers[name].nbytes for name in step.layers) for step in steps]
     with logging.tqdm(desc="Packing weights", total=sum(sizes), unit="B", unit_scale=True) as bar:
         for step, size in zip(steps, sizes, strict=True):
             step.run()
             bar.update(size)
-    return _finish(result, os.fspath(model), folder, device)
+    _finish(result, os.fspath(model), folder, device)
+    if tuned:
+        tuned.apply(result)
+    return result
+
+
+def _require_use(option: str, format: str | None, layers: str, steps: list[Step]) -> None:
+    """Refuse a format that nothing in the model would have."""
+    found = {name for step in steps for name in step.formats if name}
+    if format is None or format in found:
+        return
+    if not (quantized := found - {"bf16", "f16"}):
+        raise ValueError(f"{option} is {format!r}, but the model has no {layers} to quantize")
+    raise ValueError(
+        f"{option} is {format!r}, but the checkpoint holds its {layers} in {some(quantized)} "
+        f"already. Leave {option} out. To change the format, load the float model, or else the "
+        "output of `nibblas convert --to bf16`, which adds the second error to the first"
+    )
 
 
 def _check_arguments(
@@ -125,10 +157,11 @@ def _build(
     """Have transformers load all but the weights to be packed, which take no memory yet."""
     checkpoint, ties = packer.checkpoint, architecture.model.all_tied_weights_keys
     state = {name: read_tensor(checkpoint, name) for name in plan.plain}
+    state |= {name: state[name].mT.contiguous() for name in plan.misread}
     state |= {key: StoredMatrix(checkpoint, name).whole() for key, name in plan.expanded.items()}
     pending = {f"{path}.weight": name for path, name in plan.matrices.items()}
     for path, stack in plan.stacks.items():
-        pending |= {f"{path}.{name}": stack.layers["down"] for name in stack.module.state_dict()}
+        pending |= {f"{path}.{name}": stack.layers["down"] for name in weights_of(stack.module)}
     for key, name in pending.items():
         if ties.get(key) not in pending:  # given both, transformers would compare their values
             shape, values = architecture.tensors[key].shape, StoredMatrix(checkpoint, name)
@@ -157,7 +190,7 @@ class _Packed(HfQuantizer):  # type: ignore[misc]
         return False
 
 
-def _finish(model: PreTrainedModel, name: str, folder: Path, device: torch.device) -> Any:
+def _finish(model: PreTrainedModel, name: str, folder: Path, device: torch.device) -> None:
     model.to(device).eval()
     for part in model.modules():
         if isinstance(part, PreTrainedModel):  # tie_weights would replace the packed head
@@ -174,4 +207,3 @@ def _finish(model: PreTrainedModel, name: str, folder: Path, device: torch.devic
             model.generation_config = kind.from_pretrained(
                 folder, config_file_name=CONFIG_NAME, _from_model_config=True
             )
-    return model

@@ -1,22 +1,27 @@
 """Matches a checkpoint with a model, so that every weight is found and every tensor is placed."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
 from .. import Checkpoint
 from .._arrays import FLOATS
 from ._architecture import MLX_MODEL_TYPES, Architecture
-from ._experts import Stack, find_stacks
+from ._experts import Stack, find_stacks, weights_of
 
 # A quantized matrix that belongs to no linear layer, such as a router's, is expanded up to this.
 _MOST_EXPANDED_ELEMENTS = 1 << 23
 
 # The conventions that store GPT-2's Conv1D as they would a linear layer.
 _CONV1D_CONVENTIONS = ("gptq", "awq")
+
+# Modules that hold most of a model, so that `format=` would mean little without them.
+_ROUTED_EXPERTS = re.compile(r"(?<!Shared)Experts$|ExpertGLU$")
 
 
 def some(names: Collection[str]) -> str:
@@ -32,13 +37,18 @@ class Plan:
         stacks: From the path of a module of experts to its stored layers.
         expanded: From a parameter of any other module to its stored, quantized layer.
         plain: The stored tensors that transformers loads itself.
-        converted: From the path of a linear layer that it makes of those to a stored layer.
+        misread: Those of them whose last two axes it would take the wrong way round.
+        converted: From the path of a linear layer or of experts that it makes of those to a
+            stored layer.
+        scaled: From the path of an activation to the stored scales that divide its output.
+        used: Every stored tensor that goes into the model.
     """
 
     def __init__(
         self,
         architecture: Architecture,
         checkpoint: Checkpoint,
+        quantizes: bool,
         packs_f32: bool,
         unused: Sequence[str],
     ) -> None:
@@ -49,20 +59,28 @@ class Plan:
         self.stacks: dict[str, Stack] = {}
         self.expanded: dict[str, str] = {}
         self.plain: list[str] = []
+        self.misread: set[str] = set()
         self.converted: dict[str, str] = {}
+        self.scaled: dict[str, str] = {}
 
         self._require_known_values()
-        for stack in find_stacks(architecture, checkpoint).values():
+        self._experts = find_stacks(architecture, checkpoint)
+        for stack in self._experts.values():
             formats = {checkpoint.layers[name].format for name in stack.layers.values()}
-            if formats and (packs_f32 or formats != {"f32"}):
+            if formats and not stack.is_converted and (packs_f32 or formats != {"f32"}):
                 self._place_stack(stack)
+            else:
+                self.misread |= stack.misread
         for name, layer in checkpoint.layers.items():
             if len(layer.shape) == 2 and all(t in self._unplaced for t in layer.tensors):
                 self._place_matrix(name)
         for name in list(self._unplaced):
-            self._place_tensor(name, packs_f32)
+            self._place_tensor(name, quantizes)
+        for name in list(self._unplaced):
+            self._place_scales(name)
         self._share_tied()
         self._require_all_matched(unused)
+        self.used = [name for name in checkpoint.tensors if name not in self._unplaced]
 
     def _require_known_values(self) -> None:
         kind = self._architecture.model.config.model_type
@@ -94,11 +112,10 @@ class Plan:
         return (*experts, rows, columns)
 
     def _place_stack(self, stack: Stack) -> None:
-        stack.options()
-        for role, shape in stack.shapes().items():
+        for role in (*stack.input_roles, "down"):
             if role not in stack.layers:
                 raise ValueError(f"the checkpoint lacks the {role} projection of {stack.path!r}")
-            name = stack.layers[role]
+            name, shape = stack.layers[role], stack.shape(role)
             self._require_shape(name, self._shape(name, role in stack.transposed), shape)
             self._match(self._checkpoint.layers[name].tensors, ())
             if not stack.module.has_bias:
@@ -110,7 +127,7 @@ class Plan:
                 wanted = shape[:2] if -1 in biases else shape[1:2]
                 self._require_shape(bias, self._checkpoint.tensors[bias].shape, wanted)
             self._match(biases.values(), ())
-        self._match((), (f"{stack.path}.{name}" for name in stack.module.state_dict()))
+        self._match((), (f"{stack.path}.{name}" for name in weights_of(stack.module)))
         self.stacks[stack.path] = stack
 
     def _place_matrix(self, name: str) -> None:
@@ -149,27 +166,57 @@ class Plan:
         else:
             self.expanded[key] = name
 
-    def _place_tensor(self, name: str, packs_f32: bool) -> None:
+    def _place_tensor(self, name: str, quantizes: bool) -> None:
         key, converter = self._architecture.target(name)
         if key is None:
             return
         stored, wanted = self._checkpoint.tensors[name], self._architecture.tensors[key]
-        module = type(self._architecture.modules[key.rpartition(".")[0]]).__name__
+        owner = key.rpartition(".")[0]
+        module = type(self._architecture.modules[owner]).__name__
         if wanted.is_floating_point() and stored.dtype not in (*FLOATS, "float64"):
             raise ValueError(f"cannot run {name!r}: it is {stored.dtype}, and in a {module}")
-        is_stack = "Expert" in module and wanted.ndim > 1 and not key.endswith("bias")
-        if is_stack and (packs_f32 or stored.dtype != "float32"):
-            raise ValueError(f"cannot run {name!r} packed: nibblas does not know a {module}")
+        if quantizes and _ROUTED_EXPERTS.search(module) and owner not in self._experts:
+            raise ValueError(
+                f"cannot quantize {name!r}: nibblas does not know a {module}. Without format=, "
+                "the model loads with its experts in floats"
+            )
         if converter is None:
-            self._require_shape(name, stored.shape, wanted.shape)
+            if key not in self._unfilled:
+                raise ValueError(f"the checkpoint holds {key!r} twice, once as {name!r}")
+            shape = stored.mT.shape if name in self.misread else stored.shape
+            self._require_shape(name, shape, wanted.shape)
         first, *others = converter.target_patterns if converter else [key]
         keys = [key, *(key.replace(first, other) for other in others)]
         self._match([name], keys)
         self.plain.append(name)
         if (layer := name.removesuffix(".weight")) in self._checkpoint.layers:
-            for path in (key.removesuffix(".weight") for key in keys):
-                if type(self._architecture.modules.get(path)) is torch.nn.Linear:
+            for path in (key.rpartition(".")[0] for key in keys):
+                is_linear = type(self._architecture.modules.get(path)) is torch.nn.Linear
+                if is_linear or (path in self._experts and path not in self.stacks):
                     self.converted[path] = layer
+
+    def _place_scales(self, name: str) -> None:
+        """AWQ stores them under an activation, a module with nothing of its own."""
+        architecture = self._architecture
+        stem, _, leaf = architecture.renamed(name).rpartition(".")
+        if leaf != "scales" or not (path := architecture.module_path(stem)):
+            return
+        activation, parent = architecture.modules[path], path.rpartition(".")[0]
+        widths = [
+            width
+            for sibling in architecture.modules[parent].children()
+            if isinstance(sibling, torch.nn.Linear | Conv1D)
+            for width in sibling.weight.shape
+        ]
+        if activation.state_dict() or not widths:
+            return
+        scales = self._checkpoint.tensors[name]
+        width = scales.size if scales.size in widths else max(widths)
+        self._require_shape(name, scales.shape, [width])
+        if scales.dtype not in FLOATS or not (np.isfinite(scales) & (scales != 0)).all():
+            raise ValueError(f"{name!r} divides an activation, so must be finite floats, and not 0")
+        self._match([name], ())
+        self.scaled[path] = name
 
     def _share_tied(self) -> None:
         """Give tied weights that the checkpoint leaves out the layer of one that it holds."""
@@ -186,10 +233,15 @@ class Plan:
 
     def _require_all_matched(self, unused: Sequence[str]) -> None:
         model = self._architecture.name
+        layers = self._checkpoint.layers.values() if self._unplaced else ()
+        # Activations and the KV cache stay float, and so need no scales.
+        scales = {name for layer in layers if not layer.members for name in layer.extras}
+        scales -= {layer.bias for layer in layers}
         spare = [
             name
             for name in self._unplaced
-            if not self._architecture.is_harmless(name)
+            if name not in scales
+            and not self._architecture.is_harmless(name)
             and not any(fnmatchcase(name, pattern) for pattern in unused)
             and not self._is_zero_bias(name)
         ]

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .. import Checkpoint, Weight
+from .. import Checkpoint, Weight, pack, quantize
+from .._arrays import FLOATS
+from .._formats import describe
 from .._matmul import Precision
 from .._tensors import from_numpy
+from ._fusions import fused_with, quantize_fused
+
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+_SCANNED_AT_ONCE = 1 << 22  # elements
 
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> torch.Tensor:
@@ -16,6 +23,16 @@ def read_tensor(checkpoint: Checkpoint, name: str) -> torch.Tensor:
     tensor = from_numpy(np.array(checkpoint.tensors[name]))
     checkpoint.release(name)
     return tensor
+
+
+def require_finite(checkpoint: Checkpoint, name: str) -> None:
+    """Quantizing would turn NaN and infinity into numbers, or spread them over a block."""
+    values = checkpoint.tensors[name].reshape(-1)
+    for start in range(0, values.size if values.dtype in FLOATS else 0, _SCANNED_AT_ONCE):
+        piece = np.require(values[start : start + _SCANNED_AT_ONCE], requirements="A")
+        if not torch.stack(from_numpy(piece).aminmax()).isfinite().all():
+            raise ValueError(f"{name!r} holds NaN or infinity: the checkpoint is damaged")
+        checkpoint.release(name)
 
 
 @dataclass(frozen=True)
@@ -82,9 +99,20 @@ class Packer:
 
         return len(names) == 1 or len(set(map(kind, names))) == 1
 
+    def _share_global_scales(self, floats: Sequence[str], format: str | None) -> bool:
+        return (
+            format is not None
+            and describe(format).has_global_scale
+            and all(len(fused_with(self.checkpoint, name)) > 1 for name in floats)
+            and all(self.checkpoint.layers[name].axes != "transposed" for name in floats)
+        )
+
     def pack(self, names: Sequence[str], wanted: str | None, transposed: bool = False) -> Weight:
         floats = [name for name in names if self.checkpoint.layers[name].convention == "float"]
         format = self.format_of(floats[0], wanted) if floats else None
+        if self._share_global_scales(floats, format) and not transposed:
+            parts = [quantize_fused(self.checkpoint, n, str(format), self.rounding) for n in names]
+            return pack(parts, device=str(self.device))
         return self.checkpoint.pack(
             names,
             format=format,
@@ -92,3 +120,9 @@ class Packer:
             axes="transposed" if transposed else "standard",
             device=str(self.device),
         )
+
+    def pack_loaded(self, values: torch.Tensor, name: str, format: str) -> Weight:
+        """Pack what transformers has made of a float layer, with scales in that layer's dtype."""
+        stored = values.detach().to(_DTYPES[self.checkpoint.layers[name].format]).contiguous()
+        quantized = quantize(stored, format, rounding=self.rounding_for(format))
+        return pack(quantized, device=str(self.device))
