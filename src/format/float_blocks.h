@@ -44,7 +44,10 @@ INLINE vint mx_scale_byte(struct minifloat type, nib_rounding rounding, vint lar
     vint byte = max_int(exponent - ((top >> F32_MANTISSA_BITS) - 127), splat_int(0));
     if (type.bits == 4) { // at both ends of the range, MXFP4 does as AITER does
         bool upward = rounding == NIB_ROUNDING_RCEIL || rounding == NIB_ROUNDING_CEIL;
-        if (upward) byte = max_int(byte, splat_int(1));
+        // Its quotient, over 6 or over 4, rounds to zero for the least few subnormals.
+        int32_t vanishing = rounding == NIB_ROUNDING_RCEIL ? 3 : 2;
+        if (upward)
+            byte = pick((largest > 0) & (largest <= vanishing), byte, max_int(byte, splat_int(1)));
         if (rounding == NIB_ROUNDING_EVEN) byte = pick(exponent == 255, splat_int(254), byte);
     }
     return byte;

@@ -24,7 +24,10 @@ def aiter_mxfp4(weights, rule):
     exponent, mantissa = amax >> 23, amax & 0x7FFFFF
     first_up = {"floor": 0x800000, "rceil": 0x400001, "even": 0x600000, "ceil": 1}[rule]
     raised = exponent + (mantissa >= first_up)
-    scales = np.maximum(raised - 2, 1 if rule in ("rceil", "ceil") else 0)
+    scales = np.maximum(raised - 2, 0)
+    if divisor := {"rceil": 6, "ceil": 4}.get(rule):
+        vanishes = (amax > 0) & (amax.view(np.float32) / np.float32(divisor) == 0)
+        scales = np.maximum(scales, ~vanishes)
     if rule == "even":
         scales[raised == 255] = 254  # the rounded maximum is infinite
     scaled = np.ldexp(weights, 127 - per_element(scales, weights.shape, (1, 32)))

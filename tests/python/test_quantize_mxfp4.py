@@ -44,6 +44,10 @@ def test_checksums_of_aiters_output(rule, codes_crc, scales_crc, dtype):
     ("amax", "bytes_by_rule"),
     [
         (0, [0, 1, 0, 1]),
+        (2.0**-149, [0, 0, 0, 0]),
+        (2.0**-148, [0, 0, 0, 0]),
+        (3 * 2.0**-149, [0, 0, 0, 1]),
+        (2.0**-147, [0, 1, 0, 1]),
         (2.0**-133, [0, 1, 0, 1]),
         (2.0**-125, [0, 1, 0, 1]),
         (1e-10, [91, 92, 91, 92]),
@@ -101,7 +105,7 @@ def test_every_16_bit_value_as_a_blocks_maximum(rng, rule, dtype, infinity):
 
 @each_rule
 def test_float32_maxima_beside_each_threshold(rng, rule):
-    mantissas = [0, 1, 0x3FFFFF, 0x400000, 0x400001, 0x5FFFFF, 0x600000, 0x7FFFFF]
+    mantissas = [*range(8), 0x3FFFFF, 0x400000, 0x400001, 0x5FFFFF, 0x600000, 0x7FFFFF]
     maxima = (np.arange(255)[:, None] << 23 | mantissas).astype(np.uint32).view(np.float32)
     fractions = rng.uniform(-1, 1, (maxima.size, 32)).astype(np.float32)
     fractions[:, 5] = 1
