@@ -19,11 +19,15 @@ static nib_status choose_padding(nib_context *context, struct pairing *pairings,
                                     pairings[0].group, &pairings[0].padded));
     } else {
         int64_t hidden = first->columns, inner = pairings[1].view.arrays.columns, padded = 0;
-        if (hidden % LONG_SIDE)
+        // The hidden size is never padded, so it must hold whole tiles and whole groups.
+        int64_t multiple = larger(SHORT_SIDE, pairings[0].group);
+        if (hidden % multiple)
             return FAIL(context, NIB_UNSUPPORTED,
-                        "the hidden size is %" PRId64 ", but Marlin's MoE needs a multiple of 128",
-                        hidden);
+                        "the hidden size is %" PRId64 ", but Marlin's MoE needs a multiple of "
+                        "%" PRId64 " for %s",
+                        hidden, multiple, first->format);
         TRY(nib_marlin_padded_intermediate(context, inner, pairings[1].group, &padded));
+        if (hidden % LONG_SIDE) padded = round_up(padded, LONG_SIDE); // a tile has one long side
         pairings[0].padded = (nib_shape){first->rows / inner * padded, hidden};
         pairings[1].padded = (nib_shape){hidden, padded};
     }

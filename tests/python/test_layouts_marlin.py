@@ -185,7 +185,8 @@ def check_moe_layer(rng, weights, dtype, interleaved=False):
         *weights, gate_up_bias=biases[0], down_bias=biases[1], dtype=dtype, interleaved=interleaved
     )
     _, hidden, inner = weights[1].shape
-    halves, size = weights[0].shape[1] // inner, up(inner, max(64, group_of(weights[1].format)))
+    side = 128 if hidden % 128 else 64
+    halves, size = weights[0].shape[1] // inner, up(inner, max(side, group_of(weights[1].format)))
     parts = 1 if interleaved else halves
     assert_holds(
         marlin[0], marlin_linear(weights[0], biases[0], dtype, (halves * size, hidden), parts)
@@ -224,6 +225,21 @@ def test_moe_layers_gated_interleaved_and_ungated(rng, format):
     ):
         weights = random_moe(rng, format, inner, 128, 2, dtype, halves)
         check_moe_layer(rng, weights, dtype, interleaved)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8-channel", "uint4-g64"])
+@pytest.mark.parametrize(("inner", "halves", "padded"), [(64, 2, 128), (160, 1, 256)])
+def test_a_hidden_size_of_short_sides_makes_the_other_long(rng, format, inner, halves, padded):
+    weights = random_moe(rng, format, inner, 192, 2, BF16, halves)
+    check_moe_layer(rng, weights, BF16)
+    shapes = [layouts.marlin_repacked_shape(linear.codes, spec(format).bits) for linear in layouts.to_marlin_moe(*weights)]
+    assert shapes == [(halves * padded, 192), (192, padded)]
+
+
+@pytest.mark.parametrize(("format", "hidden", "multiple"), [("nvfp4", 96, 64), ("int4-g128", 192, 128)])
+def test_a_hidden_size_that_cuts_a_tile_or_a_group(rng, format, hidden, multiple):
+    with pytest.raises(ValueError, match=f"is {hidden}, .* multiple of {multiple}"):
+        layouts.to_marlin_moe(*random_moe(rng, format, 128, hidden, 2, BF16))
 
 
 @pytest.mark.parametrize("format", ["int4-g32", "uint4-g128", "int8-g64"])
