@@ -164,7 +164,7 @@ static PyObject *marlin_repacked_shape(PyObject *Py_UNUSED(module), PyObject *ar
     nib_grid codes;
     nib_shape padded;
     int bits = 0;
-    if (!PyArg_ParseTuple(arguments, "O&i", to_grid, &codes, &bits) ||
+    if (!PyArg_ParseTuple(arguments, "O&i", to_extent, &codes, &bits) ||
         !CALL(nib_marlin_repacked_shape, &codes, bits, &padded))
         return NULL;
     return Py_BuildValue("LL", padded.rows, padded.columns);

@@ -232,3 +232,11 @@ def fake(x):
 def test_is_refused(weight, arguments, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         nibblas.matmul(weight=weight, **arguments(torch.ones(2, 96)))
+
+
+def test_a_shape_comes_from_a_meta_tensor():
+    for shape, bits in ((24, 512), 4), ((3, 24, 1024), 8):
+        codes = torch.empty(shape, dtype=torch.int32, device="meta")
+        assert nibblas.layouts.marlin_repacked_shape(codes, bits) == (256, 384)
+    with pytest.raises(ValueError, match="1 to 3 axes"):
+        nibblas.layouts.marlin_repacked_shape(codes[:0], 8)

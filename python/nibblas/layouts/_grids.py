@@ -18,6 +18,7 @@ from .._arrays import (
     detached,
     empty,
     indices,
+    is_torch,
     on_host,
     public,
     wrong_dtype,
@@ -33,11 +34,15 @@ LAYOUTS = tuple(listed(_core.layout_at))
 _ENTRY_DTYPES: dict[int, DType] = {1: np.dtype(np.uint8), 4: np.dtype(np.int32)}
 
 
+def _check_axes(name: str, shape: Shape) -> None:
+    if len(shape) not in (1, 2, 3) or 0 in shape:
+        raise ValueError(f"{name} has shape {shape}, but needs 1 to 3 axes, none of length 0")
+
+
 def take_grid(name: str, values: Values) -> Array:
     """Take [columns], [rows, columns] or [experts, rows, columns], even from a parameter."""
     array = as_array(name, detached(values))
-    if array.ndim not in (1, 2, 3) or 0 in array.shape:
-        raise ValueError(f"{name} has shape {array.shape}, but needs 1 to 3 axes, none of length 0")
+    _check_axes(name, array.shape)
     if array.dtype.hasobject:
         raise wrong_dtype(name, array.dtype, "plain data, without references")
     return compact(array)
@@ -45,6 +50,14 @@ def take_grid(name: str, values: Values) -> Array:
 
 def full_shape(shape: Shape) -> Shape:
     return (1, 1, *shape)[-3:]
+
+
+def take_extent(name: str, values: Values) -> tuple[Shape, int]:
+    """Take a grid's full shape and entry size. No values are read, so a meta tensor will do."""
+    array: Any = values if is_torch(values) else np.asarray(values)
+    shape = tuple(array.shape)
+    _check_axes(name, shape)
+    return full_shape(shape), array.itemsize
 
 
 def _shaped_like(array: Array, shape: Shape) -> Shape:

@@ -23,10 +23,9 @@ from .._arrays import (
     on_host,
     public,
 )
-from .._devices import call
 from .._planes import fit
 from .._scalars import integer
-from ._grids import full_shape, take_grid
+from ._grids import full_shape, take_extent, take_grid
 
 _HALVES = {"f16": FLOAT_DTYPES[_core.F16], "bf16": FLOAT_DTYPES[_core.BF16]}
 
@@ -47,9 +46,8 @@ def marlin_padded_shape(n: int, k: int, group: int = -1) -> tuple[int, int]:
 
 
 def marlin_repacked_shape(codes: Values, bits: int) -> tuple[int, int]:
-    """Return a weight's padded (N, K), from its repacked codes."""
-    grid = take_grid("codes", codes)
-    return call(grid.device, _core.marlin_repacked_shape, grid, integer("bits", bits, bits=32))
+    """Return a weight's padded (N, K), from its repacked codes, which may be a meta tensor."""
+    return _core.marlin_repacked_shape(take_extent("codes", codes), integer("bits", bits, bits=32))
 
 
 def marlin_padded_intermediate(intermediate: int, group: int = -1) -> int:
