@@ -232,11 +232,16 @@ def test_moe_layers_gated_interleaved_and_ungated(rng, format):
 def test_a_hidden_size_of_short_sides_makes_the_other_long(rng, format, inner, halves, padded):
     weights = random_moe(rng, format, inner, 192, 2, BF16, halves)
     check_moe_layer(rng, weights, BF16)
-    shapes = [layouts.marlin_repacked_shape(linear.codes, spec(format).bits) for linear in layouts.to_marlin_moe(*weights)]
+    shapes = [
+        layouts.marlin_repacked_shape(linear.codes, spec(format).bits)
+        for linear in layouts.to_marlin_moe(*weights)
+    ]
     assert shapes == [(halves * padded, 192), (192, padded)]
 
 
-@pytest.mark.parametrize(("format", "hidden", "multiple"), [("nvfp4", 96, 64), ("int4-g128", 192, 128)])
+@pytest.mark.parametrize(
+    ("format", "hidden", "multiple"), [("nvfp4", 96, 64), ("int4-g128", 192, 128)]
+)
 def test_a_hidden_size_that_cuts_a_tile_or_a_group(rng, format, hidden, multiple):
     with pytest.raises(ValueError, match=f"is {hidden}, .* multiple of {multiple}"):
         layouts.to_marlin_moe(*random_moe(rng, format, 128, hidden, 2, BF16))

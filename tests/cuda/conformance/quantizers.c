@@ -38,6 +38,13 @@ static void add_vast_row(const nib_matrix *weights) {
     }
 }
 
+// The row before it, in blocks of 32 whose largest values are the least few subnormals.
+static void add_least_row(const nib_matrix *weights) {
+    for (int64_t k = 0; k < weights->columns; k++)
+        store_float(weights->data, weights->dtype, (weights->rows - 2) * weights->columns + k,
+                    ldexp((double)(k % 2 * (1 + k / 32)), -149));
+}
+
 struct shape {
     int64_t experts, rows, columns;
 };
@@ -51,7 +58,7 @@ static void check_quantizer(const char *format, struct shape shape, nib_dtype dt
     nib_matrix weights = gaussian(dtype, shape.experts * shape.rows, shape.columns, 1);
     if (is_extreme && format_named(format).element == NIB_ELEMENT_F16 && dtype != NIB_F16)
         return; // the CPU refuses
-    if (is_extreme) add_extremes(&weights), add_vast_row(&weights);
+    if (is_extreme) add_extremes(&weights), add_vast_row(&weights), add_least_row(&weights);
     struct layer wanted = new_layer(cpu, format, &weights, shape.experts);
     struct layer got = new_layer(cpu, format, &weights, shape.experts);
     nib_quantize_options options = {sizeof options, rounding};
