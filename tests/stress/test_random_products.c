@@ -119,6 +119,22 @@ static void add_outliers(const nib_matrix *x) {
             set_element(x, row, k, random_between(-200, 200));
 }
 
+// Whether zero points or offsets far from the middle put a tenth of the weight's energy in the
+// means of its outputs. These then repeat one rounding error, which docs/numerics.md allows for.
+static bool outputs_are_alike(const nib_quantized *source, const double *values) {
+    if (!source->zeros.data) return false;
+    double in_means = 0, in_all = 0;
+    for (int64_t n = 0; n < source->experts * source->rows; n++) {
+        double sum = 0;
+        for (int64_t k = 0; k < source->columns; k++, values++) {
+            sum += *values;
+            in_all += *values * *values;
+        }
+        in_means += sum * sum / (double)source->columns;
+    }
+    return in_means > in_all / 10;
+}
+
 // The worst shares of their bounds, over the cases where each bound is promised.
 static struct errors worst_seen;
 
@@ -152,11 +168,11 @@ static void check_case(int64_t number) {
 
     struct errors errors = measure_errors(&product, weights);
     bool averages_out = rows >= FEW && columns >= FEW && !has_outliers;
-    // Zero points far from the middle make the outputs alike, and docs/numerics.md allows for it.
-    double most_typical =
-        product.layers[0].source.zeros.data || product.layers[1].source.zeros.data ? 3 : 1;
+    bool alike = outputs_are_alike(&product.layers[0].source, weights[0]) ||
+                 (moe && outputs_are_alike(&product.layers[1].source, weights[1]));
     for (int p = 0; p < 2; p++) {
         if (!averages_out) errors.typical[p] = 0;
+        double most_typical = alike && p == NIB_FAST ? 3 : 1;
         if (errors.typical[p] > most_typical || errors.worst[p] > 1)
             fail_msg("precision %d: the errors are %g and %g times their bounds", p,
                      errors.typical[p], errors.worst[p]);
