@@ -1,6 +1,7 @@
 add_library(nibblas_objects OBJECT
-  cpu/backend.c cpu/convert.c cpu/experts.c cpu/matmul.c cpu/moe.c cpu/panels.c cpu/product.c
-  cpu/repeat_heads.c cpu/route.c cpu/slots.c cpu/tier.c cpu/unpack.c cpu/wave.c cpu/weight.c
+  cpu/backend.c cpu/convert.c cpu/experts.c cpu/margins.c cpu/matmul.c cpu/moe.c cpu/panels.c
+  cpu/product.c cpu/repeat_heads.c cpu/route.c cpu/slots.c cpu/tier.c cpu/unpack.c cpu/wave.c
+  cpu/weight.c
   format/format.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
   ops/regions.c ops/repeat_heads.c ops/route.c ops/view.c

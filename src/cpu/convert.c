@@ -1,5 +1,6 @@
 // Spreads quantizing, dequantizing and packing over the threads.
 #include "cpu/cpu.h"
+#include "cpu/margins.h"
 #include "layouts/permute.h"
 #include "runtime/parallel.h"
 
@@ -271,14 +272,30 @@ static struct sweep pack_sweep(const struct pack_job *job) {
     return (struct sweep){pack_panel, tier, piece, job, panels, row_bytes * tier->lanes, NULL};
 }
 
+static void find_margins(const struct sweep *sweep, int64_t expert, int64_t unused, void *scratch) {
+    (void)unused;
+    const struct pack_job *job = sweep->job;
+    nib_cpu_find_margins(job->weight, job->first_expert + expert, scratch);
+}
+
+static struct sweep margin_sweep(const struct pack_job *job) {
+    int64_t bytes = nib_cpu_margin_scratch(job->weight);
+    return (struct sweep){find_margins, job->weight->tier, job->piece, job, 1, bytes, NULL};
+}
+
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job) {
-    struct sweep sweep = pack_sweep(job);
-    return reserve(context, &sweep, 0);
+    struct sweep packing = pack_sweep(job), judging = margin_sweep(job);
+    TRY(reserve(context, &packing, 0));
+    return reserve(context, &judging, 0);
 }
 
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job) {
-    struct sweep sweep = pack_sweep(job);
-    TRY(reserve(context, &sweep, 0));
-    run(context, &sweep);
+    struct sweep packing = pack_sweep(job), judging = margin_sweep(job);
+    TRY(nib_cpu_reserve_for_pack(context, job)); // so that the scratch stays where it is
+    TRY(reserve(context, &packing, 0));
+    TRY(reserve(context, &judging, 0));
+    run(context, &packing);
+    nib_range outputs = {job->first_row, job->first_row + job->piece->arrays.rows};
+    if (nib_cpu_moves_margins(job->weight, outputs)) run(context, &judging);
     return NIB_OK;
 }

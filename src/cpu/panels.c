@@ -8,7 +8,23 @@ enum {
     INPUT_CHUNK_BYTES = 2 << 20,
 };
 
-static void finish_tile(const struct plan *plan, int64_t tile, int64_t panel, const float *sums) {
+static const struct row_state *states_of(const struct plan *plan, int64_t tile) {
+    return plan->run->workspace->states + plan->batch.first_row + first_row_of(plan, tile);
+}
+
+// Rows that integers would spoil went through the tile as zeros.
+__attribute__((cold, noinline)) static void redo_in_floats(const struct plan *plan, int64_t tile,
+                                                           int64_t panel, float *sums) {
+    const struct tier *tier = plan->weight->tier;
+    const struct row_state *states = states_of(plan, tile);
+    for (int64_t row = 0; row < tile_input(plan, tile).rows; row++)
+        if (states[row].outlier_count == WHOLE_ROW)
+            tier->multiply_floats(plan->weight, plan->batch.expert, panel, states[row].floats,
+                                  sums + row * sums_stride(tier));
+}
+
+static inline void finish_tile(const struct plan *plan, int64_t tile, int64_t panel, float *sums) {
+    if (plan->has_float_rows) redo_in_floats(plan, tile, panel, sums);
     const struct run *run = plan->run;
     plan->weight->tier->finish(&(struct finish_job){
         .weight = plan->weight,
@@ -16,7 +32,7 @@ static void finish_tile(const struct plan *plan, int64_t tile, int64_t panel, co
         .panel = panel,
         .rows = tile_input(plan, tile).rows,
         .sums = sums,
-        .states = run->workspace->states + plan->batch.first_row + first_row_of(plan, tile),
+        .states = states_of(plan, tile),
         .bias = run->product->bias,
         .dtype = run->product->y.dtype,
     });

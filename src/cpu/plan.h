@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_PLAN_H
 #define NIB_CPU_PLAN_H
 
+#include "cpu/margins.h"
 #include "cpu/product.h"
 
 static inline int64_t prepared_bytes(const nib_weight *weight, enum form form) {
@@ -14,9 +15,11 @@ static inline int64_t prepared_room(const nib_weight *weight) {
     return round_up(prepared_bytes(weight, form), CACHE_LINE);
 }
 
-static inline int64_t most_outliers(const nib_weight *weight) {
-    if (!has_integer_values(weight->format.element)) return 0;
-    return divide_up(weight->columns, OUTLIER_WINDOW) * OUTLIERS_PER_WINDOW;
+// Floats of room for one row's outliers, or else for all of the row.
+static inline int64_t outlier_room(const nib_weight *weight) {
+    _Static_assert(OUTLIERS_PER_WINDOW * sizeof(struct outlier) <= OUTLIER_WINDOW * sizeof(float),
+                   "a window's outliers take no more room than its floats");
+    return margin_count(weight);
 }
 
 static inline int64_t row_floats(const nib_weight *weight) {
@@ -55,6 +58,7 @@ struct plan {
     int64_t tiles, short_rows, tall_tiles;
     uint8_t *prepared;
     int64_t row_bytes;
+    bool has_float_rows; // known once the batch is prepared
 };
 
 static inline struct plan plan_batch(const struct run *run, struct batch batch) {

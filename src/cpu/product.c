@@ -32,6 +32,7 @@ static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) 
     struct row_job job = {
         .weight = plan->weight,
         .layout = plan->layout,
+        .margins = weak_margins(plan->weight, plan->batch.expert),
         .precision = run->product->precision,
         .form = plan->form,
         .dtype = run->product->x.dtype,
@@ -42,7 +43,7 @@ static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) 
     for (; job.row < job.tile.rows; job.row++) {
         int64_t row = plan->batch.first_row + first_row_of(plan, tile) + job.row;
         job.state = &run->workspace->states[row];
-        job.state->outliers = run->workspace->outliers + row * most_outliers(plan->weight);
+        job.state->floats = run->workspace->outliers + row * outlier_room(plan->weight);
         job.state->y =
             matrix_at(&run->product->y, run->wave->y_rows ? run->wave->y_rows[row] : row, 0);
         find_row(run, row, &job);
@@ -65,12 +66,21 @@ static void prepare_rows(const void *argument, int worker, nib_range rows) {
     }
 }
 
+static bool has_float_rows(const struct run *run, struct batch batch) {
+    if (!weak_margins(run->product->weight, batch.expert)) return false;
+    const struct row_state *states = run->workspace->states + batch.first_row;
+    for (int64_t row = 0; row < batch.rows; row++)
+        if (states[row].outlier_count == WHOLE_ROW) return true;
+    return false;
+}
+
 // Items are panels, counted through all the batches.
 static void multiply_items(const void *argument, int worker, nib_range items) {
     const struct run *run = argument;
     int64_t panels = run->product->weight->panels;
     for (int64_t b = items.begin / panels; b * panels < items.end; b++) {
         struct plan plan = plan_batch(run, run->wave->batches[b]);
+        plan.has_float_rows = has_float_rows(run, plan.batch);
         nib_range part = {larger(items.begin - b * panels, 0),
                           smaller(items.end - b * panels, panels)};
         nib_cpu_multiply_panels(&plan, part, worker_scratch(run, worker));

@@ -22,7 +22,7 @@ struct wave {
 struct workspace {
     uint8_t *prepared;
     struct row_state *states;
-    struct outlier *outliers;
+    float *outliers;
     uint8_t *workers;
     int64_t worker_bytes;
 };

@@ -14,6 +14,9 @@ enum {
     STRIP_PANELS = 4, // panels that pass over a chunk of activations while it is in cache
     OUTLIER_WINDOW = 32,
     OUTLIERS_PER_WINDOW = 4,
+    DIGIT_BASE = 255, // with 256, a digit of -128 could overflow a tier's 16-bit sums
+    LARGEST_DIGIT = 127,
+    LARGEST_SHORT = LARGEST_DIGIT * DIGIT_BASE + LARGEST_DIGIT,
 };
 
 // How activations meet weights. A 32-bit word of activations is broadcast and multiplied by a
@@ -89,9 +92,14 @@ struct outlier {
     float value;
 };
 
+enum { WHOLE_ROW = -1 }; // as a count of outliers: every input is multiplied on its own
+
 // What finishing a row needs to know about its preparation.
 struct row_state {
-    struct outlier *outliers;
+    union {
+        struct outlier *outliers;
+        float *floats; // if the count is WHOLE_ROW
+    };
     int64_t outlier_count;
     void *y;      // where the row goes
     float factor; // undoes the scaling of an extreme row; NaN if the row is not finite
@@ -101,6 +109,7 @@ struct row_state {
 struct row_job {
     const nib_weight *weight;
     const struct layout *layout;
+    const float *margins; // NULL if no row can lack them
     nib_precision precision;
     enum form form;
     const void *x, *next_x; // the next row is only prefetched
@@ -163,8 +172,13 @@ struct tier {
     void (*prepare_row)(const struct row_job *job);
     void (*widen)(const struct tile_job *job, enum form form, uint8_t *widened);
     tile_kernel *multiply[SOURCES][FORMS][MOST_TILE_ROWS];
+    // Sets a panel's sums for one row, in f32 throughout.
+    void (*multiply_floats)(const nib_weight *weight, int64_t expert, int64_t panel,
+                            const float *floats, float *sums);
     void (*finish)(const struct finish_job *job);
     void (*unpack_panel)(const struct unpack_job *job, int64_t panel);
+    // The largest sampled magnitudes, as [class][position]; see cpu/margins.h.
+    void (*sample_peaks)(const nib_weight *weight, int64_t expert, float *peaks);
 
     // Each is given scratch of the size that its driver reserves for a worker.
     void (*pack_panel)(const struct pack_job *job, int64_t expert, int64_t panel, void *scratch);

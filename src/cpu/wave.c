@@ -51,6 +51,6 @@ struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena
     workspace.prepared = take(arena, rows, (size_t)prepared_room(weight));
     workspace.states = take(arena, rows, sizeof(struct row_state));
     workspace.workers = take(arena, context->threads, (size_t)workspace.worker_bytes);
-    workspace.outliers = take(arena, rows * most_outliers(weight), sizeof(struct outlier));
+    workspace.outliers = take(arena, rows * outlier_room(weight), sizeof(float));
     return workspace;
 }

@@ -1,6 +1,6 @@
 #include "cpu/weight.h"
 
-#include "cpu/tier.h"
+#include "cpu/margins.h"
 #include "runtime/arena.h"
 
 #include <math.h>
@@ -114,12 +114,17 @@ static nib_weight *carve_weight(const nib_weight *plan, struct arena *arena) {
     }
     int64_t outputs = plan->experts * plan->panels * panel_width(plan->tier);
     float *multipliers = take(arena, outputs, sizeof *multipliers);
+    float *margins = take(arena, plan->experts * margin_count(plan), sizeof *margins);
+    bool *has_weak_columns = take(arena, plan->experts, sizeof *has_weak_columns);
     if (!weight) return NULL;
+    memset(has_weak_columns, 0, (size_t)plan->experts * sizeof *has_weak_columns);
     for (int64_t n = 0; n < outputs; n++) multipliers[n] = NAN;
     *weight = *plan;
     weight->layouts = layouts;
     weight->least = 0x1p-17f; // E4M3's, as kernels decode it; bf16 codes may lower it
     weight->multipliers = multipliers;
+    weight->margins = margins;
+    weight->has_weak_columns = has_weak_columns;
     weight->data = arena->memory + arena->used;
     return weight;
 }

@@ -25,6 +25,8 @@ struct nib_weight {
     int64_t most_units, most_segments, layout_count;
     struct layout *layouts; // PRECISIONS at a time, which differ only in their segments
     float *multipliers; // by output: its global scale, or NaN if it holds a NaN or is not filled
+    float *margins;     // by expert and input; see cpu/margins.h
+    bool *has_weak_columns; // by expert: whether a margin is negative
     uint8_t *data;
     float least; // no magnitude above zero is less, among codes that meet FORM_PAIRS
 };

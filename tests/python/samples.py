@@ -14,6 +14,9 @@ KINDS = [
     *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset"],
 ]
 INTEGER_KINDS = [format for format in KINDS if "int" in format]
+WITH_ACT_ORDER = [(format, False) for format in KINDS] + [
+    (format, True) for format in INTEGER_KINDS if "-g" in format
+]
 
 
 def gaussian(rng, shape, dtype=np.float32):
@@ -69,6 +72,34 @@ def random_weight(rng, format, shape, scale_dtype=np.float16, act_order=False):
     if act_order:
         arrays["g_idx"] = shuffled_groups(rng, format, (*shape[:-2], shape[-1]))
     return nibblas.Quantized(format, shape, **arrays)
+
+
+def from_codes(format, codes, **arrays):
+    packed = pack_nibbles(codes) if spec(format).bits == 4 else codes.astype(np.uint8)
+    return nibblas.Quantized(format, codes.shape, codes=packed, **arrays)
+
+
+def with_zeros(rng, format, shape, where, act_order=False):
+    """A random weight that is exactly zero in some columns, or wherever a 2-D mask says."""
+    bits, element, _, block, zero = spec(format)
+    q = random_weight(rng, format, shape)
+    codes, arrays = reference.unpacked_codes(q), arrays_of(q)
+    if block is None:
+        np.copyto(codes.view(np.uint16), 0, where=where)
+        return q
+    del arrays["codes"]
+    groups = np.arange(shape[-1]) // block[1]
+    if act_order:
+        # As in GPTQ, where the largest channels share the first groups.
+        groups = groups[np.argsort(np.argsort(~where + rng.random(shape[-1])))]
+        arrays["g_idx"] = np.tile(groups, (*shape[:-2], 1))
+    if zero == "zeros":
+        zero_code = q.zeros[..., groups]
+    elif zero == "offsets":
+        arrays["offsets"], zero_code = q.scales * -4, 4
+    else:
+        zero_code = 2 ** (bits - 1) if element is None else 0
+    return from_codes(format, np.where(where, zero_code, codes), **arrays)
 
 
 def random_routing(rng, tokens, experts, top_k):

@@ -4,31 +4,24 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
-from reference import BOUNDS, E4M3, decode, pack_nibbles, spec
+from reference import BOUNDS, E4M3, decode, spec
 from samples import (
-    INTEGER_KINDS,
     KINDS,
-    arrays_of,
+    WITH_ACT_ORDER,
     assert_same_bits,
     check_matmul,
+    from_codes,
     gaussian,
     heavy_tailed,
     random_arrays,
     random_weight,
+    with_zeros,
 )
 
 import nibblas
 
 pytestmark = pytest.mark.usefixtures("isa")
 each_kind = pytest.mark.parametrize("format", KINDS)
-WITH_ACT_ORDER = [(format, False) for format in KINDS] + [
-    (format, True) for format in INTEGER_KINDS if "-g" in format
-]
-
-
-def from_codes(format, codes, **arrays):
-    packed = pack_nibbles(codes) if spec(format).bits == 4 else codes.astype(np.uint8)
-    return nibblas.Quantized(format, codes.shape, codes=packed, **arrays)
 
 
 def check_one_hot(q, precision, height=1.0):
@@ -124,35 +117,11 @@ def test_heavy_tailed_activations(rng, format, act_order):
     expected.check(nibblas.matmul(x, weight, precision="fast"), 2e-2)
 
 
-def with_zero_columns(rng, format, shape, columns, act_order):
-    """A random weight whose values in the given columns are exactly zero."""
-    bits, element, _, block, zero = spec(format)
-    q = random_weight(rng, format, shape)
-    codes, arrays = reference.unpacked_codes(q), arrays_of(q)
-    if block is None:
-        codes.view(np.uint16)[:, columns] = 0
-        return q
-    del arrays["codes"]
-    groups = np.arange(shape[1]) // block[1]
-    if act_order:
-        # As in GPTQ, where the largest channels share the first groups.
-        order = np.argsort(~columns + rng.random(shape[1]))
-        groups = arrays["g_idx"] = groups[np.argsort(order)]
-    if zero == "zeros":
-        codes[:, columns] = q.zeros[:, groups[columns]]
-    elif zero == "offsets":
-        arrays["offsets"] = q.scales * -4
-        codes[:, columns] = 4
-    else:
-        codes[:, columns] = 2 ** (bits - 1) if element is None else 0
-    return from_codes(format, codes, **arrays)
-
-
 @pytest.mark.parametrize("outliers", [1, 4])
 @pytest.mark.parametrize(("format", "act_order"), WITH_ACT_ORDER)
 def test_outliers_facing_zero_weights(rng, format, act_order, outliers):
     columns = rng.permuted(np.tile(np.arange(32) < outliers, (32, 1)), axis=1).ravel()
-    q = with_zero_columns(rng, format, (64, 1024), columns, act_order)
+    q = with_zeros(rng, format, (64, 1024), columns, act_order)
     decoded, weight = decode(q), nibblas.pack(q)
     assert not decoded[:, columns].any()
     for rows in [1, 5, 110]:

@@ -102,13 +102,16 @@ static void *random_scales(const nib_format *format, nib_dtype dtype, int64_t ro
     return random_bytes(rows * columns, format->scale == NIB_SCALE_E8M0 ? 120 : 0, 126);
 }
 
+static bool is_integer(const nib_format *format) {
+    return format->element == NIB_ELEMENT_INT4 || format->element == NIB_ELEMENT_INT8;
+}
+
 // A shard is drawn by giving the weight an origin.
 static nib_quantized random_weight(nib_context *context, nib_quantized q, bool extreme) {
     nib_format format;
     nib_plane_sizes sizes;
     if (nib_format_describe(context, q.format, &format) != NIB_OK) abort();
-    bool integer = format.element == NIB_ELEMENT_INT4 || format.element == NIB_ELEMENT_INT8;
-    if (integer && format.block_columns && one_in(4)) {
+    if (is_integer(&format) && format.block_columns && one_in(4)) {
         int32_t *g_idx = take_bytes((size_t)q.columns * sizeof *g_idx);
         q.groups = (q.columns + format.block_columns - 1) / format.block_columns;
         for (int64_t k = 0; k < q.columns; k++) g_idx[k] = (int32_t)random_below(q.groups);
@@ -130,6 +133,33 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     if (format.has_global_scale)
         q.global_scale = random_matrix(NIB_F32, 1, q.experts, ORDINARY, ORDINARY).data;
     return q;
+}
+
+// Makes some columns zero, and the activations that meet them larger by any factor up to 2^14. Rows
+// then fall on both sides of the choice between integers and f32.
+static void add_dead_columns(nib_context *context, const nib_quantized *q, const nib_matrix *x) {
+    nib_format format;
+    nib_plane_sizes sizes;
+    if (nib_format_describe(context, q->format, &format) != NIB_OK) abort();
+    if (nib_quantized_sizes(context, q, &sizes) != NIB_OK) abort();
+    if (q->column_origin % 2 || format.bits == 16) return;
+    int zero = is_integer(&format) ? 1 << (format.bits - 1) : 0, each = 8 / format.bits;
+    if (format.zero == NIB_ZERO_POINT)
+        memset(q->zeros.data, zero, (size_t)(q->experts * q->rows * sizes.scale_columns));
+
+    int64_t share = 1 + random_below(7), most = 1 + random_below(14);
+    size_t bytes = (size_t)DTYPES[x->dtype].bytes;
+    for (int64_t k = 0; k + each <= q->columns; k += each) {
+        if (random_below(8) >= share) continue;
+        for (int64_t row = 0; row < q->experts * q->rows; row++)
+            ((uint8_t *)q->codes.data)[row * sizes.code_row_bytes + k / each] =
+                (uint8_t)(each == 2 ? zero * 0x11 : zero);
+        for (int64_t row = 0; row < x->rows; row++) {
+            uint32_t bits = random_float(x->dtype, ORDINARY) +
+                            ((uint32_t)random_below(most + 1) << DTYPES[x->dtype].mantissa_bits);
+            memcpy((uint8_t *)x->data + (size_t)(row * x->columns + k) * bytes, &bits, bytes);
+        }
+    }
 }
 
 // ---- Cases -----------------------------------------------------------------------------------
@@ -180,5 +210,7 @@ struct test_case new_case(nib_context *context, int64_t number) {
                                 : NIB_ROUNDING_DEFAULT;
     if (one_in(3) && shape.columns >= EXPERTS && rows * shape.columns < 4000)
         add_experts(context, shape, &test);
+    if (test.extreme && one_in(2))
+        add_dead_columns(context, test.gate_up.format ? &test.gate_up : &test.weight, &test.x);
     return test;
 }

@@ -7,27 +7,41 @@
 enum { OUTPUTS_AHEAD = 256 }; // bytes
 
 // Each weight is decoded whole before it meets its outlier, so that a zero weight adds nothing.
-INLINE void add_outliers_as(int element, const nib_weight *weight, const uint8_t *panel,
-                            const struct row_state *state, vfloat *sums) {
-    struct header_type type = header_type_of(element, FORM_SHORTS, weight);
-    for (int64_t i = 0; i < state->outlier_count; i++) {
-        const struct outlier *outlier = &state->outliers[i];
-        vfloat value = splat(outlier->value * code_worth(element));
-        UNROLLED_FOR (v, PANEL_VECTORS) {
-            struct single single = read_single(element, type, panel, outlier->place, v);
-            sums[v] = type.zero == NIB_ZERO_OFFSET
-                          ? fused(single.code, value, sums[v])
-                          : fused(single.code * value, single.scale, sums[v]);
-        }
+INLINE void add_outlier(int element, struct header_type type, const uint8_t *panel,
+                        struct outlier outlier, vfloat *sums) {
+    vfloat value = splat(outlier.value * code_worth(element));
+    UNROLLED_FOR (v, PANEL_VECTORS) {
+        struct single single = read_single(element, type, panel, outlier.place, v);
+        sums[v] = type.zero == NIB_ZERO_OFFSET ? fused(single.code, value, sums[v])
+                                               : fused(single.code * value, single.scale, sums[v]);
     }
 }
 
 INLINE void add_outliers(const nib_weight *weight, const uint8_t *panel,
                          const struct row_state *state, vfloat *sums) {
     UNROLLED_FOR (element, WIDENED) {
-        if (has_integer_values(element) && weight->format.element == (nib_element)element)
-            add_outliers_as(element, weight, panel, state, sums);
+        if (!has_integer_values(element) || weight->format.element != (nib_element)element)
+            continue;
+        struct header_type type = header_type_of(element, FORM_SHORTS, weight);
+        for (int64_t i = 0; i < state->outlier_count; i++)
+            add_outlier(element, type, panel, state->outliers[i], sums);
     }
+}
+
+static void multiply_floats(const nib_weight *weight, int64_t expert, int64_t panel,
+                            const float *floats, float *totals) {
+    const struct layout *layout = layout_of(weight, expert, NIB_ACCURATE);
+    vfloat sums[PANEL_VECTORS] = {0};
+    UNROLLED_FOR (element, WIDENED) {
+        if (!has_integer_values(element) || weight->format.element != (nib_element)element)
+            continue;
+        struct header_type type = header_type_of(element, FORM_SHORTS, weight);
+        for (int64_t k = 0; k < weight->columns; k++)
+            add_outlier(element, type, panel_of(weight, expert, panel),
+                        (struct outlier){place_of(layout, element_bits(element), k), floats[k]},
+                        sums);
+    }
+    memcpy(totals, sums, sizeof sums);
 }
 
 // `count` outputs of the panel exist. A negative zero is the bias that changes nothing.

@@ -2,17 +2,12 @@
 #ifndef NIB_CPU_KERNELS_PREPARE_H
 #define NIB_CPU_KERNELS_PREPARE_H
 
-#include "cpu/kernels/single.h"
+#include "cpu/kernels/outliers.h"
 #include "cpu/kernels/twins.h"
 
 #include <math.h>
 
-enum {
-    DIGIT_BASE = 255, // with 256, a digit of -128 could overflow a tier's 16-bit sums
-    LARGEST_DIGIT = 127,
-    LARGEST_SHORT = LARGEST_DIGIT * DIGIT_BASE + LARGEST_DIGIT,
-    UNIT_VECTORS = UNIT / LANES,
-};
+enum { UNIT_VECTORS = UNIT / LANES };
 
 _Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "crossing adds a weight to an activation");
 
@@ -37,7 +32,7 @@ INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64
 }
 
 // Brings a row near either end of the f32 range inward, so that its scales and sums fit, and
-// returns the factor that undoes this.
+// notes the factor that undoes this. Returns the largest magnitude that results.
 static float load_row(const struct row_job *job, float *values) {
     int64_t count = job->weight->columns;
     float largest = job->dtype == NIB_F32   ? load_row_as(NIB_F32, job->x, values, count)
@@ -45,58 +40,24 @@ static float load_row(const struct row_job *job, float *values) {
                                             : load_row_as(NIB_BF16, job->x, values, count);
     if (!isfinite(largest)) {
         memset(values, 0, (size_t)count * sizeof *values);
-        return NAN;
+        job->state->factor = NAN;
+        return 0;
     }
     float factor = largest > 0x1p80f ? 0x1p50f : largest < 0x1p-80f ? 0x1p-50f : 1;
-    if (factor != 1)
-        for (int64_t k = 0; k < count; k += LANES) *(vfloat *)(values + k) *= 1 / factor;
-    return factor;
+    job->state->factor = factor;
+    if (factor == 1) return largest;
+    for (int64_t k = 0; k < count; k += LANES) *(vfloat *)(values + k) *= 1 / factor;
+    return largest / factor;
 }
 
-// For each of LANES windows, the magnitude above which an element is an outlier: 16 times the
-// fifth largest. `any` marks the windows that have one.
-INLINE vfloat outlier_thresholds(const float *values, vint *any) {
-    vint top[OUTLIERS_PER_WINDOW + 1] = {0};
-    for (int part = 0; part < OUTLIER_WINDOW; part += LANES) {
-        vint columns[LANES];
-        UNROLLED_FOR (i, LANES) columns[i] = load(values + i * OUTLIER_WINDOW + part);
-        transpose(columns);
-        UNROLLED_FOR (i, LANES) {
-            vint sinking = columns[i] & F32_MAGNITUDE;
-            UNROLLED_FOR (rank, OUTLIERS_PER_WINDOW + 1) {
-                vint lesser = min_int(top[rank], sinking);
-                top[rank] = max_int(top[rank], sinking);
-                sinking = lesser;
-            }
-        }
-    }
-    vfloat thresholds = as_float(top[OUTLIERS_PER_WINDOW]) * 16;
-    *any = as_float(top[0]) > thresholds;
-    return thresholds;
-}
-
-// It works in the caller's order of inputs, since act-order gathers the large channels together.
-static void take_out_outliers(const struct row_job *job, float *values) {
-    struct row_state *state = job->state;
-    for (int64_t first = 0; first < job->weight->columns; first += OUTLIER_WINDOW * LANES) {
-        vint any;
-        vfloat thresholds = outlier_thresholds(values + first, &any);
-        for (unsigned windows = lane_mask(any); windows; windows &= windows - 1) {
-            int window = __builtin_ctz(windows);
-            int64_t start = first + window * OUTLIER_WINDOW;
-            unsigned found = 0;
-            UNROLLED_FOR (i, OUTLIER_WINDOW / LANES) {
-                vfloat size = magnitude(*(vfloat *)(values + start + i * LANES));
-                found |= lane_mask(size > thresholds[window]) << (i * LANES);
-            }
-            for (; found; found &= found - 1) {
-                int64_t input = start + __builtin_ctz(found);
-                state->outliers[state->outlier_count++] = (struct outlier){
-                    place_of(job->layout, job->weight->format.bits, input), values[input]};
-                values[input] = 0;
-            }
-        }
-    }
+// Leaves in `values` what integers can hold.
+static void set_aside_floats(const struct row_job *job, float *values, float largest) {
+    int64_t columns = job->weight->columns;
+    take_out_outliers(job, values);
+    if (!job->margins || !lacks_margin(job->margins, values, columns, largest)) return;
+    job->state->outlier_count = WHOLE_ROW;
+    load_row(job, job->state->floats);
+    memset(values, 0, (size_t)columns * sizeof *values);
 }
 
 // Stores one vector of integer activations, and adds each of its digits to `sums`.
@@ -236,9 +197,10 @@ static void prepare_row(const struct row_job *job) {
     memset(values + columns, 0,
            (size_t)(row_room(job->weight->tier, columns) - UNIT - columns) * sizeof *values);
 
-    job->state->factor = load_row(job, values);
+    float largest = load_row(job, values);
     job->state->outlier_count = 0;
-    if (job->precision == NIB_ACCURATE && !is_float_form(job->form)) take_out_outliers(job, values);
+    if (job->precision == NIB_ACCURATE && !is_float_form(job->form))
+        set_aside_floats(job, values, largest);
 
     float *ordered = values - layout->lead;
     if (joins_twins(job->weight, job->form)) deal_to_twins(ordered, layout->units);

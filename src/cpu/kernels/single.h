@@ -16,6 +16,11 @@ INLINE struct input_place place_of(const struct layout *layout, int bits, int64_
     };
 }
 
+// Of an element with integer values, as unsigned.
+INLINE vint read_code(int element, const uint8_t *words, int shift) {
+    return decode_bytes(element, shift_right(load(words), shift), 0) & 0xFF;
+}
+
 // Each weight is code * code_worth() * scale. Under a float offset, `code` is all of it.
 struct single {
     vfloat code, scale;
@@ -29,7 +34,7 @@ INLINE struct single read_single(int element, struct header_type type, const uin
     if (!has_integer_values(element))
         return (struct single){decode_floats(element, words, place.shift / element_bits(element)),
                                scale};
-    vint code = decode_bytes(element, shift_right(load(words), place.shift), 0) & 0xFF;
+    vint code = read_code(element, words, place.shift);
     if (type.zero == NIB_ZERO_OFFSET)
         return (struct single){fused(to_float(code), scale, load_scale(type.scale, zeros, vector)),
                                splat(1)};

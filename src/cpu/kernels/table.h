@@ -6,6 +6,7 @@
 #include "cpu/kernels/networks.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/sample.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/kernels/unpack.h"
 #include "cpu/kernels/widen.h"
@@ -83,8 +84,10 @@ const struct tier TIER = {
     .prepare_row = prepare_row,
     .widen = widen,
     .multiply = {EACH_KERNEL(LIST_KERNEL)},
+    .multiply_floats = multiply_floats,
     .finish = finish,
     .unpack_panel = unpack_panel,
+    .sample_peaks = sample_peaks,
     .pack_panel = pack_panel,
     .quantize_rows = quantize_rows,
     .dequantize_row = dequantize_row,
