@@ -3,32 +3,10 @@
 #include "checkpoint/names.h"
 #include "rewrite/system.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
-#include <stdarg.h>
-#include <stdlib.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#define STAGING_PREFIX ".nibblas-partial-"
 #define UNFINISHED "%s/new/%s.partial"
-
-// Returned by value, so that one call can take two. Empty, and so of no file, if it is too long.
-struct path {
-    char text[PATH_MAX];
-};
-
-__attribute__((format(printf, 1, 2))) static struct path path(const char *format, ...) {
-    struct path made;
-    va_list arguments;
-    va_start(arguments, format);
-    if (vsnprintf(made.text, PATH_MAX, format, arguments) >= PATH_MAX) made.text[0] = '\0';
-    va_end(arguments);
-    return made;
-}
 
 static nib_status cannot_write(nib_context *context, const struct folder *folder,
                                const char *name) {
@@ -45,62 +23,25 @@ static bool close_after(int file, bool succeeded) {
 }
 
 static struct path parent_of(const struct folder *folder) {
-    return path("%.*s", (int)(last_part(folder->path, '/') - folder->path), folder->path);
-}
-
-// The lock goes last, so that a removal which is itself cut short gets finished.
-static void remove_staging(const char *staging, int lock) {
-    (void)nib_system_remove_tree(path("%s/new", staging).text);
-    (void)unlink(path("%s/lock", staging).text);
-    if (lock >= 0) close(lock);
-    (void)rmdir(staging);
-}
-
-static void sweep_leftovers(const char *parent) {
-    DIR *listing = opendir(parent);
-    if (!listing) return;
-    for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
-        if (!is_among(entry->d_name, STAGING_PREFIX "??????")) continue;
-        struct path staging = path("%s%s", parent, entry->d_name);
-        struct stat status;
-        if (lstat(staging.text, &status) != 0 || !S_ISDIR(status.st_mode) ||
-            status.st_uid != geteuid())
-            continue;
-        int lock = open(path("%s/lock", staging.text).text, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
-        if (lock < 0) continue;
-        if (flock(lock, LOCK_EX | LOCK_NB) == 0)
-            remove_staging(staging.text, lock);
-        else
-            close(lock);
-    }
-    closedir(listing);
+    return nib_path("%.*s", (int)(last_part(folder->path, '/') - folder->path), folder->path);
 }
 
 nib_status nib_folder_begin(struct folder *folder) {
-    struct path parent = parent_of(folder);
-    sweep_leftovers(parent.text);
-    char *staging = nib_pool_print(folder->pool, "%s" STAGING_PREFIX "XXXXXX", parent.text);
-    NEED(staging);
-    if (!mkdtemp(staging)) return cannot_write(folder->context, folder, "beside it");
-    folder->staging = staging;
-
-    // The lock takes its name once it is held, so no other run can win it first. A file system
-    // without locks refuses that run too.
-    struct path first_name = path("%s/new", staging);
-    folder->lock = open(first_name.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    (void)flock(folder->lock, LOCK_EX | LOCK_NB);
-    if (folder->lock < 0 || rename(first_name.text, path("%s/lock", staging).text) != 0 ||
-        mkdir(first_name.text, 0777) != 0)
-        return cannot_write(folder->context, folder, "beside it");
-    return NIB_OK;
+    struct path home = folder->exists ? nib_path("%s", folder->path) : parent_of(folder);
+    if (!folder->exists) TRY(nib_staging_sweep(folder->context, folder->pool, home.text));
+    if (!nib_staging_create(folder->pool, &folder->staging, home.text)) {
+        NEED(errno != ENOMEM);
+        return cannot_write(folder->context, folder,
+                            folder->exists ? "in this folder" : "in the folder above it");
+    }
+    if (!folder->exists) return NIB_OK;
+    return nib_staging_claim(folder->context, folder->pool, &folder->staging, folder->path);
 }
 
 nib_status nib_folder_create(struct folder *folder, const char *name, int64_t bytes) {
     NEED(APPEND(folder->pool, &folder->files, const char *, name));
-    const char *slash = strchr(name, '/');
-    if (slash)
-        (void)mkdir(path("%s/new/%.*s", folder->staging, (int)(slash - name), name).text, 0777);
-    int file = open(path(UNFINISHED, folder->staging, name).text,
+    nib_make_subfolders(nib_path("%s/new", folder->staging.path).text, name);
+    int file = open(nib_path(UNFINISHED, folder->staging.path, name).text,
                     O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (close_after(file, file >= 0 && nib_system_reserve(file, bytes) == 0)) return NIB_OK;
     return cannot_write(folder->context, folder, name);
@@ -120,7 +61,7 @@ static bool write_all(int file, int64_t offset, const char *data, int64_t bytes)
 // A file is open only for one write, since there may be more shards than descriptors.
 nib_status nib_folder_write(nib_context *context, const struct folder *folder, const char *name,
                             struct place place, const void *data) {
-    int file = open(path(UNFINISHED, folder->staging, name).text, O_WRONLY | O_CLOEXEC);
+    int file = open(nib_path(UNFINISHED, folder->staging.path, name).text, O_WRONLY | O_CLOEXEC);
     bool written = file >= 0;
     int64_t lines = place.stride * place.lines > place.bytes ? place.lines : 1;
     int64_t run = place.bytes / lines;
@@ -136,44 +77,32 @@ nib_status nib_folder_add(struct folder *folder, const char *name, const void *d
                             data);
 }
 
-static bool flush(const char *name) {
-    int file = open(name, O_RDONLY | O_CLOEXEC);
-    return close_after(file, file >= 0 && fsync(file) == 0);
-}
-
-// Leaves the old output at `built`. Where it takes three steps, the old output waits under a
-// visible name that no run removes.
-static bool swap_in(const struct folder *folder, const char *built) {
-    struct stat old;
-    if (stat(folder->path, &old) == 0) (void)chmod(built, old.st_mode & 07777);
-    if (!folder->replaces) return rename(built, folder->path) == 0;
-    if (nib_system_exchange(built, folder->path) == 0) return true;
-    struct path aside = path("%s.replaced-%s", folder->path, last_part(folder->staging, '-'));
-    if (rename(folder->path, aside.text) != 0) return false;
-    bool placed = rename(built, folder->path) == 0;
-    int error = errno;
-    (void)rename(aside.text, placed ? built : folder->path);
-    errno = error;
-    return placed;
-}
-
 nib_status nib_folder_commit(struct folder *folder) {
-    const char *const *names = (const char *const *)folder->files.items;
-    struct path built = path("%s/new", folder->staging);
-    for (size_t i = 0; i < folder->files.count; i++)
-        if (!flush(path(UNFINISHED, folder->staging, names[i]).text))
-            return cannot_write(folder->context, folder, names[i]);
-    for (size_t i = 0; i < folder->files.count; i++)
-        if (rename(path(UNFINISHED, folder->staging, names[i]).text,
-                   path("%s/%s", built.text, names[i]).text) != 0)
-            return cannot_write(folder->context, folder, names[i]);
-    (void)flush(built.text); // not every file system flushes folders
-    if (!swap_in(folder, built.text)) return cannot_write(folder->context, folder, "the folder");
-    (void)flush(parent_of(folder).text);
+    struct staging *staging = &folder->staging;
+    struct list *names = &folder->files;
+    for (size_t i = 0; i < names->count; i++)
+        if (nib_system_flush(nib_path(UNFINISHED, staging->path, name_at(names, i)).text) != 0)
+            return cannot_write(folder->context, folder, name_at(names, i));
+
+    // Hours may have passed, in which something may have been put there.
+    TRY(nib_folder_review(folder));
+    if (folder->exists)
+        TRY(nib_staging_claim(folder->context, folder->pool, staging, folder->path));
+    struct path built = nib_path("%s/new", staging->path);
+    for (size_t i = 0; i < names->count; i++)
+        if (rename(nib_path(UNFINISHED, staging->path, name_at(names, i)).text,
+                   nib_path("%s/%s", built.text, name_at(names, i)).text) != 0)
+            return cannot_write(folder->context, folder, name_at(names, i));
+    (void)nib_system_flush(built.text); // not every file system flushes folders
+    if (folder->exists ? !nib_staging_swap(staging, folder->path, &folder->old, names)
+                       : rename(built.text, folder->path) != 0)
+        return cannot_write(folder->context, folder, "the folder");
+    (void)nib_system_flush(folder->exists ? folder->path : parent_of(folder).text);
     return NIB_OK;
 }
 
 void nib_folder_end(struct folder *folder) {
-    if (folder->staging) remove_staging(folder->staging, folder->lock);
-    folder->staging = NULL;
+    nib_staging_remove(&folder->staging);
+    for (size_t i = folder->parents.count; i > 0; i--)
+        (void)rmdir(name_at(&folder->parents, i - 1)); // unless the output is in it
 }

@@ -1,29 +1,38 @@
-// An output folder that appears whole or not at all.
+// An output folder that loads whole or not at all.
 //
-// It is built as ".nibblas-partial-XXXXXX/new" beside its place, under file names that no loader
-// looks for. The builder holds a lock there, so a later run can tell what a killed one left.
+// It is built in a hidden folder, under file names that no loader looks for. A new output is then
+// renamed into place. A folder that exists stays the same folder, and only its files change.
 #ifndef NIB_REWRITE_FOLDER_H
 #define NIB_REWRITE_FOLDER_H
 
-#include "checkpoint/source.h"
-#include "rewrite/pool.h"
+#include "rewrite/staging.h"
 
 struct folder {
     nib_context *context;
     struct pool *pool;
+    bool force;
     const char *path; // where it will be, with no link in it
-    bool replaces;    // a checkpoint is there now
-    char *staging;    // NULL until it is begun
-    int lock;
-    struct list files; // of const char *, the names
+    bool exists;
+    bool has_further_weights; // safetensors files beside the model's own
+    struct staging staging;
+
+    // Of const char *.
+    struct list files;   // the output's
+    struct list old;     // those of the checkpoint that it replaces, sorted
+    struct list shared;  // the output's that are there already
+    struct list parents; // the folders that were made for it, from the top down
 };
 
-// Whether `path` is `folder` or lies inside it, by any name.
-bool nib_is_within(const char *path, const char *folder);
+// Decides whether the output may go to `path`, and makes its missing parents.
+nib_status nib_folder_choose(struct folder *folder, const char *path, const char *input);
 
-// Decides whether the output may go to `path`, and changes nothing but its missing parents.
-nib_status nib_folder_choose(struct folder *folder, const char *path, const char *input,
-                             bool force);
+// Tells what stays in the folder under a name that a copy of the file `source` would have.
+enum holding { HOLDS_NOTHING, HOLDS_THE_SAME, HOLDS_ANOTHER };
+nib_status nib_folder_offer(struct folder *folder, const char *name, const char *source,
+                            enum holding *holding);
+
+// Decides again, once the output's files are made: none may cost the user one.
+nib_status nib_folder_review(struct folder *folder);
 
 // Refuses an output whose replacement would take this input file with it.
 nib_status nib_folder_spare(const struct folder *folder, const char *input_file);
@@ -46,7 +55,7 @@ nib_status nib_folder_write(nib_context *context, const struct folder *folder, c
 // Both of the above, for a whole file.
 nib_status nib_folder_add(struct folder *folder, const char *name, const void *data, size_t bytes);
 
-// Flushes every file, and moves the folder into place.
+// Flushes every file, and puts them in place.
 nib_status nib_folder_commit(struct folder *folder);
 
 // Removes what is left: an unfinished output, or the one that was replaced.

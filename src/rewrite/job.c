@@ -41,22 +41,20 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     job->config = nib_checkpoint_config(job->checkpoint);
     if (is_one_of_several(job->input))
         return REFUSE(job, job->input, "it is only one shard of a model: name its folder");
+    TRY(nib_refuse_adapter(job));
     TRY(plan(job, request));
     TRY(nib_suit_loaders(job));
 
-    TRY(nib_folder_choose(&job->folder, output, job->input, job->options.force));
-    if (job->folder.replaces) TRY(spare_inputs(job));
+    TRY(nib_folder_choose(&job->folder, output, job->input));
+    if (job->folder.exists) TRY(spare_inputs(job));
     TRY(nib_folder_begin(&job->folder));
-    TRY(nib_copy_side_files(job, job->keeps_config));
+    TRY(nib_add_side_files(job));
     TRY(nib_write_headers(job));
     TRY(nib_write_configs(job));
+    TRY(nib_folder_review(&job->folder));
     TRY(nib_run_pieces(job->context, &job->pieces, job->options.progress,
                        job->options.progress_state));
     TRY(nib_watch_check(job->context, report_targets(job)));
-
-    // Hours may have passed, in which something may have been put there.
-    job->folder.replaces = false;
-    TRY(nib_folder_choose(&job->folder, job->folder.path, job->input, job->options.force));
     return nib_folder_commit(&job->folder);
 }
 
@@ -76,7 +74,7 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     REQUIRE(context, !loader || is_among(loader, "transformers vllm nibblas"),
             "unknown loader \"%.64s\": expected transformers, vllm or nibblas", loader);
 
-    job.folder = (struct folder){.context = context, .pool = &job.pool};
+    job.folder = (struct folder){.context = context, .pool = &job.pool, .force = job.options.force};
     job.report = nib_report_create();
     nib_status status = run_job(&job, output, plan, request);
     if (status != NIB_OK && status != NIB_CANCELLED) status = nib_watch_check(context, status);

@@ -90,7 +90,11 @@ nib_status nib_write_headers(struct job *job) {
                           "the input already has a tensor of this name, which the output needs");
 
     for (size_t first = 0; first < count; first = end_of_shard(job, first)) shards++;
-    if (shards == 1) return write_header(job, "model.safetensors", entries, count);
+    if (shards == 1) {
+        TRY(write_header(job, "model.safetensors", entries, count));
+        // Without an index, vLLM loads every safetensors file in the folder.
+        return job->folder.has_further_weights ? write_index(job) : NIB_OK;
+    }
     for (size_t first = 0, shard = 1; first < count; shard++) {
         size_t end = end_of_shard(job, first);
         const char *file =

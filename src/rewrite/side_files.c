@@ -1,79 +1,241 @@
 #include "rewrite/side_files.h"
 
-#include "checkpoint/names.h"
-#include "rewrite/job.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/watch.h"
+#include "rewrite/file_kinds.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <limits.h>
-#include <stdlib.h>
-#include <sys/stat.h>
+#include <fcntl.h>
+#include <unistd.h>
 
-static const char SIDE_FILES[] = "*.json *.txt *.model *.model.v* *.tiktoken *.spm *.vocab *.codes "
-                                 "*.jinja *.py *.md LICENSE* LICENCE* NOTICE* USE_POLICY*";
-static const char QUANTIZATION_CONFIGS[] = "*quant_config.json quantiz*_config.json";
+enum { PIECE_BYTES = 4 << 20 };
 
-// These describe the input's weights, and would mislead a loader.
-static const char STALE_FILES[] = "config.json params.json *.index.json";
+// What becomes of the files beside the weights, by name. The first list that matches decides.
+static const char REWRITTEN[] = "config.json *.index.json pytorch_model*.bin tf_model*.h5 "
+                                "flax_model*.msgpack __pycache__";
+static const char DESCRIPTIONS[] = "*quant_config.json quantiz*_config.json";
+static const char OTHER_VERSIONS[] = "params.json recipe.yaml consolidated* model.pt model.pth "
+                                     "model.bin model.ckpt *.gguf ggml* *.onnx* openvino* *.ot";
+static const char TRAINING_STATE[] = "adapter_model* optimizer*.pt optimizer*.bin scheduler.pt "
+                                     "scaler.pt rng_state* training_args.bin";
+static const char TEXTS[] =
+    "*.json *.txt *.model *.model.v* *.tiktoken *.spm *.vocab *.codes *.bpe "
+    "*.jinja *.jinja2 *.py *tokenizer* vocab*";
+static const char TENSORS[] = "*.safetensors *.pt *.pth *.bin *.ckpt *.npy *.npz";
 
-bool nib_is_checkpoint_file(const char *name) {
-    return is_among(name, "*.safetensors recipe.yaml .gitattributes .DS_Store") ||
-           (name[0] != '.' && is_among(name, SIDE_FILES));
+// The subfolders that transformers reads without being told to.
+static const char LOADED_FOLDERS[] = TEMPLATE_FOLDER " *tokenizer *processor *feature_extractor";
+
+struct side_file {
+    const struct job *job;
+    const char *name, *path;
+    int64_t bytes;
+};
+
+struct carrier {
+    struct job *job;
+    const char *input;   // the folder
+    struct list folders; // of const char *: those to copy whole
+    struct list pieces;
+};
+
+nib_status nib_refuse_adapter(struct job *job) {
+    if (!nib_exists(nib_path("%s/" ADAPTER_CONFIG, job->config->folder).text)) return NIB_OK;
+    return REFUSE(job, job->config->folder,
+                  "it holds an adapter (" ADAPTER_CONFIG "), which the weights do not include. "
+                  "Merge it first, with peft's merge_and_unload, or move it away to take the base "
+                  "model alone");
+}
+
+// ---- Copying ---------------------------------------------------------------------------------
+
+static nib_status copy_piece(struct worker *worker, struct piece *piece) {
+    const struct side_file *side = piece->subject;
+    struct place place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
+    char *data = nib_worker_take(worker, place.bytes);
+    NEED(data);
+    int file = open(side->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return nib_system_error(worker->context, side->path);
+    ssize_t length = pread(file, data, (size_t)place.bytes, place.offset);
+    nib_status status = length < 0 ? nib_system_error(worker->context, side->path) : NIB_OK;
+    bool is_whole = length == place.bytes && lseek(file, 0, SEEK_END) == side->bytes;
+    close(file);
+    TRY(status);
+    if (!is_whole) return FAIL_IN(worker->context, side->path, NIB_IO_ERROR, CHANGED_MEANWHILE);
+    return nib_folder_write(worker->context, &side->job->folder, side->name, place, data);
 }
 
 // A downloaded folder could hold a link to a private file, which a copy would publish. So a link
-// must stay in the folder, or lead to a cache's blob or to a tokenizer of the same name.
-static bool is_safe_to_follow(const char *path, const char *folder) {
-    char target[PATH_MAX];
-    if (!realpath(path, target)) return false;
-    const char *name = last_part(path, '/');
-    return nib_is_within(target, folder) || is_among(target, "*/blobs/*") ||
+// must stay in the folder, or lead to a cache's blob, to its namesake beside the real weights, or
+// to a tokenizer of the same name.
+static bool is_safe_to_follow(const struct carrier *carrier, const struct side_file *side) {
+    char target[PATH_MAX], weights[PATH_MAX];
+    const nib_tensor *first = nib_checkpoint_tensor_at(carrier->job->checkpoint, 0);
+    if (!realpath(side->path, target) || !realpath(first ? first->file : "/", weights))
+        return false;
+    *strrchr(weights, '/') = '\0';
+    const char *name = last_part(side->name, '/');
+    return nib_is_within(target, carrier->input) || is_among(target, "*/blobs/*") ||
+           same(target, nib_path("%s/%s", weights, side->name).text) ||
            (same(last_part(target, '/'), name) &&
             is_among(name,
                      "*tokenizer* *_tokens* vocab* merges* *piece* *processor* chat_template* "
                      "generation_config.json modeling_*.py configuration_*.py"));
 }
 
-static nib_status copy_file(struct job *job, const char *name) {
-    const char *folder = job->config->folder;
-    struct source source = {.path = nib_pool_print(&job->pool, "%s/%s", folder, name)};
-    NEED(source.path);
-    struct stat status;
-    if (stat(source.path, &status) != 0) return nib_system_error(job->context, source.path);
-    if (!S_ISREG(status.st_mode)) return NIB_OK;
-    TRY(nib_folder_spare(&job->folder, source.path));
-    if (!is_safe_to_follow(source.path, folder))
-        return nib_report_note(job->report, name, "not copied: it is a link out of the folder");
-    TRY(nib_source_map(job->context, &source));
-    nib_status added = nib_folder_add(&job->folder, name, source.bytes, source.size);
-    nib_source_unmap(&source);
-    return added;
+static nib_status leave_behind(struct job *job, const char *name, const char *reason) {
+    return nib_report_note(job->report, name, nib_path("not copied: %s", reason).text);
 }
 
-static nib_status copy_folder(struct job *job, const char *inner, bool with_quantization_configs) {
-    const char *path = nib_pool_print(&job->pool, "%s/%s", job->config->folder, inner);
-    NEED(path);
-    DIR *listing = opendir(path);
-    if (!listing && *inner && (errno == ENOENT || errno == ENOTDIR)) return NIB_OK;
-    if (!listing) return nib_system_error(job->context, path);
-    nib_status status = NIB_OK;
-    for (const struct dirent *entry = readdir(listing); entry && status == NIB_OK;
-         entry = readdir(listing)) {
-        const char *name = entry->d_name;
-        if (name[0] == '.' || !is_among(name, SIDE_FILES) || is_among(name, STALE_FILES)) continue;
-        if (is_among(name, QUANTIZATION_CONFIGS) && !with_quantization_configs) continue;
-        name = nib_pool_print(&job->pool, "%s%s", inner, name);
-        status = name ? copy_file(job, name) : NIB_OUT_OF_MEMORY;
+static nib_status carry_file(struct carrier *carrier, const char *name) {
+    struct job *job = carrier->job;
+    struct side_file *side = nib_pool_take(&job->pool, 1, sizeof *side);
+    const char *path = nib_pool_print(&job->pool, "%s/%s", carrier->input, name);
+    NEED(side && path);
+    struct stat status;
+    if (stat(path, &status) != 0) return nib_system_error(job->context, path);
+    if (!S_ISREG(status.st_mode)) return leave_behind(job, name, "it is not a regular file");
+    *side = (struct side_file){job, name, path, status.st_size};
+    TRY(nib_folder_spare(&job->folder, path));
+    if (!is_safe_to_follow(carrier, side)) {
+        if (nib_is_checkpoint_file(name) || (strchr(name, '/') && !nib_is_document(name)))
+            return REFUSE(job, path,
+                          "the model needs this file, but it is a link out of the folder, which "
+                          "could lead to something private: put a copy in its place");
+        return leave_behind(job, name, "it is a link out of the folder");
     }
-    closedir(listing);
+    TRY(nib_refuse_pointer(job->context, path));
+
+    enum holding holding = HOLDS_NOTHING;
+    TRY(nib_folder_offer(&job->folder, name, path, &holding));
+    if (holding == HOLDS_THE_SAME) return NIB_OK;
+    if (holding == HOLDS_ANOTHER && nib_is_document(name))
+        return leave_behind(job, name, "the output has its own, which stays");
+    TRY(nib_folder_create(&job->folder, name, side->bytes));
+    struct piece piece = {copy_piece, side, .bytes = side->bytes};
+    return nib_add_pieces(&job->pool, &carrier->pieces, piece, side->bytes, PIECE_BYTES);
+}
+
+// Whether it lies in one of the first `count` folders that are copied whole.
+static bool is_carried(const struct carrier *carrier, const char *name, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        const char *folder = name_at(&carrier->folders, i);
+        size_t length = strlen(folder);
+        if (strncmp(name, folder, length) == 0 && (!name[length] || name[length] == '/'))
+            return true;
+    }
+    return false;
+}
+
+static nib_status carry_folder(struct carrier *carrier, size_t index) {
+    const char *folder = name_at(&carrier->folders, index);
+    // Git keeps no empty folder, such as that of a module which has no settings.
+    if (!nib_exists(nib_path("%s/%s", carrier->input, folder).text)) return NIB_OK;
+    struct list names = {0};
+    TRY(nib_list_tree(carrier->job->context, &carrier->job->pool, carrier->input, folder, &names));
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = name_at(&names, i);
+        if (!is_among(name, "*/.* */__pycache__/*") && !is_carried(carrier, name, index))
+            TRY(carry_file(carrier, name));
+    }
+    return NIB_OK;
+}
+
+// ---- Choosing --------------------------------------------------------------------------------
+
+// Whether some setting's value is this name, or a path through it.
+static bool is_named_in_config(const struct job *job, const char *name) {
+    const char *text = job->config->text ? job->config->text : "";
+    size_t length = strlen(name);
+    for (const char *colon = strstr(text, "\":"); colon; colon = strstr(colon + 1, "\":")) {
+        const char *value = colon + 2 + strspn(colon + 2, " \t\r\n");
+        if (*value++ != '"') continue;
+        if (strncmp(value, "./", 2) == 0) value += 2;
+        if (strncmp(value, name, length) != 0 || (value[length] != '"' && value[length] != '/'))
+            continue;
+        // These say what the model is, or where it came from.
+        int tail = colon - text < 16 ? (int)(colon - text) : 16;
+        if (!is_among(nib_path("%.*s", tail, colon - tail).text, "*name_or_path *_type"))
+            return true;
+    }
+    return false;
+}
+
+static nib_status shares_a_tensor(const struct job *job, const char *path, bool *shares) {
+    TRY(nib_refuse_pointer(job->context, path));
+    nib_checkpoint *other = NULL;
+    nib_status status = nib_store_create(job->context, &other);
+    if (status == NIB_OK) status = nib_read_safetensors(job->context, other, path);
+    for (size_t i = 0; status == NIB_OK && i < nib_checkpoint_tensor_count(other); i++)
+        *shares |=
+            !!nib_checkpoint_tensor(job->checkpoint, nib_checkpoint_tensor_at(other, i)->name);
+    nib_checkpoint_close(other);
     return status;
 }
 
-nib_status nib_copy_side_files(struct job *job, bool with_quantization_configs) {
+// Further weights, such as a retrieval head or speakers' voices, are a part of the model. Its own
+// weights in another file are not.
+static nib_status choose_tensors(struct carrier *carrier, const char *name, const char *path,
+                                 int64_t bytes) {
+    enum { SMALL_BYTES = 64 << 20 };
+    struct job *job = carrier->job;
+    bool is_safetensors = ends_with(name, ".safetensors"), is_copy = nib_is_weight_file(name);
+    if (is_safetensors && !is_copy) TRY(shares_a_tensor(job, path, &is_copy));
+    if (!is_safetensors)
+        is_copy = bytes > SMALL_BYTES && bytes > nib_tensor_bytes(job->checkpoint) / 2 &&
+                  !is_named_in_config(job, name);
+    if (is_copy) return leave_behind(job, name, "it is taken for another version of the weights");
+    job->folder.has_further_weights |= is_safetensors;
+    return carry_file(carrier, name);
+}
+
+static nib_status choose_folder(struct carrier *carrier, const char *name, const char *path) {
+    struct job *job = carrier->job;
+    for (size_t i = 0; i < carrier->folders.count; i++)
+        if (nib_is_within(nib_path("%s/%s", carrier->input, name_at(&carrier->folders, i)).text,
+                          path))
+            return NIB_OK;
+    if (!is_among(name, LOADED_FOLDERS) && !is_named_in_config(job, name) &&
+        !nib_exists(nib_path("%s/__init__.py", path).text))
+        return leave_behind(job, name, "neither config.json nor modules.json names this folder");
+    NEED(APPEND(&job->pool, &carrier->folders, const char *, name));
+    return NIB_OK;
+}
+
+static nib_status choose(struct carrier *carrier, const char *name) {
+    struct job *job = carrier->job;
+    struct path path = nib_path("%s/%s", carrier->input, name);
+    if (name[0] == '.' || is_among(name, REWRITTEN)) return NIB_OK;
+    if (is_among(name, DESCRIPTIONS)) return job->keeps_config ? carry_file(carrier, name) : NIB_OK;
+    if (nib_store_source(job->checkpoint, path.text) || nib_store_source(job->checkpoint, name))
+        return NIB_OK;
+    struct stat status = {0};
+    if (stat(path.text, &status) == 0 && S_ISDIR(status.st_mode))
+        return choose_folder(carrier, name, path.text);
+    if (is_among(name, OTHER_VERSIONS))
+        return leave_behind(job, name, "it belongs to another version of the weights");
+    if (is_among(name, TRAINING_STATE)) return leave_behind(job, name, "it is left from training");
+    if (is_among(name, TEXTS) || nib_is_document(name)) return carry_file(carrier, name);
+    if (is_among(name, TENSORS)) return choose_tensors(carrier, name, path.text, status.st_size);
+    if (is_named_in_config(job, name)) return carry_file(carrier, name);
+    return leave_behind(job, name, "loaders do not read files of this kind");
+}
+
+nib_status nib_add_side_files(struct job *job) {
     // Without a config, the weights may be lying among files that have nothing to do with them.
-    if (!job->config->text && !with_quantization_configs)
+    if (!job->config->text && !job->keeps_config)
         return nib_report_note(job->report, NULL,
                                "the input has no config.json, so no other file was copied");
-    TRY(copy_folder(job, "", with_quantization_configs));
-    return copy_folder(job, TEMPLATE_FOLDER "/", false);
+    struct carrier carrier = {job, .input = job->config->folder};
+    struct list names = {0};
+    TRY(nib_list_modules(job->context, &job->pool, carrier.input, &carrier.folders));
+    TRY(nib_list_folder(job->context, &job->pool, carrier.input, "", &names));
+    for (size_t i = 0; i < names.count; i++) TRY(choose(&carrier, name_at(&names, i)));
+    for (size_t i = 0; i < carrier.folders.count; i++) TRY(carry_folder(&carrier, i));
+
+    // These go first, so that a fault in them shows before hours of work and not after.
+    for (size_t i = 0; i < job->pieces.count; i++)
+        NEED(nib_pool_append(&job->pool, &carrier.pieces, (struct piece *)job->pieces.items + i,
+                             sizeof(struct piece)));
+    job->pieces = carrier.pieces;
+    return NIB_OK;
 }

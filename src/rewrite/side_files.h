@@ -1,17 +1,14 @@
-// The files that go with a model's weights: tokenizer, templates, licence and custom code.
+// The files that go with a model's weights: tokenizer, templates, modules, licence and code.
 #ifndef NIB_REWRITE_SIDE_FILES_H
 #define NIB_REWRITE_SIDE_FILES_H
 
-#include "rewrite/folder.h"
+#include "rewrite/job.h"
 
-#define TEMPLATE_FOLDER "additional_chat_templates"
+// Refuses an input whose weights are not the whole model, since an adapter changes them.
+nib_status nib_refuse_adapter(struct job *job);
 
-struct job;
-
-// Whether a file of this name is something that a checkpoint folder holds.
-bool nib_is_checkpoint_file(const char *name);
-
-// Copies the input's side files, which do not include config.json.
-nib_status nib_copy_side_files(struct job *job, bool with_quantization_configs);
+// Makes the output's side files, which do not include config.json, and adds the pieces that fill
+// them. Notes whatever else the input's folder holds.
+nib_status nib_add_side_files(struct job *job);
 
 #endif

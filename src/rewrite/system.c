@@ -1,4 +1,4 @@
-#define _GNU_SOURCE // NOLINT: the C library's own switch for renameat2 and fallocate
+#define _GNU_SOURCE // NOLINT: the C library's own switch for fallocate
 #include "rewrite/system.h"
 
 #include <errno.h>
@@ -6,13 +6,18 @@
 #include <stdio.h>
 #include <unistd.h>
 
+int nib_system_flush(const char *path) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return -1;
+    int result = fsync(file), error = errno;
+    close(file);
+    errno = error;
+    return result;
+}
+
 #ifdef __APPLE__
 
 #include <ftw.h>
-
-int nib_system_exchange(const char *one, const char *other) {
-    return renamex_np(one, other, RENAME_SWAP);
-}
 
 int nib_system_reserve(int file, int64_t bytes) { return ftruncate(file, bytes); }
 
@@ -35,10 +40,6 @@ int nib_system_remove_tree(const char *path) {
 #include <dirent.h>
 #include <string.h>
 #include <sys/syscall.h>
-
-int nib_system_exchange(const char *one, const char *other) {
-    return renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE);
-}
 
 int nib_system_reserve(int file, int64_t bytes) {
     if (bytes == 0 || fallocate(file, 0, 0, bytes) == 0) return 0;

@@ -4,8 +4,8 @@
 
 #include <stdint.h>
 
-// Swaps two paths in one step, which not every file system can.
-int nib_system_exchange(const char *one, const char *other);
+// Puts a file or a folder on the disk.
+int nib_system_flush(const char *path);
 
 // Sets a new file's size. Where the file system can, this claims the space, so that a disk which
 // is too small shows at once.

@@ -56,6 +56,13 @@ def save(folder, tensors, **config):
     return folder
 
 
+def put(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
 def load(folder):
     tensors = {}
     for file in folder.glob("*.safetensors"):

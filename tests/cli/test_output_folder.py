@@ -34,7 +34,7 @@ def held_at_its_first_progress(*words):
     command = [os.environ["NIBBLAS_COMMAND"], *map(str, words)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs) as process:
         try:
-            while not any(words[3].parent.glob(".nibblas-partial-*/new/config.json.partial")):
+            while not any("config.json.partial" in step[2] for step in os.walk(words[3].parent)):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     pytest.fail(f"it ended with {process.wait(0.005)}")
             yield process, lambda: termios.tcflow(theirs, termios.TCOON), ours
@@ -75,8 +75,6 @@ def test_an_empty_folder_behind_a_link_is_filled(model, tmp_path):
         ("links to links", "links", "holds the input"),
         ("in", "photos", "not a checkpoint"),
         ("in", "photos/cat.png", "not a folder"),
-        ("in", "training", '"optimizer.pt", which is no part of a checkpoint'),
-        ("in", "repository", '".git", which is no part of a checkpoint'),
     ],
 )
 def test_force_never_destroys_the_input_or_other_data(model, tmp_path, source, out, message):
@@ -87,8 +85,6 @@ def test_force_never_destroys_the_input_or_other_data(model, tmp_path, source, o
             (tmp_path / folder / file.name).symlink_to(f"../{target}/{file.name}")
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos" / "cat.png").write_text("cat")
-    (save(tmp_path / "training", llama()) / "optimizer.pt").write_text("moments")
-    (save(tmp_path / "repository", llama()) / ".git").mkdir()
 
     before = contents(tmp_path)
     words = arguments(tmp_path / source, tmp_path / out, "--force")
@@ -109,16 +105,31 @@ def test_running_out_of_room_leaves_the_old_output(model, tmp_path, room):
     assert contents(tmp_path) == before
 
 
+def test_a_failure_leaves_no_new_parents(tmp_path):
+    tensors = llama()
+    tensors["model.norm.weight"][0] = float("nan")
+    model = save(tmp_path / "in", tensors)
+    run(*arguments(model, tmp_path / "new" / "folders" / "out"), status=TROUBLE)
+    assert os.listdir(tmp_path) == ["in"]
+
+
 def test_a_kill_leaves_no_model_and_the_next_run_sweeps_up(model, tmp_path):
-    out = save(tmp_path / "out", llama())
-    before = contents(out)
-    with held_at_its_first_progress(*arguments(model, out, "--force")):
+    with held_at_its_first_progress(*arguments(model, tmp_path / "out")):
         run(*arguments(model, tmp_path / "beside"))
         [staging] = tmp_path.glob(".*")  # which a run beside a living one must spare
-    assert contents(out) == before
+    assert not (tmp_path / "out").exists()
     assert {file.suffix for file in (staging / "new").iterdir()} == {".partial"}
     run(*arguments(model, tmp_path / "other"))
     assert not staging.exists()
+
+
+def test_two_runs_never_fill_one_folder(model, tmp_path):
+    out = save(tmp_path / "out", llama())
+    words = arguments(model, out, "--force")
+    with held_at_its_first_progress(*words):
+        assert "another run is writing" in refusal(*words, status=USAGE)
+    run(*words)
+    assert sorted(contents(out)) == ["config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -131,13 +142,25 @@ def test_an_interrupt_cleans_up(model, tmp_path, number):
     assert contents(tmp_path) == before
 
 
-def test_files_that_appear_at_the_output_meanwhile_survive(model, tmp_path):
+@pytest.mark.parametrize(("name", "status"), [("results.csv", 0), ("helper.py", USAGE)])
+def test_files_that_appear_at_the_output_meanwhile_survive(model, tmp_path, name, status):
+    (model / "helper.py").write_text("the model's")
     out = save(tmp_path / "out", llama())
     with held_at_its_first_progress(*arguments(model, out, "--force")) as (process, resume, _):
-        (out / "results.csv").write_text("1")
+        (out / name).write_text("mine")
         resume()
-        assert process.wait(60) == USAGE
-    assert (out / "results.csv").exists()
+        assert process.wait(60) == status
+    assert (out / name).read_text() == "mine"
+
+
+def test_a_folder_that_appears_meanwhile_is_filled(model, tmp_path):
+    out = tmp_path / "out"
+    with held_at_its_first_progress(*arguments(model, out)) as (process, resume, _):
+        out.mkdir()
+        inode = out.stat().st_ino
+        resume()
+        assert process.wait(60) == 0
+    assert (out.stat().st_ino, len(decode(out))) == (inode, 7)
 
 
 def test_only_a_terminal_gets_a_progress_bar(model, tmp_path):

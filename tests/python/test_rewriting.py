@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from samples import assert_same_bits
 
 import nibblas
@@ -116,3 +117,20 @@ def test_is_refused(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         nibblas.quantize_checkpoint(**arguments | options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(shutil.copytree(MODEL, tmp_path / "in"))
+    nibblas.quantize_checkpoint("~/in", "~/q", "mxfp4")
+    nibblas.convert_checkpoint(b"~/q", Path("~/b"), "bf16")
+    assert nibblas.inspect_checkpoint("~/b", against="~/q").problems == []
+    assert nibblas.open_checkpoint("~/q").folder == tmp_path / "q"
+
+
+def test_a_sampled_error_is_marked_as_an_estimate(tmp_path):
+    weight = np.random.default_rng(0).standard_normal((512, 128), np.float32)
+    save_file({"model.layers.0.mlp.up_proj.weight": weight}, tmp_path / "in.safetensors")
+    model, output = tmp_path / "in.safetensors", tmp_path / "out"
+    assert nibblas.quantize_checkpoint(model, output, "mxfp4").error_is_estimate is True
+    assert nibblas.inspect_checkpoint(output, against=model).error_is_estimate is False
