@@ -31,7 +31,7 @@ def tune(model, folder, base=None, **settings):
     for parameter in tuned.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data + 0.1 * torch.randn_like(parameter)
-    tuned.save_pretrained(folder, save_embedding_layers=False)
+    tuned.save_pretrained(folder, save_embedding_layers="embed_tokens" in config.target_modules)
     return tuned
 
 
@@ -42,8 +42,9 @@ def tune(model, folder, base=None, **settings):
         {},
         {"target_modules": ["embed_tokens", "up_proj"], "use_rslora": True},
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "embed_tokens", "down_proj"]},
+        {"trainable_token_indices": [1, 17]},
     ],
-    ids=["all linear layers", "embeddings", "whole modules"],
+    ids=["all linear layers", "embeddings", "whole modules", "tied tokens"],
 )
 def test_an_adapter_beside_the_weights(llama, settings, tmp_path):
     tuned = tune(llama[2], write(tmp_path, *llama[:2]), "someone/else", **settings)

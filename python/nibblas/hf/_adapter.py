@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,10 @@ from transformers import PreTrainedModel
 from . import _hub
 from ._plan import some
 
+_OVERWRITES = re.compile(
+    r"(base_model\.model\.)?(?P<path>.*?)\.((base_layer\.)?weight|token_adapter\..*)"
+)
+
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
@@ -17,10 +22,12 @@ class Adapter:
         if not importlib.util.find_spec("peft"):
             raise self._refusal("it needs the package peft, so run pip install peft")
 
-    @property
-    def replaced(self) -> list[str]:
-        """The endings of the paths of those modules that it holds whole."""
-        return list(self._config.get("modules_to_save") or ())
+    def overwritten(self) -> set[str]:
+        """The paths of the modules whose own weights it replaces, wholly or some rows of them."""
+        if not any(self._folder.glob("adapter_model.*")):
+            raise self._refusal("it has no adapter_model.safetensors")
+        names = importlib.import_module("peft").load_peft_weights(str(self._folder), device="cpu")
+        return {found["path"] for name in names if (found := _OVERWRITES.fullmatch(name))}
 
     def find_base(self, model: str | os.PathLike[str], options: dict[str, Any]) -> Path:
         """Return the folder of the model that it adapts.

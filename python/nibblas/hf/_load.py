@@ -92,7 +92,7 @@ def load(
     packer = Packer(checkpoint, format, head_format, rounding, precision, dtype, device)
     result = _build(architecture, config, plan, packer)
 
-    installer = Installer(result, plan, packer, tuned.replaced if tuned else ())
+    installer = Installer(result, plan, packer, tuned.overwritten() if tuned else ())
     steps = list(installer.steps(fuse and on_cpu and not tuned))
     body = [step for step in steps if not step.is_head or format == head_format]
     _require_use("format", format, "linear layers and experts", body)
@@ -105,9 +105,9 @@ def load(
         for step, size in zip(steps, sizes, strict=True):
             step.run()
             bar.update(size)
-    _finish(result, os.fspath(model), folder, device)
     if tuned:
-        tuned.apply(result)
+        tuned.apply(result)  # while the model still tells which of its weights are tied
+    _finish(result, os.fspath(model), folder, device)
     return result
 
 
@@ -190,11 +190,15 @@ class _Packed(HfQuantizer):  # type: ignore[misc]
         return False
 
 
+def _stay_tied(*_: object, **__: object) -> None:
+    """Tied weights hold the same values already, and tying again would replace the packed head."""
+
+
 def _finish(model: PreTrainedModel, name: str, folder: Path, device: torch.device) -> None:
     model.to(device).eval()
     for part in model.modules():
-        if isinstance(part, PreTrainedModel):  # tie_weights would replace the packed head
-            part._tied_weights_keys, part.all_tied_weights_keys = None, {}
+        if isinstance(part, PreTrainedModel):
+            part.tie_weights = _stay_tied
     model.name_or_path = model.config.name_or_path = name
     model.hf_quantizer = _Packed(SimpleNamespace(quant_method="nibblas"))
     if torch.accelerator.is_available():

@@ -51,13 +51,16 @@ class Installer:
     """Lists the steps that replace a model's stand-ins with packed weights."""
 
     def __init__(
-        self, model: PreTrainedModel, plan: Plan, packer: Packer, replaced: Collection[str]
+        self, model: PreTrainedModel, plan: Plan, packer: Packer, adapted: Collection[str]
     ) -> None:
-        """`replaced` has the endings of the paths whose weights an adapter will overwrite."""
+        """`adapted` has the paths of the modules whose weights an adapter will overwrite."""
         self._model, self._plan, self._packer = model, plan, packer
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._head = model.get_output_embeddings()
-        self._written = [*replaced, *_WRITTEN.get(model.config.model_type, ())]
+        endings = _WRITTEN.get(model.config.model_type, ())
+        written = {*adapted, *(path for path in self._modules if path.endswith(endings))}
+        layers = {plan.matrices[path] for path in written if path in plan.matrices}
+        self._written = written | {path for path, name in plan.matrices.items() if name in layers}
 
     def steps(self, fuse: bool) -> Iterator[Step]:
         plan, matrices = self._plan, dict(self._plan.matrices)
@@ -66,7 +69,7 @@ class Installer:
                 layers = list(plan.stacks[path].layers.values())
                 formats = [self._packer.format_of(name, self._packer.format) for name in layers]
                 yield Step(layers, partial(self._experts, plan.stacks[path]), formats)
-            elif path in matrices and self._is_written(path):
+            elif path in matrices and path in self._written:
                 yield Step([], partial(self._expand, path))
             elif path in matrices and isinstance(module, torch.nn.Embedding):
                 yield Step([], partial(self._stand_in, path, None))
@@ -87,9 +90,6 @@ class Installer:
         if self._packer.checkpoint.layers[layer].convention == "float" and self._is_router(path):
             return None
         return self._packer.format_of(layer, self._wanted_format(path))
-
-    def _is_written(self, path: str) -> bool:
-        return any(f"{ending}." in f"{path}." for ending in self._written)
 
     def _wanted_format(self, path: str) -> str | None:
         """Layers outside the base model are heads: for the vocabulary, or for a task."""
@@ -158,7 +158,7 @@ class Installer:
 
         if is_experts(module):
             yield Step([], experts, [format])
-        elif not self._is_read_by_parent(path) and not self._is_written(path):
+        elif not self._is_read_by_parent(path) and path not in self._written:
             yield Step([], linear, [format], module is self._head)
 
     def _fused_mlp(self, path: str, matrices: dict[str, str]) -> Step | None:

@@ -153,7 +153,8 @@ class Plan:
         ):
             raise ValueError(
                 f"cannot run {name!r} packed: {self._architecture.name} keeps it in a "
-                f"{type(module).__name__}, which cannot take a {layer.convention} matrix as it is"
+                f"{type(module).__name__} that cannot take a {layer.convention} matrix as it is. "
+                "Expand the checkpoint first, with `nibblas convert --to bf16`"
             )
         if key not in self._unfilled:
             raise ValueError(f"the checkpoint holds {key!r} twice, once as {name!r}")
