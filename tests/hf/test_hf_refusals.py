@@ -2,6 +2,7 @@
 
 import re
 
+import huggingface_hub
 import pytest
 import torch
 from tiny_conventions import FP8, GPT_OSS, INT4, MLX
@@ -115,6 +116,12 @@ def test_a_bad_argument_is_quoted(options, message, tmp_path):
 def test_an_unknown_option_is_not_ignored(name, tmp_path):
     folder = write(tmp_path, *published("llama"))
     refused(f"'{name}' is neither", folder, TypeError, **{name: "float16"})
+
+
+def test_a_hub_repository_without_safetensors(tmp_path, monkeypatch):
+    (write(tmp_path, *published("llama")) / "model.safetensors").unlink()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path))
+    refused("neither pytorch_model.bin", "someone/pickled")
 
 
 def test_a_path_that_is_no_model(tmp_path):

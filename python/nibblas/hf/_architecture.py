@@ -22,7 +22,8 @@ MLX_MODEL_TYPES = (
 # What a checkpoint may hold that cannot change a model's output, besides what the model declares.
 _HARMLESS = (
     # Activations stay float.
-    r"(\.|_proj_)(activation|input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point)$",
+    r"(\.|_proj_)(activation|input|(prob_)?output|q|k|v|kv|prob)_(global_)?(scale|zero_point)$",
+    r"\.input_scale_ub$",
     r"\.[kv]_proj\.[kv]_bias$",  # of a quantized KV cache
     r"\.(inv_freq|position_ids|masked_bias)$",  # computed from the configuration
     r"(^|\.)(pooler|cls\.seq_relationship)\.",  # heads of BERT's pretraining

@@ -93,6 +93,11 @@ def _download(repository: str, adapter: bool, subfolder: str, options: dict[str,
             fetch(*map(glob.escape, shards), revision=commit)
     elif not has(_WHOLE):
         fetch("*.safetensors", revision=commit, ignore_patterns=prefix + "*/*")
+        if not any(folder.glob("*.safetensors")):
+            raise ValueError(
+                f"{repository!r} has no safetensors, and nibblas reads neither pytorch_model.bin "
+                "nor GGUF: load the model in transformers, and write it with save_pretrained"
+            )
     return folder
 
 
