@@ -24,7 +24,7 @@ C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*
                       -o -name '*.cpp')
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
-ARM_FILES := src/cpu/tiers/dotprod.c src/cpu/tiers/i8mm.c
+ARM_FILES := $(wildcard $(addprefix src/cpu/tiers/,dotprod_*.c i8mm_*.c neon_*.c))
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 

@@ -1,10 +1,14 @@
 add_library(nibblas_objects OBJECT
-  cpu/backend.c cpu/convert.c cpu/experts.c cpu/margins.c cpu/matmul.c cpu/moe.c cpu/panels.c
-  cpu/product.c cpu/repeat_heads.c cpu/route.c cpu/slots.c cpu/tier.c cpu/unpack.c cpu/wave.c
-  cpu/weight.c
+  cpu/backend.c cpu/sweep.c cpu/tiers/tier.c
+  cpu/matmul/dense.c cpu/matmul/experts.c cpu/matmul/margins.c cpu/matmul/moe.c cpu/matmul/pack.c
+  cpu/matmul/panels.c cpu/matmul/product.c cpu/matmul/route.c cpu/matmul/row_block.c
+  cpu/matmul/slots.c cpu/matmul/weight.c
+  cpu/quantize/quantize.c
+  cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
+  cpu/shuffle/transpose.c
   format/format.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
-  ops/regions.c ops/repeat_heads.c ops/route.c ops/view.c
+  ops/regions.c ops/repeat_heads.c ops/route.c ops/transpose.c ops/view.c
   runtime/memory.c runtime/parallel.c runtime/system.c)
 target_include_directories(nibblas_objects PRIVATE . ../include)
 # The same bits everywhere need every rounding to be the one that the source asks for.
@@ -12,26 +16,38 @@ target_compile_options(nibblas_objects PRIVATE -fno-fast-math -ffp-contract=off 
 # Kernels reuse scratch as floats, integers and vectors of either.
 target_compile_options(nibblas_objects PRIVATE -fno-strict-aliasing)
 
-# Only a tier's own file may use its instructions. It is optimized even in a debug build, which
+# Only a tier's own files may use its instructions. They are optimized even in a debug build, which
 # would otherwise spend minutes on the branches that a kernel's constants rule out.
-function(add_tier name)
+function(add_kernels name)
   target_sources(nibblas_objects PRIVATE cpu/tiers/${name}.c)
   set(options ${ARGN} $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
   set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-add_tier(portable)
+# Tiers with the same vectors share their quantizers and shuffles.
+function(add_vectors name)
+  add_kernels(${name}_quantize ${ARGN})
+  add_kernels(${name}_shuffle ${ARGN})
+endfunction()
+
+add_vectors(portable)
+add_kernels(portable_matmul)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_tier(avx2 -mavx2 -mfma -mf16c)
-  add_tier(avxvnni -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi -mavx512vnni -mfma -mf16c)
+  add_vectors(avx2 ${avx2})
+  add_vectors(avx512 ${avx512})
+  add_kernels(avx2_matmul ${avx2})
+  add_kernels(avxvnni_matmul ${avx2})
   # gcc would keep constants and headers in registers, and spill the totals for them.
-  add_tier(avx512 -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi -mavx512vnni -mfma -mf16c
-           "$<$<C_COMPILER_ID:GNU>:-fno-move-loop-invariants;-fno-gcse>")
+  add_kernels(avx512_matmul ${avx512}
+              "$<$<C_COMPILER_ID:GNU>:-fno-move-loop-invariants;-fno-gcse>")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # gcc would move a whole tile's loads to the front, and spill.
   set(in_order $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  add_tier(dotprod -march=armv8.2-a+dotprod ${in_order})
-  add_tier(i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
+  add_vectors(neon ${in_order})
+  add_kernels(dotprod_matmul -march=armv8.2-a+dotprod ${in_order})
+  add_kernels(i8mm_matmul -march=armv8.2-a+dotprod+i8mm ${in_order})
 endif()
 
 add_subdirectory(conventions)

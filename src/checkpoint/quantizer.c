@@ -1,6 +1,6 @@
 #include "checkpoint/quantizer.h"
 
-#include "cpu/tier.h"
+#include "ops/arrays.h"
 #include "runtime/arena.h"
 
 #include <string.h>
@@ -28,8 +28,7 @@ nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection 
     for (int64_t first = 0; first < all.stride; first += SCANNED_AT_ONCE) {
         const void *values = matrix_at(&all, piece->part.experts.begin, first);
         int64_t count = smaller(SCANNED_AT_ONCE, all.stride - first);
-        bits = (int32_t)larger(bits,
-                               context->tier->largest_magnitude(values, all.dtype, count, global));
+        bits = (int32_t)larger(bits, nib_largest_bits(context, values, all.dtype, count, global));
         if (all.stride > SCANNED_AT_ONCE)
             nib_release_pages(values, (size_t)(count * dtype_bytes(all.dtype)));
     }

@@ -2,7 +2,7 @@
 // the model's dtype, and GPTQ and AWQ store them as f16, so those of integers are exact in both.
 #include "checkpoint/queries.h"
 #include "conventions/part.h"
-#include "cpu/tier.h"
+#include "ops/arrays.h"
 
 enum { RUN = 256, MOST_SCANNED = 1 << 20 };
 
@@ -13,9 +13,8 @@ static bool suits_f16(const nib_context *context, const nib_layer *layer) {
     const nib_tensor *tensor = (layer->members ? layer->members[0] : layer)->tensors[NIB_CODES];
     int64_t count = smaller(tensor->elements, MOST_SCANNED);
     for (int64_t first = 0; first < count; first += RUN)
-        if (context->tier->largest_magnitude((const char *)tensor->data + first * tensor->bits / 8,
-                                             float_dtype(layer), smaller(RUN, count - first),
-                                             false) >= LEAST_BITS)
+        if (nib_largest_bits(context, (const char *)tensor->data + first * tensor->bits / 8,
+                             float_dtype(layer), smaller(RUN, count - first), false) >= LEAST_BITS)
             return true;
     return false;
 }
@@ -24,8 +23,8 @@ static bool suits_f16(const nib_context *context, const nib_layer *layer) {
 static void convert_run(const nib_context *context, void *to, nib_dtype to_dtype, const void *from,
                         nib_dtype from_dtype, int64_t count) {
     float values[RUN];
-    context->tier->convert(values, NIB_F32, from, from_dtype, count);
-    context->tier->convert(to, to_dtype, values, NIB_F32, count);
+    nib_convert_floats(context, values, NIB_F32, from, from_dtype, count);
+    nib_convert_floats(context, to, to_dtype, values, NIB_F32, count);
 }
 
 // Quantizes with f16 scales, and widens them to the planes' own dtype.

@@ -8,10 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
-
 // A mapping. Each watched context also has one without a path, which stands for itself.
 struct watched {
     struct watched *next;

@@ -1,6 +1,6 @@
 // Imports a window of a layer that begins on whole words, and then cuts the part out of it.
 #include "conventions/moves.h"
-#include "cpu/tier.h"
+#include "ops/arrays.h"
 
 #include <math.h>
 
@@ -204,7 +204,7 @@ static nib_status import_zeros(nib_context *context, const struct import *import
 
 struct global_job {
     const struct import *import;
-    const struct tier *tier;
+    const nib_context *context;
 };
 
 static bool import_global_scale(const void *argument, int64_t expert) {
@@ -212,7 +212,7 @@ static bool import_global_scale(const void *argument, int64_t expert) {
     const struct scheme *scheme = &job->import->scheme;
     nib_plane stored = stored_plane(job->import, NIB_GLOBAL_SCALE, 0, 0);
     float *scale = &job->import->global_scale[expert];
-    job->tier->convert(scale, NIB_F32, plane_row(&stored, expert, 0),
+    nib_convert_floats(job->context, scale, NIB_F32, plane_row(&stored, expert, 0),
                        (nib_dtype)dtype_named(scheme->stored.tensors[NIB_GLOBAL_SCALE].dtype), 1);
     if (scheme->divides) *scale = 1 / *scale;
     return true;
@@ -239,7 +239,7 @@ static nib_status import_window(nib_context *context, struct import *import,
     if (has(import, NIB_SCALES)) window->scales = import_scales(context, import);
     if (import->global_scale)
         nib_for_each(context, window->experts, sizeof(float), import_global_scale,
-                     &(struct global_job){import, context->tier});
+                     &(struct global_job){import, context});
     window->codes = import_codes(context, import);
     return NIB_OK;
 }

@@ -3,7 +3,7 @@
 #define NIB_CONVENTIONS_MOVES_H
 
 #include "conventions/convention.h"
-#include "conventions/tile.h"
+#include "ops/arrays.h"
 
 enum { ALL_WELL = -1 };
 
@@ -25,11 +25,6 @@ static inline const char *name_output(char name[OUTPUT_NAME_BYTES], bool in_stac
     return name;
 }
 
-// A rectangle of entries in each of some experts.
-struct extent {
-    int64_t experts, rows, columns;
-};
-
 // The plane that begins `bytes` into one of another's rows.
 static inline nib_plane plane_from(nib_plane plane, int64_t expert, int64_t row, int64_t bytes) {
     plane.data = plane_row(&plane, expert, row) + bytes;
@@ -39,14 +34,6 @@ static inline nib_plane plane_from(nib_plane plane, int64_t expert, int64_t row,
 // Copies bytes, each XORed with `flip`.
 void nib_copy_rows(const nib_context *context, nib_plane to, nib_plane from, struct extent extent,
                    uint8_t flip);
-
-// The extent is that of `from`. With AWQ, N is a multiple of 8 and K is even.
-void nib_transpose(const nib_context *context, enum transposing kind, nib_plane to, nib_plane from,
-                   struct extent extent);
-
-static inline enum transposing transposing_floats(nib_dtype dtype) {
-    return dtype == NIB_F32 ? TRANSPOSE_WORDS : TRANSPOSE_HALVES;
-}
 
 // Some outputs and groups of a layer's stored zero points, and the plain ones that match them.
 struct zeros_job {

@@ -2,6 +2,7 @@
 #ifndef NIB_CONVENTIONS_PART_H
 #define NIB_CONVENTIONS_PART_H
 
+#include "ops/arrays.h"
 #include "runtime/arena.h"
 #include "runtime/backend.h"
 #include "runtime/context.h"
@@ -9,12 +10,6 @@
 #include <nibblas/conventions.h>
 
 #include <inttypes.h>
-
-static inline nib_status nib_require_host(nib_context *context) {
-    if (context->backend->on_host) return NIB_OK;
-    return FAIL(context, NIB_UNSUPPORTED, "this call needs a CPU context, not a %s one",
-                context->backend->name);
-}
 
 static inline int64_t length_of(nib_range range) { return range.end - range.begin; }
 

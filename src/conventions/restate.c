@@ -1,7 +1,7 @@
 // Restates a piece's scales and zeros in a format with the same elements: in finer blocks, in
 // another float type, or with another kind of zero.
 #include "conventions/moves.h"
-#include "cpu/tier.h"
+#include "ops/arrays.h"
 #include "runtime/arena.h"
 
 #include <math.h>
@@ -9,7 +9,7 @@
 enum { RUN = 256 }; // entries converted at a time
 
 struct restatement {
-    const struct tier *tier;
+    const nib_context *context;
     const struct view *from;
     struct view to;
     bool same_columns;
@@ -56,7 +56,8 @@ static void load_floats(const struct restatement *job, const uint8_t *row, int64
                         int64_t count, float values[RUN]) {
     nib_dtype dtype = job->from->arrays.scale_dtype;
     int64_t begin = source_column(job, first), end = source_column(job, first + count - 1) + 1;
-    job->tier->convert(values, NIB_F32, row + begin * dtype_bytes(dtype), dtype, end - begin);
+    nib_convert_floats(job->context, values, NIB_F32, row + begin * dtype_bytes(dtype), dtype,
+                       end - begin);
     for (int64_t i = count; !job->same_columns && i-- > 0;)
         values[i] = values[source_column(job, first + i) - begin];
 }
@@ -67,8 +68,8 @@ static bool store_floats(const struct restatement *job, uint8_t *row, int64_t fi
     nib_dtype dtype = job->to.arrays.scale_dtype;
     uint8_t *target = row + first * dtype_bytes(dtype);
     float stored[RUN];
-    job->tier->convert(target, dtype, values, NIB_F32, count);
-    job->tier->convert(stored, NIB_F32, target, dtype, count);
+    nib_convert_floats(job->context, target, dtype, values, NIB_F32, count);
+    nib_convert_floats(job->context, stored, NIB_F32, target, dtype, count);
     int changed = 0;
     for (int64_t i = 0; i < count; i++) changed |= (stored[i] != values[i]) & !isnan(values[i]);
     return !changed;
@@ -170,7 +171,7 @@ static void carve(struct view *to, struct changes changes, struct arena *arena) 
 }
 
 nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct view *piece) {
-    struct restatement job = {.tier = context->tier, .from = piece};
+    struct restatement job = {.context = context, .from = piece};
     nib_quantized shape = scheme->whole.arrays;
     shape.experts = piece->arrays.experts;
     shape.rows = piece->arrays.rows;

@@ -1,5 +1,14 @@
 #include "cpu/cpu.h"
-#include "layouts/permute.h"
+
+static void convert_floats(const nib_context *context, void *to, nib_dtype to_dtype,
+                           const void *from, nib_dtype from_dtype, int64_t count) {
+    context->tier->quantize->convert(to, to_dtype, from, from_dtype, count);
+}
+
+static int32_t largest_magnitude(const nib_context *context, const void *values, nib_dtype dtype,
+                                 int64_t count, bool finite_only) {
+    return context->tier->quantize->largest_magnitude(values, dtype, count, finite_only);
+}
 
 const struct backend nib_cpu_backend = {
     .name = "cpu",
@@ -19,6 +28,11 @@ const struct backend nib_cpu_backend = {
     .route = nib_cpu_route,
     .repeat_heads = nib_cpu_repeat_heads,
     .permute = nib_cpu_permute,
+    .convert_floats = convert_floats,
+    .largest_magnitude = largest_magnitude,
+    .transpose = nib_cpu_transpose,
+    .reorder_scratch = nib_cpu_reorder_scratch,
+    .reorder_columns = nib_cpu_reorder_columns,
     .unpack = nib_cpu_unpack,
     .reserve_for_pack = nib_cpu_reserve_for_pack,
 };

@@ -3,7 +3,7 @@
 #ifndef NIB_CPU_CPU_H
 #define NIB_CPU_CPU_H
 
-#include "cpu/product.h"
+#include "cpu/matmul/product.h"
 
 enum { LEAST_ELEMENTS = 32 << 10 }; // of a weight, to be worth a thread that converts them
 
@@ -12,6 +12,11 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct arrangement *arrangement);
 nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
                               const nib_matrix *weights);
+
+nib_status nib_cpu_plan_weight(nib_context *context, const struct view *source, nib_weight *plan);
+nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
+                                const nib_weight *plan, nib_weight **built);
+bool nib_cpu_has_same_groups(const nib_weight *weight, int64_t expert, const int32_t *g_idx);
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job);
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job);
 void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
@@ -33,6 +38,13 @@ size_t nib_cpu_moe_scratch(const nib_context *context, const nib_weight *gate_up
 
 nib_status nib_cpu_repeat_heads(nib_context *context, const nib_heads *x, const nib_heads *y,
                                 nib_head_order order);
+
+nib_status nib_cpu_permute(nib_context *context, const struct permutation *permutation);
+void nib_cpu_transpose(const nib_context *context, enum transposing kind, nib_plane to,
+                       nib_plane from, struct extent extent);
+size_t nib_cpu_reorder_scratch(const nib_context *context, const struct side *to);
+void nib_cpu_reorder_columns(const nib_context *context, const struct permutation *permutation,
+                             const int32_t *order, uint8_t *scratch);
 
 extern const struct backend nib_cpu_backend;
 

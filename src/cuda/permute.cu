@@ -1,6 +1,6 @@
 // Layouts, with a thread to each byte that is written. It finds its entries by the index formulas.
 #include "cuda/planes.h"
-#include "layouts/tiling.h"
+#include "runtime/permutation.h"
 
 constexpr int THREADS = 256;
 

@@ -1,6 +1,6 @@
 // Quantizes with one thread to a block of weights, running the CPU's scale rules on scalars.
 #include "cuda/planes.h"
-#include "layouts/tiling.h"
+#include "runtime/permutation.h"
 
 // How the rules see a block. It may be a whole row, so neither side is held in registers.
 struct block_values {

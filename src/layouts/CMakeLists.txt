@@ -1,3 +1,2 @@
 target_sources(nibblas_objects PRIVATE
-  arrange.c grid.c marlin_import.c marlin_layer.c marlin_prepare.c marlin_rules.c marlin_scales.c
-  permute.c reorder.c route.c)
+  arrange.c grid.c marlin_import.c marlin_layer.c marlin_prepare.c marlin_rules.c marlin_scales.c)

@@ -1,6 +1,6 @@
 // The named layouts of single arrays.
 #include "layouts/grid.h"
-#include "layouts/permute.h"
+#include "ops/quantize.h"
 
 // How the caller sees one side. A tiling along the columns keeps its shape; the others have a row
 // to each line.
@@ -178,7 +178,7 @@ static nib_status convert(nib_context *context, const char *name, const nib_grid
     if (restores) permutation = reversed(permutation);
     if (permutation.to.bits < permutation.from.bits) TRY(check_nibbles(context, &resolved.plain));
     if (options.perm) return permute_in_order(context, permutation, options.perm, restores);
-    return context->backend->permute(context, &permutation);
+    return nib_permute(context, &permutation);
 }
 
 nib_status nib_arrange(nib_context *context, const char *layout, const nib_grid *plain,
@@ -191,8 +191,11 @@ nib_status nib_restore(nib_context *context, const char *layout, const nib_grid 
     return convert(context, layout, plain, arranged, true, options);
 }
 
-nib_status nib_check_plane_layout(nib_context *context, const char *name, bool is_codes,
-                                  const nib_grid *plain, struct permutation *permutation) {
+// ---- Quantizing straight into layouts --------------------------------------------------------
+
+// How a plane of `plain`'s shape, at its `data`, moves into a layout.
+static nib_status check_plane_layout(nib_context *context, const char *name, bool is_codes,
+                                     const nib_grid *plain, struct permutation *permutation) {
     const struct named_layout *layout;
     TRY(find_layout(context, name, &layout));
     const struct tiling *tiling = layout->arranged.tiling;
@@ -205,4 +208,35 @@ nib_status nib_check_plane_layout(nib_context *context, const char *name, bool i
     *permutation = resolved.permutation;
     permutation->to.data = plain->data;
     return NIB_OK;
+}
+
+// Gives the plane's way into its layout, if it has one, and the memory that it then covers.
+static nib_status check_layout(nib_context *context, const struct view *view, bool is_codes,
+                               const char *layout, const nib_plane *plane,
+                               struct permutation *permutation, struct region *region) {
+    if (!layout) return NIB_OK;
+    const nib_quantized *arrays = &view->arrays;
+    REQUIRE(context, view->sizes.scale_bytes == 1 && (!is_codes || view->format.bits == 4),
+            "the %s of %s cannot be quantized into %.64s", region->name, arrays->format, layout);
+    REQUIRE(context, !plane->row_bytes && !plane->expert_bytes,
+            "%s has strides of %" PRId64 " and %" PRId64 " bytes, but a layout is compact",
+            region->name, plane->row_bytes, plane->expert_bytes);
+    int64_t columns = is_codes ? view->sizes.code_row_bytes : view->sizes.scale_columns;
+    nib_grid plain = {plane->data, arrays->rows, columns, 1, arrays->experts};
+    TRY(check_plane_layout(context, layout, is_codes, &plain, permutation));
+    *region =
+        array_region(region->name, plane->data, arrays->experts * permutation->to.expert_bytes);
+    return NIB_OK;
+}
+
+nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights,
+                                 const nib_quantized *quantized, const char *code_layout,
+                                 const char *scale_layout, const nib_quantize_options *options) {
+    struct quantize_call call;
+    TRY(nib_begin_quantize(context, quantized, options, &call));
+    TRY(check_layout(context, &call.view, true, code_layout, &quantized->codes,
+                     &call.arrangement.codes, &call.planes[CODES_REGION]));
+    TRY(check_layout(context, &call.view, false, scale_layout, &quantized->scales,
+                     &call.arrangement.scales, &call.planes[SCALES_REGION]));
+    return nib_finish_quantize(context, weights, &call);
 }

@@ -1,4 +1,4 @@
-// Checking, scanning and padding grids.
+// Checking, scanning and padding grids, and inverting orders.
 #include "layouts/grid.h"
 
 #include "runtime/parallel.h"
@@ -106,5 +106,18 @@ nib_status nib_pad(nib_context *context, const nib_grid *from, const nib_grid *t
     TRY(nib_check_apart(context, grid_region("to", &job.to), &source, 1));
     nib_run_ranges(context, nib_workers_for(context, grid_bytes(&job.to), LEAST_BYTES),
                    job.to.experts * job.to.rows, pad_rows, &job);
+    return NIB_OK;
+}
+
+nib_status nib_invert_order(nib_context *context, const int32_t *order, int64_t count,
+                            int32_t *inverse) {
+    for (int64_t k = 0; k < count; k++) inverse[k] = -1;
+    for (int64_t k = 0; k < count; k++) {
+        REQUIRE(context, order[k] >= 0 && order[k] < count && inverse[order[k]] < 0,
+                "perm[%" PRId64 "] is %" PRId32 "; it must name each of the %" PRId64
+                " inputs once",
+                k, order[k], count);
+        inverse[order[k]] = (int32_t)k;
+    }
     return NIB_OK;
 }

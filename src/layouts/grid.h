@@ -2,7 +2,7 @@
 #ifndef NIB_LAYOUTS_GRID_H
 #define NIB_LAYOUTS_GRID_H
 
-#include "layouts/tiling.h"
+#include "ops/arrays.h"
 #include "ops/view.h"
 
 #include <nibblas/layouts.h>
@@ -36,8 +36,8 @@ nib_status nib_check_grid_like(nib_context *context, const char *name, const nib
 // 0 for memory that the host cannot read.
 uint8_t nib_largest_byte(const nib_context *context, const uint8_t *bytes, int64_t count);
 
-// How nib_quantize_arranged moves a plane of `plain`'s shape, at its `data`, into a layout.
-nib_status nib_check_plane_layout(nib_context *context, const char *name, bool is_codes,
-                                  const nib_grid *plain, struct permutation *permutation);
+// Fails unless `order` is a permutation.
+nib_status nib_invert_order(nib_context *context, const int32_t *order, int64_t count,
+                            int32_t *inverse);
 
 #endif

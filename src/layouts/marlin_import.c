@@ -1,5 +1,4 @@
 #include "layouts/marlin.h"
-#include "layouts/permute.h"
 
 // The plain side of a linear, with no data. Only whether there is a g_idx is read from it yet.
 static nib_status describe_plain(nib_context *context, const nib_marlin_linear *marlin,

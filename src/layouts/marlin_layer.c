@@ -1,5 +1,4 @@
 #include "layouts/marlin.h"
-#include "layouts/permute.h"
 
 const char *const nib_marlin_array_names[MARLIN_ARRAYS] = {
     "marlin.codes",        "marlin.scales", "marlin.zeros", "marlin.bias",
@@ -192,6 +191,6 @@ void nib_marlin_move(nib_context *context, struct pairing *pairing, enum marlin_
         if (order)
             nib_reorder_columns(context, &part, order, pairing->strips);
         else
-            (void)nib_cpu_permute(context, &part);
+            (void)nib_permute(context, &part);
     }
 }

@@ -1,6 +1,6 @@
 #include "layouts/marlin_scales.h"
 
-#include "cpu/tier.h"
+#include "ops/arrays.h"
 #include "runtime/parallel.h"
 
 #include <math.h>
@@ -19,7 +19,7 @@ nib_status nib_check_half_dtype(nib_context *context, nib_dtype dtype) {
 // ---- Floats ----------------------------------------------------------------------------------
 
 struct rescale_job {
-    const struct tier *tier;
+    const nib_context *context;
     struct rescaling rescaling;
     uint8_t *to;
     const uint8_t *from;
@@ -35,19 +35,19 @@ static void rescale(void *argument, int worker) {
     if (from == to)
         memmove(job->to, job->from, (size_t)job->count * 2);
     else
-        job->tier->convert(job->to, to, job->from, from, job->count);
+        nib_convert_floats(job->context, job->to, to, job->from, from, job->count);
     for (int64_t first = 0; job->rescaling.exponent && first < job->count; first += CHUNK) {
         int64_t count = smaller(CHUNK, job->count - first);
-        job->tier->convert(values, NIB_F32, job->to + 2 * first, to, count);
+        nib_convert_floats(job->context, values, NIB_F32, job->to + 2 * first, to, count);
         for (int64_t i = 0; i < count; i++) values[i] *= factor;
-        job->tier->convert(job->to + 2 * first, to, values, NIB_F32, count);
+        nib_convert_floats(job->context, job->to + 2 * first, to, values, NIB_F32, count);
     }
 }
 
 void nib_rescale(const nib_context *context, struct rescaling rescaling, void *to, const void *from,
                  int64_t count) {
     nib_run_workers(context, 1, rescale,
-                    &(struct rescale_job){context->tier, rescaling, to, from, count});
+                    &(struct rescale_job){context, rescaling, to, from, count});
 }
 
 nib_status nib_check_rescaling(nib_context *context, const char *name, struct runs runs,
@@ -55,15 +55,15 @@ nib_status nib_check_rescaling(nib_context *context, const char *name, struct ru
     if (rescaling.from == rescaling.to && rescaling.exponent <= 0) return NIB_OK;
     int32_t bits = 0;
     for (int64_t i = 0; i < runs.experts * runs.count; i++)
-        bits = (int32_t)larger(bits, context->tier->largest_magnitude(
-                                         plane_row(&runs.plane, i / runs.count, i % runs.count),
-                                         rescaling.from, runs.length, true));
+        bits = (int32_t)larger(
+            bits, nib_largest_bits(context, plane_row(&runs.plane, i / runs.count, i % runs.count),
+                                   rescaling.from, runs.length, true));
     float largest = 0, result = 0;
     uint16_t half = 0;
     memcpy(&largest, &bits, sizeof largest);
     rescaling.from = NIB_F32;
     nib_rescale(context, rescaling, &half, &largest, 1);
-    context->tier->convert(&result, NIB_F32, &half, rescaling.to, 1);
+    nib_convert_floats(context, &result, NIB_F32, &half, rescaling.to, 1);
     if (isfinite(result)) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED, "%s holds %g, which overflows Marlin's %s%s", name,
                 (double)largest, dtype_name(rescaling.to),

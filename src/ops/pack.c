@@ -1,5 +1,4 @@
 // Packing plain arrays into a weight, at once or a piece at a time.
-#include "cpu/tier.h"
 #include "ops/view.h"
 
 #include <string.h>
@@ -48,6 +47,7 @@ static nib_status plan_parts(nib_context *context, const nib_quantized *parts, s
     }
     *plan = (nib_weight){
         .backend = context->backend,
+        .isa = nib_isa(context),
         .device = context->device,
         .format = first->format,
         .scale_type = first->scale_type,
@@ -214,7 +214,6 @@ void nib_weight_destroy(nib_weight *weight) {
 
 nib_weight_info nib_weight_describe(const nib_weight *weight) {
     if (!weight) return (nib_weight_info){0};
-    const char *isa = weight->tier ? weight->tier->name : weight->backend->name;
-    return (nib_weight_info){weight->format_name, isa,          weight->rows, weight->columns,
-                             weight->experts,     weight->bytes};
+    return (nib_weight_info){weight->format_name, weight->isa,     weight->rows,
+                             weight->columns,     weight->experts, weight->bytes};
 }

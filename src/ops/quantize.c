@@ -1,6 +1,5 @@
 // Floats to plain arrays, and back.
-#include "layouts/grid.h"
-#include "ops/view.h"
+#include "ops/quantize.h"
 
 #include <float.h>
 #include <string.h>
@@ -87,25 +86,6 @@ static nib_status check_floats(nib_context *context, const struct view *view,
     return nib_check_apart(context, matrix_region("weights", weights), planes, VIEW_REGIONS);
 }
 
-// Gives the plane's way into its layout, if it has one, and the memory that it then covers.
-static nib_status check_layout(nib_context *context, const struct view *view, bool is_codes,
-                               const char *layout, const nib_plane *plane,
-                               struct permutation *permutation, struct region *region) {
-    if (!layout) return NIB_OK;
-    const nib_quantized *arrays = &view->arrays;
-    REQUIRE(context, view->sizes.scale_bytes == 1 && (!is_codes || view->format.bits == 4),
-            "the %s of %s cannot be quantized into %.64s", region->name, arrays->format, layout);
-    REQUIRE(context, !plane->row_bytes && !plane->expert_bytes,
-            "%s has strides of %" PRId64 " and %" PRId64 " bytes, but a layout is compact",
-            region->name, plane->row_bytes, plane->expert_bytes);
-    int64_t columns = is_codes ? view->sizes.code_row_bytes : view->sizes.scale_columns;
-    nib_grid plain = {plane->data, arrays->rows, columns, 1, arrays->experts};
-    TRY(nib_check_plane_layout(context, layout, is_codes, &plain, permutation));
-    *region =
-        array_region(region->name, plane->data, arrays->experts * permutation->to.expert_bytes);
-    return NIB_OK;
-}
-
 // From each other and from the options' arrays, though a global scale may be given in its place.
 static nib_status check_planes_apart(nib_context *context, const struct view *view,
                                      const struct region planes[VIEW_REGIONS],
@@ -119,34 +99,34 @@ static nib_status check_planes_apart(nib_context *context, const struct view *vi
     return nib_check_apart(context, largest, planes, VIEW_REGIONS);
 }
 
-nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights,
-                                 const nib_quantized *quantized, const char *code_layout,
-                                 const char *scale_layout, const nib_quantize_options *options) {
+nib_status nib_begin_quantize(nib_context *context, const nib_quantized *quantized,
+                              const nib_quantize_options *options, struct quantize_call *call) {
     REQUIRE_CONTEXT(context);
-    nib_quantize_options chosen;
-    struct view view;
-    nib_matrix source;
-    TRY(read_options(context, options, &chosen, sizeof chosen));
-    TRY(nib_check_view(context, quantized, VIEW_PLANES, &view));
+    *call = (struct quantize_call){0};
+    TRY(read_options(context, options, &call->options, sizeof call->options));
+    TRY(nib_check_view(context, quantized, VIEW_PLANES, &call->view));
     TRY(check_whole(context, quantized));
-    TRY(check_rounding(context, &view, chosen.rounding));
-    TRY(check_global_scale(context, &view, chosen.global_scale));
-    TRY(check_largest(context, &view, &chosen));
-    struct region planes[VIEW_REGIONS];
-    struct arrangement arrangement = {0};
-    nib_view_regions(&view, planes);
-    TRY(check_layout(context, &view, true, code_layout, &quantized->codes, &arrangement.codes,
-                     &planes[CODES_REGION]));
-    TRY(check_layout(context, &view, false, scale_layout, &quantized->scales, &arrangement.scales,
-                     &planes[SCALES_REGION]));
-    TRY(check_floats(context, &view, planes, weights, &source));
-    TRY(check_planes_apart(context, &view, planes, &chosen));
-    return context->backend->quantize(context, &source, &view, &chosen, &arrangement);
+    TRY(check_rounding(context, &call->view, call->options.rounding));
+    TRY(check_global_scale(context, &call->view, call->options.global_scale));
+    TRY(check_largest(context, &call->view, &call->options));
+    nib_view_regions(&call->view, call->planes);
+    return NIB_OK;
+}
+
+nib_status nib_finish_quantize(nib_context *context, const nib_matrix *weights,
+                               const struct quantize_call *call) {
+    nib_matrix source;
+    TRY(check_floats(context, &call->view, call->planes, weights, &source));
+    TRY(check_planes_apart(context, &call->view, call->planes, &call->options));
+    return context->backend->quantize(context, &source, &call->view, &call->options,
+                                      &call->arrangement);
 }
 
 nib_status nib_quantize(nib_context *context, const nib_matrix *weights,
                         const nib_quantized *quantized, const nib_quantize_options *options) {
-    return nib_quantize_arranged(context, weights, quantized, NULL, NULL, options);
+    struct quantize_call call;
+    TRY(nib_begin_quantize(context, quantized, options, &call));
+    return nib_finish_quantize(context, weights, &call);
 }
 
 nib_status nib_dequantize(nib_context *context, const nib_quantized *quantized,

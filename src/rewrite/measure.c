@@ -1,7 +1,7 @@
 #include "rewrite/measure.h"
 
-#include "cpu/tier.h"
 #include "format/format.h"
+#include "ops/arrays.h"
 #include "runtime/numbers.h"
 
 #include <math.h>
@@ -10,8 +10,8 @@
 enum { LANES = 8 }; // independent running values, which the compiler makes into vectors
 
 int32_t nib_largest_magnitude(const nib_context *context, const nib_matrix *matrix) {
-    return context->tier->largest_magnitude(matrix->data, matrix->dtype,
-                                            matrix->rows * matrix->columns, false);
+    return nib_largest_bits(context, matrix->data, matrix->dtype, matrix->rows * matrix->columns,
+                            false);
 }
 
 // Past `end`, the lanes are zero.

@@ -1,9 +1,12 @@
 #define _GNU_SOURCE // NOLINT: the C library's own switch for fallocate
 #include "rewrite/system.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 int nib_system_flush(const char *path) {
@@ -14,32 +17,6 @@ int nib_system_flush(const char *path) {
     errno = error;
     return result;
 }
-
-#ifdef __APPLE__
-
-#include <ftw.h>
-
-int nib_system_reserve(int file, int64_t bytes) { return ftruncate(file, bytes); }
-
-void nib_system_start_flush(int file, int64_t offset, int64_t bytes) {
-    (void)file, (void)offset, (void)bytes;
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
-int nib_system_remove_tree(const char *path) {
-    enum { OPEN_FOLDERS = 8 };
-    return nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
-}
-
-#else
-
-#include <dirent.h>
-#include <string.h>
-#include <sys/syscall.h>
 
 int nib_system_reserve(int file, int64_t bytes) {
     if (bytes == 0 || fallocate(file, 0, 0, bytes) == 0) return 0;
@@ -68,5 +45,3 @@ static int remove_within(int parent, const char *name) {
 }
 
 int nib_system_remove_tree(const char *path) { return remove_within(AT_FDCWD, path); }
-
-#endif

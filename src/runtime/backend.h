@@ -3,9 +3,12 @@
 #define NIB_RUNTIME_BACKEND_H
 
 #include "format/format.h"
+#include "runtime/permutation.h"
 
+// What every back end's weight begins with.
 struct nib_weight {
     const struct backend *backend;
+    const char *isa;
     int device;
     char format_name[FORMAT_NAME_BYTES];
     nib_format format;
@@ -17,18 +20,6 @@ struct nib_weight {
     size_t bytes;
     nib_allocator allocator;
     void *allocation; // NULL in the caller's memory
-
-    // The CPU's arrangement, which cpu/weight.h explains.
-    const struct tier *tier;
-    int64_t scale_bytes, zero_bytes; // per output and group
-    int64_t panels, panel_bytes;     // panels per expert
-    int64_t most_units, most_segments, layout_count;
-    struct layout *layouts; // PRECISIONS at a time, which differ only in their segments
-    float *multipliers; // by output: its global scale, or NaN if it holds a NaN or is not filled
-    float *margins;     // by expert and input; see cpu/margins.h
-    bool *has_weak_columns; // by expert: whether a margin is negative
-    uint8_t *data;
-    float least; // no magnitude above zero is less, among codes that meet FORM_PAIRS
 };
 
 struct pack_job {
@@ -56,7 +47,7 @@ struct product {
     nib_matrix x, y;
     const nib_matrix *bias;      // may be NULL
     const struct gating *gating; // if set, x holds the f32 gate and up values of the inputs
-    const float *gate_factors;   // by row of the wave, applied before gating; may be NULL
+    const float *gate_factors;   // by row of the row block, applied before gating; may be NULL
 };
 
 struct moe {
@@ -80,9 +71,6 @@ static inline nib_matrix rows_of(nib_matrix matrix, int64_t first, int64_t count
     return matrix;
 }
 
-struct arrangement; // these two are in layouts/tiling.h
-struct permutation;
-
 struct backend {
     const char *name;
     bool on_host; // if not, g_idx is the only array that the host may read
@@ -93,7 +81,7 @@ struct backend {
     nib_status (*dequantize)(nib_context *context, const struct view *source,
                              const nib_matrix *weights);
 
-    // Given a plan that describes a weight like `source`, adds its arrangement and its bytes.
+    // Given a plan that describes a weight like `source`, sets its bytes.
     nib_status (*plan_weight)(nib_context *context, const struct view *source, nib_weight *plan);
     // Builds the weight just planned, with no output filled, in the plan's cache-aligned memory.
     nib_status (*build_weight)(nib_context *context, const struct view *source,
@@ -118,8 +106,20 @@ struct backend {
                                nib_head_order order);
     nib_status (*permute)(nib_context *context, const struct permutation *permutation);
 
+    // Only a back end on the host has these. ops/arrays.h explains them.
+    void (*convert_floats)(const nib_context *context, void *to, nib_dtype to_dtype,
+                           const void *from, nib_dtype from_dtype, int64_t count);
+    int32_t (*largest_magnitude)(const nib_context *context, const void *values, nib_dtype dtype,
+                                 int64_t count, bool finite_only);
+    void (*transpose)(const nib_context *context, enum transposing kind, nib_plane to,
+                      nib_plane from, struct extent extent);
+    size_t (*reorder_scratch)(const nib_context *context, const struct side *to);
+    void (*reorder_columns)(const nib_context *context, const struct permutation *permutation,
+                            const int32_t *order, uint8_t *scratch);
+
     // These may be NULL.
     void (*unpack)(const nib_context *context, const struct unpack_job *job);
+    // Reserves the scratch that packing will take. The job's weight is only a plan.
     nib_status (*reserve_for_pack)(nib_context *context, const struct pack_job *job);
     void (*release_handle)(nib_weight *weight); // if it lies outside the weight's memory
     void (*close)(nib_context *context);

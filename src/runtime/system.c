@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,38 +18,6 @@
 #endif
 
 long nib_system_process(void) { return getpid(); }
-
-#ifdef __APPLE__
-
-#include <libproc.h>
-#include <sys/sysctl.h>
-
-int nib_system_cpus(void) { return (int)larger(sysconf(_SC_NPROCESSORS_ONLN), 1); }
-
-bool nib_system_is_forked(void) {
-    struct proc_bsdshortinfo info;
-    return proc_pidinfo(getpid(), PROC_PIDT_SHORTBSDINFO, 0, &info, sizeof info) == sizeof info &&
-           !(info.pbsi_flags & PROC_FLAG_EXEC);
-}
-
-void *nib_system_allocate(size_t bytes, size_t alignment) {
-    void *memory = NULL;
-    return posix_memalign(&memory, alignment, bytes) == 0 ? memory : NULL;
-}
-
-#ifdef __aarch64__
-bool nib_system_has(enum arm_feature feature) {
-    const char *name =
-        feature == ARM_DOTPROD ? "hw.optional.arm.FEAT_DotProd" : "hw.optional.arm.FEAT_I8MM";
-    int present = 0;
-    size_t size = sizeof present;
-    return sysctlbyname(name, &present, &size, NULL, 0) == 0 && present;
-}
-#endif
-
-#else // Linux
-
-#include <sys/auxv.h>
 
 enum { HUGE_PAGE = 2 << 20, TEXT_BYTES = 4096, MOST_CPUS = 8192 };
 
@@ -131,6 +100,4 @@ bool nib_system_has(enum arm_feature feature) {
     return feature == ARM_DOTPROD ? getauxval(AT_HWCAP) & HWCAP_ASIMDDP
                                   : getauxval(AT_HWCAP2) & HWCAP2_I8MM;
 }
-#endif
-
 #endif

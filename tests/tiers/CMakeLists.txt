@@ -16,8 +16,8 @@ add_test(NAME tiers COMMAND compare_tiers)
 if(NIBBLAS_SIMDE)
   set(options -mavx2 -mfma -mf16c -Wno-psabi -DNIB_SIMULATED
               "-D__builtin_cpu_supports(name)=1" "-D__builtin_cpu_is(name)=!getenv(\"AS_INTEL\")")
-  set(sources tier.c tiers/avxvnni.c tiers/avx512.c)
-  list(TRANSFORM sources PREPEND ${nibblas_SOURCE_DIR}/src/cpu/)
+  set(sources tier.c avxvnni_matmul.c avx512_matmul.c avx512_quantize.c avx512_shuffle.c)
+  list(TRANSFORM sources PREPEND ${nibblas_SOURCE_DIR}/src/cpu/tiers/)
   set_source_files_properties(${sources} TARGET_DIRECTORY nibblas_objects PROPERTIES
     COMPILE_OPTIONS "${options}"
     INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/simulated;${NIBBLAS_SIMDE}")

@@ -1,0 +1,149 @@
+// What the kernels of a product are handed: the forms of activations, and a job for each step.
+#ifndef NIB_CPU_MATMUL_JOBS_H
+#define NIB_CPU_MATMUL_JOBS_H
+
+#include "cpu/matmul/weight.h"
+#include "runtime/numbers.h"
+
+enum {
+    PANEL_VECTORS = 2,
+    MOST_TILE_ROWS = 12,
+    MOST_STREAMS = 2,
+    STRIP_PANELS = 4, // panels that pass over a chunk of activations while it is in cache
+    OUTLIER_WINDOW = 32,
+    OUTLIERS_PER_WINDOW = 4,
+    DIGIT_BASE = 255, // with 256, a digit of -128 could overflow a tier's 16-bit sums
+    LARGEST_DIGIT = 127,
+    LARGEST_SHORT = LARGEST_DIGIT * DIGIT_BASE + LARGEST_DIGIT,
+};
+
+// How activations meet weights. A 32-bit word of activations is broadcast and multiplied by a
+// vector of decoded weights, so a form says how many inputs one such step covers.
+enum form {
+    FORM_BYTES,    // 4 inputs, as 8-bit integers
+    FORM_DIGITS,   // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
+    FORM_SHORTS,   // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
+    FORM_WINOGRAD, // the same again, in three multiplies for four: see kernels/crossed.h
+    FORM_FLOATS,   // 1 input
+    FORM_BF16,     // 2 inputs, as bf16
+    FORMS
+};
+
+// Kernels read a nib_element, or weights that have been widened: decoded ahead into their form.
+enum { WIDENED = NIB_ELEMENT_F16 + 1, SOURCES };
+
+// E2M1 counts, since twice its values are integers.
+static inline bool has_integer_values(int element) {
+    return element == NIB_ELEMENT_E2M1 || is_integer((nib_element)element);
+}
+
+static inline bool is_float_form(enum form form) { return form >= FORM_FLOATS; }
+
+static inline bool is_short_form(enum form form) {
+    return form == FORM_SHORTS || form == FORM_WINOGRAD;
+}
+
+static inline int steps_per_unit(enum form form) {
+    if (form == FORM_FLOATS) return UNIT;
+    return is_short_form(form) || form == FORM_BF16 ? UNIT / 2 : UNIT / 4;
+}
+
+static inline int digits_of(enum form form) { return form == FORM_DIGITS ? 2 : 1; }
+
+// Of one row's prepared activations.
+static inline int64_t unit_bytes(enum form form) {
+    return (int64_t)steps_per_unit(form) * digits_of(form) * 4;
+}
+
+// The size of a widened segment's header, in steps.
+static inline int header_steps(enum form form) { return form == FORM_WINOGRAD ? 3 : 2; }
+
+// What the integer forms note about each segment of each row: a 32-bit word each.
+enum note { NOTE_SCALE, NOTE_SUM, NOTE_START, NOTE_SECOND_START, NOTES };
+
+static inline int notes_of(enum form form) {
+    return is_float_form(form) ? 0 : NOTE_START + digits_of(form);
+}
+
+// The prepared activations of a tile's rows are one stream. Each segment has [row][note], and then
+// [unit][row][unit_bytes], which input_offset() rearranges for a matrix instruction.
+struct tile_input {
+    uint8_t *data;
+    int rows;
+};
+
+static inline uint8_t *segment_input(struct tile_input input, enum form form,
+                                     const struct layout *layout, int64_t segment) {
+    int64_t units = layout->segments[segment].first_unit;
+    return input.data + input.rows * (segment * notes_of(form) * 4 + units * unit_bytes(form));
+}
+
+// Where one input's weights lie in a panel.
+struct input_place {
+    uint32_t codes, header; // as in its segment, but `codes` is of the word that holds it
+    int32_t shift;
+};
+
+// An activation too large to share a scale with its neighbours. It is multiplied on its own.
+struct outlier {
+    struct input_place place;
+    float value;
+};
+
+enum { WHOLE_ROW = -1 }; // as a count of outliers: every input is multiplied on its own
+
+// What finishing a row needs to know about its preparation.
+struct row_state {
+    union {
+        struct outlier *outliers;
+        float *floats; // if the count is WHOLE_ROW
+    };
+    int64_t outlier_count;
+    void *y;      // where the row goes
+    float factor; // undoes the scaling of an extreme row; NaN if the row is not finite
+    float least;  // magnitude above zero, as multiplied; only FORM_BF16 notes it
+};
+
+struct row_job {
+    const struct cpu_weight *weight;
+    const struct layout *layout;
+    const float *margins; // NULL if no row can lack them
+    nib_precision precision;
+    enum form form;
+    const void *x, *next_x; // the next row is only prefetched
+    nib_dtype dtype;
+    float *values; // scratch, with room as row_room() says
+    float *spare;  // as much again; `x` may lie here
+    struct tile_input tile;
+    int row; // within the tile
+    struct row_state *state;
+};
+
+// Adds the products of some segments to sums[row][panel][output], which start with the first.
+struct tile_job {
+    const struct cpu_weight *weight;
+    const struct layout *layout;
+    nib_range segments;
+    struct tile_input input;
+    const uint8_t *panel; // or the widened form of these segments
+    int64_t stream_bytes; // from `panel` to the next that a kernel of few rows reads along with it
+
+    const uint8_t *prefetch;
+    int64_t prefetch_pace; // bytes per unit
+    float *sums;           // with rows STRIP_PANELS panels apart
+};
+
+typedef void tile_kernel(const struct tile_job *job);
+
+// Turns a tile's sums into outputs.
+struct finish_job {
+    const struct cpu_weight *weight;
+    int64_t expert, panel, rows;
+    const float *sums;
+    const struct row_state *states;
+    const nib_matrix *bias; // may be NULL
+
+    nib_dtype dtype;
+};
+
+#endif

@@ -1,0 +1,213 @@
+// The decode step of each element type, and the headers that scale it.
+#ifndef NIB_CPU_MATMUL_KERNELS_DECODE_H
+#define NIB_CPU_MATMUL_KERNELS_DECODE_H
+
+#include "cpu/matmul/kernels/matrices.h"
+#include "cpu/matmul/kernels/winograd.h"
+#include "cpu/tiers/lanes.h"
+
+enum { PANEL = PANEL_VECTORS * LANES, SUMS_STRIDE = STRIP_PANELS * PANEL_VECTORS };
+
+// A tier may sum bytes 0 and 1 of a word apart from bytes 2 and 3, in 16 bits each. It then says
+// how to make a sum from the two starts, and how to get its value times a factor.
+#ifndef SPLIT_SUMS
+#define SPLIT_SUMS false
+INLINE vint start_bytes(vint low, vint high) { return low + high; }
+INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
+#endif
+
+// Lanes 2 and 3 of every four: the inputs that such a tier sums in the high half.
+INLINE vint second_pairs(void) { return (lane_numbers() & 2) != 0; }
+
+// Code for a form that the tier never chooses compiles to nothing.
+INLINE bool takes_form(int element, enum form form) {
+    UNROLLED_FOR (precision, PRECISIONS)
+        if (form == form_for(element, (nib_precision)precision, 1) ||
+            form == form_for(element, (nib_precision)precision, INT32_MAX))
+            return true;
+    return false;
+}
+
+// Widening takes the zero points out of the codes where what is left fits, which saves the kernel a
+// multiply.
+INLINE bool absorbs_zeros(const struct cpu_weight *weight, enum form form) {
+    return weight->common.format.zero == NIB_ZERO_POINT &&
+           (form == FORM_SHORTS || (weight->common.format.bits == 4 && !SPLIT_SUMS));
+}
+
+// The offset that a sum's start cancels. A code less its zero point needs twice a code's.
+INLINE int32_t sum_offset(const struct cpu_weight *weight) {
+    return code_offset(weight->common.format.element) << absorbs_zeros(weight, FORM_BYTES);
+}
+
+// A tier whose dot products are signed takes the offset off where it must, and where that is free.
+INLINE bool is_centred(int source, enum form form) {
+    return SIGNED_DOTS && !is_float_form(form) && (source == NIB_ELEMENT_INT8 || source == WIDENED);
+}
+
+// What one of decode()'s units is worth. The activations carry this factor.
+INLINE float code_worth(int element) {
+    return element == NIB_ELEMENT_E2M1 ? 0.5f : element == NIB_ELEMENT_E4M3 ? 256 : 1;
+}
+
+// Of one panel.
+INLINE int64_t source_unit_bytes(int source, enum form form) {
+    return source == WIDENED ? steps_per_unit(form) * PANEL_VECTORS * VECTOR
+                             : UNIT * PANEL * element_bits(source) / 8;
+}
+
+// Byte i of a packed word holds input i in its low nibble and input 4 + i in its high one.
+INLINE int code_shift(int bits, int index) {
+    return bits == 4 ? index % 4 * 8 + index / 4 * 4 : index * bits;
+}
+
+// Four inputs per lane, as unsigned bytes.
+INLINE vint decode_bytes(int element, vint word, int half) {
+    static const uint8_t TWICE_E2M1_PLUS_12[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                   12, 11, 10, 9,  8,  6,  4,  0};
+    if (element == NIB_ELEMENT_INT8) return word;
+    if (element == NIB_ELEMENT_INT4) return nibbles_of(word, half);
+    return look_up_nibbles(TWICE_E2M1_PLUS_12, word, half);
+}
+
+// Two inputs per lane: of each four, the first and third, and then the second and fourth.
+INLINE vint decode_shorts(int element, vint word, int step) {
+    if (element == NIB_ELEMENT_INT4)
+        return (vint)(((vushort)word >> (step % 2 * 8 + step / 2 * 4)) & 0x0F);
+    vushort bytes = (vushort)decode_bytes(element, word, step / 2);
+    return (vint)(step % 2 ? bytes >> 8 : bytes & 0xFF);
+}
+
+// For f16 and E4M3, packing gathers the words' low halves in front of their high halves.
+INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
+    if (element == NIB_ELEMENT_F16) return load_f16(words + step * VECTOR / 2);
+    vint word = load(words);
+    if (element == NIB_ELEMENT_BF16) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
+    // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
+    vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);
+    return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
+}
+
+// Only a tier that chooses FORM_BF16 needs these two.
+#ifndef dot_pairs
+#define dot_pairs(sum, weights, inputs) (sum)
+#define e4m3_pair(words, step) (words)
+#endif
+
+INLINE vint decode_pairs(int element, const uint8_t *words, int step) {
+    return (void)step, element == NIB_ELEMENT_BF16 ? load(words) : e4m3_pair(load(words), step);
+}
+
+// One vector of a panel's weights, for one step of a unit.
+INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, int step) {
+    if (source == WIDENED) return load(unit + (step * PANEL_VECTORS + vector) * VECTOR);
+    int steps_per_word = steps_per_unit(form) * 2 / element_bits(source);
+    const uint8_t *words = unit + (step / steps_per_word * PANEL_VECTORS + vector) * VECTOR;
+    step %= steps_per_word;
+    if (form == FORM_FLOATS) return as_int(decode_floats(source, words, step));
+    if (form == FORM_BF16) return decode_pairs(source, words, step);
+    if (is_short_form(form)) return decode_shorts(source, load(words), step);
+    vint bytes = decode_bytes(source, load(words), step);
+    return is_centred(source, form) ? bytes ^ ~0x7F7F7F7F : bytes;
+}
+
+// ---- Headers ---------------------------------------------------------------------------------
+
+// Times a power of two, up to 128.
+INLINE vfloat load_e4m3_scale(const uint8_t *scales, int vector, float factor) {
+    vint fields = (shift_left(widen_bytes(scales + vector * LANES), 24) >> 4) & ~0x78000000;
+    return as_float(fields) * (0x1p120f * factor);
+}
+
+// Kernels need not decode NaN scale bytes, because packing has marked their outputs.
+INLINE vfloat load_scale(enum scale_type type, const uint8_t *scales, int vector) {
+    switch (type) {
+    case SCALE_E8M0: return decode_finite_e8m0(widen_bytes(scales + vector * LANES));
+    case SCALE_E4M3: return load_e4m3_scale(scales, vector, 1);
+    case SCALE_F32: return as_float(load(scales + vector * VECTOR));
+    case SCALE_F16: return load_f16(scales + vector * VECTOR / 2);
+    case SCALE_BF16: return decode_bf16(widen_halves(scales + vector * VECTOR / 2));
+    default: return splat(1);
+    }
+}
+
+// A power-of-two scale needs no multiplier. Start a 32-bit sum at the bits of a float whose last
+// place is worth that scale (over FOLDED_WORTH), and subtract that float afterwards: what is left
+// is the scaled sum, exactly. The sum must stay below 2^22, which takes 8-bit activations.
+#define FOLDED_WORTH 0x1p23f
+enum { FOLDED_MIDDLE = 1 << 22 };
+
+INLINE bool folds_scales(const struct cpu_weight *weight, enum form form) {
+    return FOLDS_SCALES && form == FORM_BYTES && weight->common.scale_type == SCALE_E8M0;
+}
+
+INLINE vint folded_start(const uint8_t *scales, int vector) {
+    return shift_left(widen_bytes(scales + vector * LANES), F32_MANTISSA_BITS) | FOLDED_MIDDLE;
+}
+
+// How a weight's headers read. Where the source settles a field, it is a constant.
+struct header_type {
+    enum scale_type scale;
+    nib_zero_kind zero;
+    int64_t zeros_at;
+    int32_t sum_offset;
+};
+
+INLINE struct header_type header_type_of(int source, enum form form,
+                                         const struct cpu_weight *weight) {
+    struct header_type type = {weight->common.scale_type, weight->common.format.zero,
+                               weight->scale_bytes * PANEL, sum_offset(weight)};
+    if (source == WIDENED && absorbs_zeros(weight, form)) type.zero = NIB_ZERO_NONE;
+    if (source == NIB_ELEMENT_E2M1 || is_float_form(form)) type.zero = NIB_ZERO_NONE;
+    if (source == NIB_ELEMENT_BF16 || source == NIB_ELEMENT_F16) type.scale = SCALE_NONE;
+    return type;
+}
+
+// A panel's header, decoded. A widened segment begins with one.
+struct header {
+    vfloat scale[PANEL_VECTORS];
+    // What a code of `sum_offset` stands for: in steps under a zero point, or as a float under an
+    // offset. It meets the sum of the activations. Where scales are folded, it is their
+    // folded_start().
+    vint centre[PANEL_VECTORS];
+    vint crossed[PANEL_VECTORS]; // only FORM_WINOGRAD has room for this: less the sum of w0 w1
+};
+
+INLINE int64_t widened_header_bytes(enum form form) {
+    return header_steps(form) * PANEL_VECTORS * VECTOR;
+}
+
+INLINE void read_header_as(enum scale_type scale, struct header_type type, const uint8_t *packed,
+                           struct header *header) {
+    UNROLLED_FOR (v, PANEL_VECTORS) {
+        header->scale[v] = load_scale(scale, packed, v);
+        header->centre[v] = splat_int(0);
+        if (scale > SCALE_BF16) continue;
+        const uint8_t *zeros = packed + type.zeros_at;
+        if (type.zero == NIB_ZERO_POINT)
+            header->centre[v] = type.sum_offset - widen_bytes(zeros + v * LANES);
+        if (type.zero == NIB_ZERO_OFFSET)
+            header->centre[v] = as_int(fused(header->scale[v], splat((float)type.sum_offset),
+                                             load_scale(scale, zeros, v)));
+    }
+}
+
+// Branches once on the scale's type, among those that the source can have.
+INLINE void read_header(int source, struct header_type type, const uint8_t *packed,
+                        struct header *header) {
+    bool e2m1 = source == NIB_ELEMENT_E2M1, e4m3 = source == NIB_ELEMENT_E4M3;
+    if (source == NIB_ELEMENT_BF16 || source == NIB_ELEMENT_F16)
+        read_header_as(SCALE_NONE, type, packed, header);
+    else if ((e2m1 || e4m3) && type.scale == SCALE_E8M0)
+        read_header_as(SCALE_E8M0, type, packed, header);
+    else if (e2m1)
+        read_header_as(SCALE_E4M3, type, packed, header);
+    else if (type.scale == SCALE_F16)
+        read_header_as(SCALE_F16, type, packed, header);
+    else if (type.scale == SCALE_BF16)
+        read_header_as(SCALE_BF16, type, packed, header);
+    else
+        read_header_as(SCALE_F32, type, packed, header);
+}
+
+#endif

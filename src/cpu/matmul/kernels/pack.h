@@ -1,0 +1,191 @@
+// Packs plain arrays into a panel, one vector of outputs at a time.
+#ifndef NIB_CPU_MATMUL_KERNELS_PACK_H
+#define NIB_CPU_MATMUL_KERNELS_PACK_H
+
+#include "cpu/matmul/kernels/decode.h"
+
+// The part of a piece that falls in one vector of a panel.
+struct vector_source {
+    const struct view *piece;
+    int64_t expert;
+    int64_t rows[LANES], scale_rows[LANES]; // lanes outside the piece repeat its nearest row
+    int first_lane, end_lane;               // the lanes to write
+    int vector;
+};
+
+// Transposes `bytes` of each lane's row into words, after `lead` bytes of zeros and with zeros to
+// the end of the last unit.
+static void load_words(const nib_plane *plane, int64_t expert, const int64_t rows[LANES],
+                       int64_t lead, int64_t bytes, vint *words) {
+    const uint8_t *starts[LANES];
+    for (int i = 0; i < LANES; i++) starts[i] = plane_row(plane, expert, rows[i]);
+    int64_t next_rows = LANES * plane->row_bytes;
+    int64_t end = round_up(lead + bytes, 2 * UNIT) - lead;
+    for (int64_t at = -lead; at < end; at += VECTOR, words += LANES) {
+        vint block[LANES];
+        if (at >= 0 && at + VECTOR <= bytes) {
+            UNROLLED_FOR (i, LANES) {
+                __builtin_prefetch(starts[i] + at + next_rows, 0, 2);
+                block[i] = load(starts[i] + at);
+            }
+        } else {
+            int64_t begin = larger(at, 0), count = smaller(at + VECTOR, bytes) - begin;
+            memset(words, 0, sizeof block);
+            for (int i = 0; i < LANES && count > 0; i++)
+                memcpy((uint8_t *)&words[i] + (begin - at), starts[i] + begin, (size_t)count);
+            UNROLLED_FOR (i, LANES) block[i] = words[i];
+        }
+        transpose(block);
+        UNROLLED_FOR (i, LANES) words[i] = block[i];
+    }
+}
+
+INLINE vint field(const vint *words, int64_t index, int64_t bits) {
+    uint64_t bit = (uint64_t)(index * bits);
+    return shift_right(words[bit / 32], (int)(bit % 32)) & (int32_t)((1LL << bits) - 1);
+}
+
+INLINE void store_lanes(const struct vector_source *source, uint8_t *target, int64_t bytes,
+                        vint entries) {
+    if (source->end_lane - source->first_lane == LANES) {
+        store_entries(target, bytes, entries);
+        return;
+    }
+    uint8_t whole[VECTOR];
+    store_entries(whole, bytes, entries);
+    memcpy(target + source->first_lane * bytes, whole + source->first_lane * bytes,
+           (size_t)((source->end_lane - source->first_lane) * bytes));
+}
+
+// From nibbles in order to the order of code_shift().
+INLINE vint interleave_nibbles(vint word) {
+    vint moved = (word ^ shift_right(word, 8)) & 0x0000FF00;
+    word ^= moved | shift_left(moved, 8);
+    moved = (word ^ shift_right(word, 4)) & 0x00F000F0;
+    return word ^ (moved | shift_left(moved, 4));
+}
+
+// A word of codes from the inputs that act-order puts in it. Padding takes any code.
+INLINE vint gather_word(int bits, const struct view *piece, const vint *words,
+                        const int32_t *inputs) {
+    vint word = {0};
+    UNROLLED_FOR (i, 32 / bits) {
+        int64_t input = smaller(inputs[i], piece->arrays.columns - 1) + first_nibble(piece);
+        word |= shift_left(field(words, input, bits), code_shift(bits, i));
+    }
+    return word;
+}
+
+// Other threads pack other panels meanwhile.
+static void lower_weights_least(struct cpu_weight *weight, float least) {
+    float seen;
+    __atomic_load(&weight->least, &seen, __ATOMIC_RELAXED);
+    while (least < seen && !__atomic_compare_exchange(&weight->least, &seen, &least, true,
+                                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
+// Returns the lanes that hold a NaN code, which decode() would read as a number.
+INLINE vint pack_codes(int element, const struct vector_source *source, struct cpu_weight *weight,
+                       const struct layout *layout, uint8_t *panel, vint *words) {
+    const struct view *piece = source->piece;
+    int bits = element_bits(element), per_word = 32 / bits;
+    load_words(&piece->arrays.codes, source->expert, source->rows, layout->lead * bits / 8,
+               piece->sizes.code_row_bytes, words);
+    vint nan_bits = {0}, least = no_least();
+    for (int64_t s = 0; s < layout->segment_count; s++) {
+        const struct segment *segment = &layout->segments[s];
+        uint8_t *target = panel + segment->codes + source->vector * VECTOR;
+        int64_t end = (int64_t)segment[1].first_unit * (UNIT / per_word);
+        for (int64_t w = (int64_t)segment->first_unit * (UNIT / per_word); w < end; w++) {
+            vint word;
+            if (is_integer((nib_element)element) && layout->input_at)
+                word = gather_word(bits, piece, words, layout->input_at + w * per_word);
+            else
+                word = bits == 4 ? interleave_nibbles(words[w]) : words[w];
+            if (element == NIB_ELEMENT_E4M3)
+                nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
+            if (element == NIB_ELEMENT_BF16)
+                least = lower_least(lower_least(least, word & ~0xFFFF), shift_left(word, 16));
+            if (element == NIB_ELEMENT_E4M3 || element == NIB_ELEMENT_F16) {
+                store_lanes(source, target, 2, word);
+                store_lanes(source, target + VECTOR / 2, 2, shift_right(word, 16));
+            } else
+                store_lanes(source, target, 4, word);
+            target += PANEL_VECTORS * VECTOR;
+        }
+    }
+    if (element == NIB_ELEMENT_BF16 && takes_form(element, FORM_BF16))
+        lower_weights_least(weight, least_magnitude(least));
+    return (nan_bits & ~0x7F7F7F7F) != 0;
+}
+
+// Copies a plane of scales or zeros to offset `at` of each header. Returns the lanes in which
+// some entry has all of `nan_bits` set.
+static vint pack_header_plane(const struct vector_source *source, const nib_plane *plane,
+                              int64_t bytes, const struct layout *layout, uint8_t *at,
+                              int32_t nan_bits, vint *words) {
+    load_words(plane, source->expert, source->scale_rows, 0,
+               source->piece->sizes.scale_columns * bytes, words);
+    vint nan = {0};
+    for (int64_t s = 0; s < layout->segment_count; s++) {
+        const struct segment *segment = &layout->segments[s];
+        if (s > 0 && segment->header == segment[-1].header) continue;
+        vint entries = field(words, segment->group, 8 * bytes);
+        nan |= (entries & nan_bits) == nan_bits;
+        store_lanes(source, at + segment->header + source->vector * LANES * bytes, bytes, entries);
+    }
+    return nan_bits ? nan : splat_int(0);
+}
+
+static void pack_vector(const struct vector_source *source, struct cpu_weight *weight,
+                        const struct layout *layout, uint8_t *panel, float *multipliers,
+                        vint *words) {
+    const nib_quantized *arrays = &source->piece->arrays;
+    vint nan = {0};
+    UNROLLED_FOR (element, WIDENED) {
+        if (weight->common.format.element == (nib_element)element)
+            nan = pack_codes(element, source, weight, layout, panel, words);
+    }
+    int32_t nan_bits = weight->common.scale_type == SCALE_E8M0   ? E8M0_NAN
+                       : weight->common.scale_type == SCALE_E4M3 ? E4M3_NAN
+                                                                 : 0;
+    if (weight->scale_bytes)
+        nan |= pack_header_plane(source, &arrays->scales, weight->scale_bytes, layout, panel,
+                                 nan_bits, words);
+    if (weight->zero_bytes)
+        pack_header_plane(source, &arrays->zeros, weight->zero_bytes, layout,
+                          panel + weight->scale_bytes * PANEL, 0, words);
+    vfloat multiplier = splat(global_scale(source->piece, source->expert));
+    store_lanes(source, (uint8_t *)(multipliers + source->vector * LANES), sizeof(float),
+                as_int(pick_float(nan, not_a_number(), multiplier)));
+}
+
+// `expert` counts within the piece, and `panel` within the weight.
+static void pack_panel(const struct pack_job *job, int64_t expert, int64_t panel, void *scratch) {
+    struct cpu_weight *weight = cpu_weight_of(job->weight);
+    int64_t rows = job->piece->arrays.rows, target_expert = job->first_expert + expert;
+    bool pads =
+        job->first_row + rows == weight->common.rows; // the last piece also fills the padding
+    for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+        int64_t first = panel * PANEL + vector * LANES - job->first_row;
+        struct vector_source source = {
+            .piece = job->piece,
+            .expert = expert,
+            .first_lane = (int)larger(-first, 0),
+            .end_lane = pads ? LANES : (int)smaller(rows - first, LANES),
+            .vector = vector,
+        };
+        if (source.first_lane >= source.end_lane) continue;
+        for (int i = 0; i < LANES; i++) {
+            source.rows[i] = smaller(larger(first + i, 0), rows - 1);
+            source.scale_rows[i] = scale_row(job->piece, source.rows[i]);
+        }
+        pack_vector(&source, weight, layout_of(weight, target_expert, NIB_ACCURATE),
+                    panel_of(weight, target_expert, panel),
+                    weight->multipliers + (target_expert * weight->panels + panel) * PANEL,
+                    scratch);
+    }
+}
+
+#endif

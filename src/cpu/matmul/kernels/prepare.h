@@ -1,0 +1,225 @@
+// Turns a row of activations into the form that a tile kernel multiplies.
+#ifndef NIB_CPU_MATMUL_KERNELS_PREPARE_H
+#define NIB_CPU_MATMUL_KERNELS_PREPARE_H
+
+#include "cpu/matmul/kernels/block_pairs.h"
+#include "cpu/matmul/kernels/outliers.h"
+
+#include <math.h>
+
+enum { UNIT_VECTORS = UNIT / LANES };
+
+_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "crossing adds a weight to an activation");
+
+// Returns the largest magnitude.
+INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64_t count) {
+    enum { AT_ONCE = 2 * LANES };
+    vint largest = {0};
+    int64_t k = 0;
+    for (; k + AT_ONCE <= count; k += AT_ONCE) {
+        vfloat first = load_floats(x + k * dtype_bytes(dtype), dtype, LANES);
+        vfloat second = load_floats(x + (k + LANES) * dtype_bytes(dtype), dtype, LANES);
+        largest = max_int(largest, max_int(magnitude_bits(first), magnitude_bits(second)));
+        store(values + k, as_int(first));
+        store(values + k + LANES, as_int(second));
+    }
+    for (; k < count; k += LANES) {
+        vfloat last = load_floats(x + k * dtype_bytes(dtype), dtype, count - k);
+        largest = max_int(largest, magnitude_bits(last));
+        store(values + k, as_int(last));
+    }
+    return as_float(splat_int(largest_lane(largest)))[0];
+}
+
+// Brings a row near either end of the f32 range inward, so that its scales and sums fit, and
+// notes the factor that undoes this. Returns the largest magnitude that results.
+static float load_row(const struct row_job *job, float *values) {
+    int64_t count = job->weight->common.columns;
+    float largest = job->dtype == NIB_F32   ? load_row_as(NIB_F32, job->x, values, count)
+                    : job->dtype == NIB_F16 ? load_row_as(NIB_F16, job->x, values, count)
+                                            : load_row_as(NIB_BF16, job->x, values, count);
+    if (!isfinite(largest)) {
+        memset(values, 0, (size_t)count * sizeof *values);
+        job->state->factor = NAN;
+        return 0;
+    }
+    float factor = largest > 0x1p80f ? 0x1p50f : largest < 0x1p-80f ? 0x1p-50f : 1;
+    job->state->factor = factor;
+    if (factor == 1) return largest;
+    for (int64_t k = 0; k < count; k += LANES) *(vfloat *)(values + k) *= 1 / factor;
+    return largest / factor;
+}
+
+// Leaves in `values` what integers can hold.
+static void set_aside_floats(const struct row_job *job, float *values, float largest) {
+    int64_t columns = job->weight->common.columns;
+    take_out_outliers(job, values);
+    if (!job->margins || !lacks_margin(job->margins, values, columns, largest)) return;
+    job->state->outlier_count = WHOLE_ROW;
+    load_row(job, job->state->floats);
+    memset(values, 0, (size_t)columns * sizeof *values);
+}
+
+// Stores one vector of integer activations, and adds each of its digits to `sums`.
+INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
+                           vint sums[2]) {
+    vint upper = second_pairs();
+    if (is_short_form(form)) {
+        vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
+        store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
+        sums[0] += whole;
+        if (form == FORM_WINOGRAD)
+            sums[1] = wrapping_sum(sums[1], -input_products(whole, part * LANES));
+        return;
+    }
+    vint high = round_to_int(to_float(whole) * (1.0f / DIGIT_BASE));
+    UNROLLED_FOR (d, digits_of(form)) {
+        vint digit = form == FORM_BYTES ? whole : d ? high : whole - high * DIGIT_BASE;
+        store_bytes(unit + input_offset(form, rows, row * digits_of(form) + d, part * LANES),
+                    digit);
+        sums[d] += SPLIT_SUMS ? pick(upper, shift_left(digit, 16), digit) : digit;
+    }
+}
+
+// A sum starts at whatever cancels the offset of the decoded weights, and the crossed products.
+INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
+    if (is_short_form(form)) {
+        notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
+        notes[NOTE_START] = notes[NOTE_SUM] * -offset;
+        if (form == FORM_WINOGRAD)
+            notes[NOTE_START] = wrapping_sum(notes[NOTE_START], reduce_each(REDUCE_SUM, sums[1]));
+        return;
+    }
+    UNROLLED_FOR (d, digits_of(form)) {
+        vint both = reduce_each(REDUCE_SUM, sums[d]);
+        vint low = shift_left(both, 16) >> 16, high = (both - low) >> 16;
+        notes[NOTE_START + d] = start_bytes(low * -offset, high * -offset);
+        notes[NOTE_SUM] = d ? notes[NOTE_SUM] + (low + high) * DIGIT_BASE : low + high;
+    }
+}
+
+// Scales each of up to LANES segments to fill the form's integers. If all of LANES have the same
+// number of units, that is `each`, a constant; if not, it is 0.
+INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
+                              const float *values, int64_t first) {
+    const struct segment *segments = job->layout->segments + first;
+    const int count = each ? LANES : (int)smaller(LANES, job->layout->segment_count - first);
+    const int rows = job->tile.rows, row = job->row, note_bytes = notes_of(form) * 4;
+    values += (int64_t)segments->first_unit * UNIT;
+
+    vint notes[NOTES], maxima[LANES], sums[2][LANES];
+    for (int i = count; i < LANES; i++) maxima[i] = sums[0][i] = sums[1][i] = splat_int(0);
+    const float *next = values;
+    for (int i = 0; i < count; i++) {
+        vint largest = as_int(splat(0x1p-110f)); // keeps the scale and its reciprocal normal
+        for (int64_t units = each ? each : units_in(&segments[i]); units > 0; units--, next += UNIT)
+            UNROLLED_FOR (part, UNIT_VECTORS)
+                largest = max_int(largest, load(next + part * LANES) & F32_MAGNITUDE);
+        maxima[i] = largest;
+    }
+    float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
+    vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima)), reciprocals = limit / largest;
+    float worth = code_worth(job->weight->common.format.element);
+    if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
+    if (joins_twins(job->weight, form)) worth /= TWIN_FACTOR;
+    notes[NOTE_SCALE] = as_int(largest * worth / limit);
+
+    int64_t pace = UNIT * dtype_bytes(job->dtype);
+    const uint8_t *ahead = (const uint8_t *)job->next_x + segments->first_unit * pace;
+    uint8_t *noted[LANES], *target = segment_input(job->tile, form, job->layout, first);
+    for (int i = 0; i < count; i++) {
+        vfloat reciprocal = splat(reciprocals[i]);
+        vint sum[2] = {0};
+        noted[i] = target + row * note_bytes;
+        target += rows * note_bytes;
+        for (int64_t units = each ? each : units_in(&segments[i]); units > 0; units--) {
+            UNROLLED_FOR (part, UNIT_VECTORS) {
+                vfloat value = as_float(load(values + part * LANES));
+                vint whole =
+                    as_int(fused(value, reciprocal, splat(ROUNDER))) - as_int(splat(ROUNDER));
+                store_integers(form, target, rows, row, part, whole, sum);
+            }
+            __builtin_prefetch(ahead);
+            ahead += pace;
+            values += UNIT;
+            target += rows * unit_bytes(form);
+        }
+        UNROLLED_FOR (d, 2) sums[d][i] = sum[d];
+    }
+    note_sums(form, sum_offset(job->weight), sums, notes);
+    for (int i = 0; i < count; i++)
+        UNROLLED_FOR (which, notes_of(form)) ((int32_t *)noted[i])[which] = notes[which][i];
+}
+
+// Short segments are mostly loop overhead, unless their length is a constant.
+INLINE void quantize_row(enum form form, const struct row_job *job, const float *values) {
+    const struct layout *layout = job->layout;
+    for (int64_t first = 0; first < layout->segment_count; first += LANES) {
+        const struct segment *segments = layout->segments + first;
+        bool even = first + LANES <= layout->segment_count &&
+                    segments[LANES].first_unit - segments->first_unit == LANES * layout->longest;
+        if (even && layout->longest == 1)
+            quantize_segments(form, 1, job, values, first);
+        else if (even && layout->longest == 2)
+            quantize_segments(form, 2, job, values, first);
+        else if (even && layout->longest == 4)
+            quantize_segments(form, 4, job, values, first);
+        else
+            quantize_segments(form, 0, job, values, first);
+    }
+}
+
+INLINE void interleave_floats(enum form form, const struct row_job *job, const float *values) {
+    uint8_t *target = job->tile.data + job->row * unit_bytes(form);
+    int64_t stride = job->tile.rows * unit_bytes(form), units = job->layout->units;
+    float worth = code_worth(job->weight->common.format.element);
+    vint least = no_least();
+    for (int64_t unit = 0; unit < units; unit++, target += stride) {
+        __builtin_prefetch((const uint8_t *)job->next_x + unit * UNIT * dtype_bytes(job->dtype));
+        UNROLLED_FOR (part, UNIT_VECTORS) {
+            vfloat value = as_float(load(values + unit * UNIT + part * LANES)) * worth;
+            if (form == FORM_FLOATS) {
+                store(target + part * VECTOR, as_int(value));
+                continue;
+            }
+            store_halves(target + part * VECTOR / 2, encode_bf16(value));
+            least = lower_least(least, as_int(value));
+        }
+    }
+    if (form == FORM_BF16) job->state->least = least_magnitude(least);
+}
+
+static void prepare_row(const struct row_job *job) {
+    const struct layout *layout = job->layout;
+    int64_t columns = job->weight->common.columns;
+    float *values = job->values + UNIT;
+    memset(job->values, 0, UNIT * sizeof *values);
+    memset(values + columns, 0,
+           (size_t)(row_room(job->weight->tier, columns) - UNIT - columns) * sizeof *values);
+
+    float largest = load_row(job, values);
+    job->state->outlier_count = 0;
+    if (job->precision == NIB_ACCURATE && !is_float_form(job->form))
+        set_aside_floats(job, values, largest);
+
+    float *ordered = values - layout->lead;
+    if (joins_twins(job->weight, job->form)) deal_to_twins(ordered, layout->units);
+    if (layout->input_at) {
+        for (int64_t position = 0; position < layout->units * UNIT; position += LANES)
+            store(job->spare + position, gather(values, load(layout->input_at + position)));
+        ordered = job->spare;
+    }
+
+    UNROLLED_FOR (form, FORMS) {
+        if (!takes_form(is_float_form((enum form)form) ? NIB_ELEMENT_E4M3 : NIB_ELEMENT_INT4,
+                        (enum form)form) ||
+            job->form != (enum form)form)
+            continue;
+        if (is_float_form((enum form)form))
+            interleave_floats((enum form)form, job, ordered);
+        else
+            quantize_row((enum form)form, job, ordered);
+    }
+}
+
+#endif

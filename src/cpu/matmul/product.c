@@ -1,0 +1,151 @@
+// Shares a row block between threads: first its rows, to prepare them, and then its panels.
+#include "cpu/matmul/plan.h"
+#include "runtime/parallel.h"
+
+#include <float.h>
+#include <math.h>
+
+enum {
+    READ_COST = 6, // reading a weight takes as long as multiplying it by this many rows
+    // Less than this is not worth a thread: activations to prepare, and bytes of weight by rows.
+    LEAST_INPUTS = 16 << 10,
+    LEAST_PRODUCT = 256 << 10,
+};
+
+static const void *x_row(const struct run *run, int64_t row) {
+    return matrix_at(&run->product->x, run->block->x_rows ? run->block->x_rows[row] : row, 0);
+}
+
+static void find_row(const struct run *run, int64_t row, struct row_job *job) {
+    const struct product *product = run->product;
+    const struct cpu_weight *weight = cpu_weight_of(product->weight);
+    job->x = x_row(run, row);
+    job->next_x = x_row(run, smaller(row + 1, run->block->rows - 1));
+    if (!product->gating) return;
+    float factor = product->gate_factors ? product->gate_factors[row] : 1;
+    weight->tier->activate(product->gating, job->x, factor, job->spare, weight->common.columns);
+    job->x = job->spare;
+}
+
+static void prepare_tile(const struct plan *plan, int64_t tile, float *scratch) {
+    const struct run *run = plan->run;
+    struct row_job job = {
+        .weight = plan->weight,
+        .layout = plan->layout,
+        .margins = weak_margins(plan->weight, plan->batch.expert),
+        .precision = run->product->precision,
+        .form = plan->form,
+        .dtype = run->product->x.dtype,
+        .values = scratch,
+        .spare = scratch + row_floats(plan->weight),
+        .tile = tile_input(plan, tile),
+    };
+    for (; job.row < job.tile.rows; job.row++) {
+        int64_t row = plan->batch.first_row + first_row_of(plan, tile) + job.row;
+        job.state = &run->workspace->states[row];
+        job.state->floats = run->workspace->outliers + row * outlier_room(plan->weight);
+        job.state->y =
+            matrix_at(&run->product->y, run->block->y_rows ? run->block->y_rows[row] : row, 0);
+        find_row(run, row, &job);
+        plan->weight->tier->prepare_row(&job);
+    }
+}
+
+// A tile's rows share cache lines, so the range that holds its first row prepares all of it.
+static void prepare_rows(const void *argument, int worker, nib_range rows) {
+    const struct run *run = argument;
+    for (int64_t b = 0; b < run->block->batch_count; b++) {
+        struct batch batch = run->block->batches[b];
+        if (batch.first_row + batch.rows <= rows.begin || batch.first_row >= rows.end) continue;
+        struct plan plan = plan_batch(run, batch);
+        for (int64_t tile = 0; tile < plan.tiles; tile++) {
+            int64_t first = batch.first_row + first_row_of(&plan, tile);
+            if (first >= rows.begin && first < rows.end)
+                prepare_tile(&plan, tile, worker_scratch(run, worker));
+        }
+    }
+}
+
+static bool has_float_rows(const struct run *run, struct batch batch) {
+    if (!weak_margins(cpu_weight_of(run->product->weight), batch.expert)) return false;
+    const struct row_state *states = run->workspace->states + batch.first_row;
+    for (int64_t row = 0; row < batch.rows; row++)
+        if (states[row].outlier_count == WHOLE_ROW) return true;
+    return false;
+}
+
+// Items are panels, counted through all the batches.
+static void multiply_items(const void *argument, int worker, nib_range items) {
+    const struct run *run = argument;
+    int64_t panels = cpu_weight_of(run->product->weight)->panels;
+    for (int64_t b = items.begin / panels; b * panels < items.end; b++) {
+        struct plan plan = plan_batch(run, run->block->batches[b]);
+        plan.has_float_rows = has_float_rows(run, plan.batch);
+        nib_range part = {larger(items.begin - b * panels, 0),
+                          smaller(items.end - b * panels, panels)};
+        nib_cpu_multiply_panels(&plan, part, worker_scratch(run, worker));
+    }
+}
+
+// Of one panel. Reading it from memory overlaps with multiplying.
+static int64_t cost_of(struct batch batch) { return larger(batch.rows, READ_COST) + 1; }
+
+static void multiply_row_block(const nib_context *context, const struct run *run) {
+    const struct row_block *block = run->block;
+    int64_t panels = cpu_weight_of(run->product->weight)->panels, total = 0;
+    for (int64_t b = 0; b < block->batch_count; b++) total += cost_of(block->batches[b]);
+    int64_t work =
+        total * smaller(panels * cpu_weight_of(run->product->weight)->panel_bytes, INT32_MAX);
+    int workers =
+        (int)smaller(nib_workers_for(context, work, LEAST_PRODUCT), block->batch_count * panels);
+
+    int64_t ends[workers], b = 0, before = 0;
+    for (int i = 0; i < workers; i++) {
+        int64_t due = total * panels * (i + 1) / workers;
+        while (before + cost_of(block->batches[b]) * panels < due)
+            before += cost_of(block->batches[b++]) * panels;
+        ends[i] = b * panels + divide_up(due - before, cost_of(block->batches[b]));
+    }
+    nib_run_shares(context, workers, ends, multiply_items, run);
+}
+
+static void prepare_row_block(const nib_context *context, const struct run *run) {
+    const struct row_block *block = run->block;
+    int64_t inputs = block->rows * run->product->weight->columns;
+    int preparers = nib_workers_for(context, inputs, LEAST_INPUTS);
+    if (preparers > 1 && block->batch_count == 1)
+        preparers = (int)smaller(preparers, plan_batch(run, block->batches[0]).tiles);
+    nib_run_ranges(context, preparers, block->rows, prepare_rows, run);
+}
+
+// Beside a smaller weight, most row blocks would be prepared as pairs only to be prepared again.
+static const float LEAST_PAIRED_WEIGHT = 0x1p-90f;
+
+// Where `fast` only rounds activations to bf16, it takes nothing from those that are bf16 already.
+static bool may_take_pairs(const struct product *product) {
+    const struct cpu_weight *weight = cpu_weight_of(product->weight);
+    return product->x.dtype == NIB_BF16 && weight->least >= LEAST_PAIRED_WEIGHT &&
+           weight->tier->form_for(weight->common.format.element, NIB_FAST, 1) == FORM_BF16;
+}
+
+// Pairs take subnormals as zero. There are none if the last place of every product is normal.
+static bool pairs_flush_nothing(const struct run *run) {
+    float least = INFINITY;
+    for (int64_t row = 0; row < run->block->rows; row++)
+        if (run->workspace->states[row].least < least) least = run->workspace->states[row].least;
+    return least >= FLT_MIN &&
+           (double)least * cpu_weight_of(run->product->weight)->least >= FLT_MIN * 0x1p16;
+}
+
+void nib_cpu_multiply(const nib_context *context, const struct product *product,
+                      const struct row_block *block, const struct workspace *workspace) {
+    struct product tried = *product;
+    if (may_take_pairs(product)) tried.precision = NIB_FAST;
+    struct run run = {&tried, block, workspace};
+    prepare_row_block(context, &run);
+    if (tried.precision != product->precision && !pairs_flush_nothing(&run)) {
+        run.product = product;
+        prepare_row_block(context, &run);
+    }
+    multiply_row_block(context, &run);
+}

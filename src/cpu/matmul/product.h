@@ -1,0 +1,44 @@
+// Multiplies batches of rows by a packed weight. A dense product has one expert, so both it and
+// the expert products are schedules over this.
+#ifndef NIB_CPU_MATMUL_PRODUCT_H
+#define NIB_CPU_MATMUL_PRODUCT_H
+
+#include "cpu/tiers/tier.h"
+#include "runtime/arena.h"
+
+// Some rows of a row block that meet one expert.
+struct batch {
+    int64_t expert, first_row, rows;
+};
+
+// The rows that are prepared and then multiplied together: few enough to stay in cache.
+struct row_block {
+    struct batch *batches;
+    int64_t batch_count, rows, room;
+    const int32_t *x_rows, *y_rows; // where its rows lie in x and y; NULL if they are in order
+};
+
+// Scratch for any row block of up to so many rows.
+struct workspace {
+    uint8_t *prepared;
+    struct row_state *states;
+    float *outliers;
+    uint8_t *workers;
+    int64_t worker_bytes;
+};
+
+// An empty row block, with room for `rows` or for as many as a row block ever takes.
+struct row_block nib_cpu_take_row_block(const nib_context *context, struct arena *arena,
+                                        int64_t rows);
+
+// Adds as many of an expert's rows as suit the row block, and returns that number, which may be 0.
+int64_t nib_cpu_add_to_row_block(const nib_context *context, const struct cpu_weight *weight,
+                                 struct row_block *block, int64_t expert, int64_t rows);
+
+struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena *arena,
+                                        const struct cpu_weight *weight, int64_t rows);
+
+void nib_cpu_multiply(const nib_context *context, const struct product *product,
+                      const struct row_block *block, const struct workspace *workspace);
+
+#endif

@@ -1,0 +1,209 @@
+#include "cpu/matmul/weight.h"
+
+#include "cpu/cpu.h"
+#include "cpu/matmul/margins.h"
+#include "runtime/arena.h"
+
+#include <math.h>
+#include <string.h>
+
+// Integer activations share a scale over a segment, so a longer one is faster and less exact.
+// Only `fast` may leave the choice to the tier, since it decides the bits.
+static int64_t most_segment_units(const struct cpu_weight *weight, nib_precision precision) {
+    if (!has_integer_values(weight->common.format.element)) return MOST_SEGMENT_UNITS;
+    // In a short row, too few segments average out the one that holds its largest value.
+    return precision == NIB_FAST && weight->common.columns >= 512 ? weight->tier->fast_segment_units
+                                                                  : 4;
+}
+
+// Without a g_idx, padding in front keeps the units aligned with the source's bytes and groups.
+static int64_t lead_of(const struct view *source) {
+    return source->arrays.g_idx ? 0 : source->column_phase % UNIT;
+}
+
+static void count_positions(const struct view *source, int64_t expert, int32_t *counts) {
+    int64_t columns = source->arrays.columns, groups = source->sizes.scale_columns;
+    const int32_t *g_idx = expert_g_idx(source, expert);
+    if (g_idx) {
+        memset(counts, 0, (size_t)groups * sizeof *counts);
+        for (int64_t k = 0; k < columns; k++) counts[g_idx[k]]++;
+        return;
+    }
+    int64_t left = lead_of(source) + columns, width = source->format.block_columns;
+    for (int64_t group = 0; group < groups; left -= counts[group++]) {
+        int64_t skipped = group == 0 ? source->column_phase - lead_of(source) : 0;
+        counts[group] = (int32_t)(width ? smaller(left, width - skipped) : left);
+    }
+}
+
+// Cuts the groups into segments, and returns the bytes of a panel. It only counts them if the
+// layout has no arrays yet.
+static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision precision,
+                              const int32_t *counts, int64_t groups, struct layout *layout) {
+    int64_t width = panel_width(weight->tier), bytes = 0;
+    int64_t most = most_segment_units(weight, precision);
+    layout->segment_count = layout->units = layout->longest = 0;
+    for (int64_t group = 0; group < groups; group++) {
+        int64_t end = layout->units + divide_up(counts[group], UNIT), header = bytes;
+        if (counts[group]) bytes += width * (weight->scale_bytes + weight->zero_bytes);
+
+        for (; layout->units < end; layout->segment_count++) {
+            int64_t units = smaller(most, end - layout->units);
+            if (layout->segments) {
+                layout->segments[layout->segment_count] = (struct segment){
+                    (uint32_t)bytes, (uint32_t)header, (uint32_t)layout->units, (uint32_t)group};
+                for (int64_t unit = layout->units; unit < layout->units + units; unit++)
+                    layout->segment_of_unit[unit] = (uint32_t)layout->segment_count;
+            }
+            layout->longest = larger(layout->longest, units);
+            layout->units += units;
+            bytes += units * width * UNIT * weight->common.format.bits / 8;
+        }
+    }
+    if (layout->segments)
+        layout->segments[layout->segment_count] =
+            (struct segment){(uint32_t)bytes, (uint32_t)bytes, (uint32_t)layout->units, 0};
+    return bytes;
+}
+
+// Each block is one unit and one segment, until this joins them in twos.
+static void join_twins(struct layout *layout) {
+    layout->segment_count = divide_up(layout->units, 2);
+    layout->longest = smaller(layout->units, 2);
+    for (int64_t s = 1; s <= layout->segment_count; s++)
+        layout->segments[s] = layout->segments[smaller(2 * s, layout->units)];
+    for (int64_t unit = 0; unit < layout->units; unit++) layout->segment_of_unit[unit] /= 2;
+}
+
+// Returns whether they were in order already. It uses up `counts`.
+static bool sort_inputs(const struct view *source, const int32_t *g_idx, int32_t *counts,
+                        struct layout *layout) {
+    int32_t *next_position = counts;
+    for (int32_t group = 0, start = 0; group < source->sizes.scale_columns; group++) {
+        int32_t count = counts[group];
+        next_position[group] = start;
+        start += (int32_t)round_up(count, UNIT);
+    }
+    int32_t columns = (int32_t)source->arrays.columns;
+    bool in_order = source->column_phase == 0;
+    for (int64_t position = 0; position < layout->units * UNIT; position++)
+        layout->input_at[position] = columns;
+    for (int32_t k = 0; k < columns; k++) {
+        int32_t position = next_position[g_idx[k]]++;
+        layout->position_of[k] = position;
+        layout->input_at[position] = k;
+        in_order &= position == k;
+    }
+    return in_order;
+}
+
+// Carves everything but the panels, whose size needs an overflow check.
+static struct cpu_weight *carve_weight(const struct cpu_weight *plan, struct arena *arena) {
+    struct cpu_weight *weight = take(arena, 1, sizeof *weight);
+    struct layout *layouts = take(arena, plan->layout_count * PRECISIONS, sizeof *layouts);
+    for (int64_t i = 0; i < plan->layout_count; i++) {
+        struct layout layout = {0};
+
+        if (plan->common.has_g_idx) {
+            layout.input_at = take(arena, plan->most_units * UNIT, sizeof *layout.input_at);
+            layout.position_of = take(arena, plan->common.columns, sizeof *layout.position_of);
+        }
+        for (int precision = 0; precision < PRECISIONS; precision++) {
+            layout.segments = take(arena, plan->most_segments + 1, sizeof *layout.segments);
+            layout.segment_of_unit = take(arena, plan->most_units, sizeof *layout.segment_of_unit);
+            if (layouts) layouts[i * PRECISIONS + precision] = layout;
+        }
+    }
+    int64_t outputs = plan->common.experts * plan->panels * panel_width(plan->tier);
+    float *multipliers = take(arena, outputs, sizeof *multipliers);
+    float *margins = take(arena, plan->common.experts * margin_count(plan), sizeof *margins);
+    bool *has_weak_columns = take(arena, plan->common.experts, sizeof *has_weak_columns);
+    if (!weight) return NULL;
+    memset(has_weak_columns, 0, (size_t)plan->common.experts * sizeof *has_weak_columns);
+    for (int64_t n = 0; n < outputs; n++) multipliers[n] = NAN;
+    *weight = *plan;
+    weight->layouts = layouts;
+    weight->least = 0x1p-17f; // E4M3's, as kernels decode it; bf16 codes may lower it
+    weight->multipliers = multipliers;
+    weight->margins = margins;
+    weight->has_weak_columns = has_weak_columns;
+    weight->data = arena->memory + arena->used;
+    return weight;
+}
+
+nib_status nib_cpu_plan_panels(nib_context *context, const struct view *source,
+                               struct cpu_weight *plan) {
+    plan->tier = context->tier;
+    plan->scale_bytes = source->sizes.scale_bytes;
+    plan->zero_bytes = source->sizes.zero_bytes;
+    plan->panels = divide_up(plan->common.rows, panel_width(context->tier));
+    plan->layout_count = order_count(source);
+
+    int64_t groups = source->sizes.scale_columns;
+    TRY(nib_reserve_scratch(context, (size_t)groups * sizeof(int32_t)));
+    for (int64_t expert = 0; expert < plan->layout_count; expert++) {
+        struct layout layout = {0};
+        count_positions(source, expert, context->scratch);
+        int64_t bytes = lay_out_groups(plan, NIB_ACCURATE, context->scratch, groups, &layout);
+        plan->panel_bytes = larger(plan->panel_bytes, round_up(bytes, CACHE_LINE));
+        plan->most_units = larger(plan->most_units, layout.units);
+        plan->most_segments = larger(plan->most_segments, layout.segment_count);
+    }
+
+    struct arena arena = {0};
+    carve_weight(plan, &arena);
+    int64_t bytes = 0;
+    if (plan->panel_bytes > UINT32_MAX ||
+        !checked_multiply_add(plan->common.experts * plan->panels, plan->panel_bytes,
+                              (int64_t)arena.used, &bytes))
+        return FAIL(context, NIB_UNSUPPORTED,
+                    "a weight of %lld x %lld x %lld in %lld groups is too large to pack",
+                    (long long)plan->common.experts, (long long)plan->common.rows,
+                    (long long)plan->common.columns, (long long)groups);
+    plan->common.bytes = (size_t)bytes;
+    return NIB_OK;
+}
+
+nib_status nib_cpu_plan_weight(nib_context *context, const struct view *source,
+                               nib_weight *common) {
+    struct cpu_weight plan = {.common = *common};
+    TRY(nib_cpu_plan_panels(context, source, &plan));
+    common->bytes = plan.common.bytes;
+    return NIB_OK;
+}
+
+nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
+                                const nib_weight *common, nib_weight **built) {
+    struct cpu_weight plan = {.common = *common};
+    TRY(nib_cpu_plan_panels(context, source, &plan));
+    plan.common.bytes = common->bytes; // with the caller's allowance for alignment
+    struct cpu_weight *weight = carve_weight(&plan, &(struct arena){.memory = common->memory});
+    for (int64_t expert = 0; expert < weight->layout_count; expert++) {
+        struct layout *layouts = weight->layouts + expert * PRECISIONS;
+        count_positions(source, expert, context->scratch);
+        for (int precision = 0; precision < PRECISIONS; precision++) {
+            layouts[precision].lead = lead_of(source);
+            lay_out_groups(weight, (nib_precision)precision, context->scratch,
+                           source->sizes.scale_columns, &layouts[precision]);
+        }
+        if (weight->tier->splits_sums && suits_twins(weight)) join_twins(&layouts[NIB_FAST]);
+        // GPTQ checkpoints carry a g_idx even when nothing was reordered.
+        if (weight->common.has_g_idx &&
+            sort_inputs(source, expert_g_idx(source, expert), context->scratch, layouts))
+            for (int precision = 0; precision < PRECISIONS; precision++)
+                layouts[precision].input_at = layouts[precision].position_of = NULL;
+    }
+    *built = &weight->common;
+    return NIB_OK;
+}
+
+bool nib_cpu_has_same_groups(const nib_weight *common, int64_t expert, const int32_t *g_idx) {
+    const struct cpu_weight *weight = cpu_weight_of(common);
+    const struct layout *layout = layout_of(weight, expert, NIB_FAST);
+    for (int64_t k = 0; k < weight->common.columns; k++) {
+        int64_t position = layout->position_of ? layout->position_of[k] : k;
+        if (layout->segments[layout->segment_of_unit[position / UNIT]].group != (uint32_t)g_idx[k])
+            return false;
+    }
+    return true;
+}

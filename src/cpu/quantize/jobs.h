@@ -1,0 +1,37 @@
+// The kernels that go between floats and plain arrays, and what they are handed.
+#ifndef NIB_CPU_QUANTIZE_JOBS_H
+#define NIB_CPU_QUANTIZE_JOBS_H
+
+#include "runtime/backend.h"
+#include "runtime/numbers.h"
+
+struct quantize_job {
+    const nib_matrix *weights;
+    const struct view *target;
+    nib_rounding rounding;
+    const int32_t *block_maxima; // [expert][scale row][scale column], if blocks span rows
+    const uint8_t *codes_place;  // if not NULL, where the target's codes go next, as one piece
+};
+
+// The quantizer takes `lanes` rows at a time, in windows of whole blocks.
+static inline int64_t quantizer_window(const struct view *target) {
+    int64_t columns = target->arrays.columns, width = target->format.block_columns;
+    if (!width) width = target->format.block_rows == 1 ? columns : UNIT;
+    return smaller(round_up(256, width), columns);
+}
+
+struct quantize_kernels {
+    // These two are given scratch of the size that their driver reserves for a worker.
+    void (*quantize_rows)(const struct quantize_job *job, int64_t expert, int64_t first_row,
+                          void *scratch);
+    void (*dequantize_row)(const struct view *source, int64_t expert, int64_t row,
+                           const nib_matrix *weights, void *scratch);
+    // As bits. Values that are not finite count only if `finite_only` is false.
+    int32_t (*largest_magnitude)(const void *values, nib_dtype dtype, int64_t count,
+                                 bool finite_only);
+    float (*global_scale_for)(float largest_magnitude);
+    void (*convert)(void *to, nib_dtype to_dtype, const void *from, nib_dtype from_dtype,
+                    int64_t count);
+};
+
+#endif

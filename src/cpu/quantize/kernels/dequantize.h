@@ -1,0 +1,122 @@
+// Expands one row of plain arrays. Each value is its exact product, rounded once to f32.
+#ifndef NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
+#define NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
+
+#include "cpu/quantize/kernels/floats.h"
+
+INLINE vint widen_clipped(const uint8_t *bytes, int64_t count) {
+    if (count >= LANES) return widen_bytes(bytes);
+    vint part = load_clipped(bytes, count);
+    return widen_bytes(&part);
+}
+
+// A value is (code - zero) * scale, or code * scale + zero under float offsets.
+static void expand_headers(const struct view *source, int64_t expert, int64_t row, float *scales,
+                           float *zeros) {
+    const nib_quantized *arrays = &source->arrays;
+    int64_t count = source->sizes.scale_columns;
+    const uint8_t *stored = plane_row(&arrays->scales, expert, scale_row(source, row));
+    if (source->format.scale == NIB_SCALE_FLOAT) {
+        convert(scales, NIB_F32, stored, arrays->scale_dtype, count);
+    } else {
+        for (int64_t g = 0; g < count; g += LANES) {
+            vint bytes = widen_clipped(stored + g, count - g);
+            *(vfloat *)(scales + g) =
+                source->scale_type == SCALE_E8M0 ? decode_e8m0(bytes) : decode_e4m3(bytes);
+        }
+    }
+    if (!is_integer(source->format.element)) return;
+    if (source->format.zero != NIB_ZERO_NONE) stored = plane_row(&arrays->zeros, expert, row);
+    if (source->format.zero == NIB_ZERO_OFFSET) {
+        convert(zeros, NIB_F32, stored, arrays->scale_dtype, count);
+        return;
+    }
+    for (int64_t g = 0; g < count; g += LANES)
+        *(vfloat *)(zeros + g) = to_float(source->format.zero == NIB_ZERO_POINT
+                                              ? widen_clipped(stored + g, count - g)
+                                              : splat_int(code_offset(source->format.element)));
+}
+
+// One code per byte.
+static const uint8_t *spread_codes(const struct view *source, const uint8_t *codes,
+                                   uint8_t *spread) {
+    if (source->format.bits == 8) return codes;
+    int64_t bytes = source->sizes.code_row_bytes;
+    for (int64_t i = 0; i < bytes; i += LANES) {
+        vint pairs = widen_clipped(codes + i, bytes - i);
+        store_halves(spread + 2 * i, (pairs | shift_left(pairs, 4)) & 0x0F0F);
+    }
+    return spread + first_nibble(source);
+}
+
+struct row_source {
+    const uint8_t *codes;
+    const float *scales, *zeros;
+    const int32_t *g_idx;
+    float global_scale;
+    bool offsets;
+};
+
+INLINE vfloat dequantize_vector(int element, const struct row_source *row, int64_t group, int64_t k,
+                                int64_t count) {
+    vint codes = widen_clipped(row->codes + k, count);
+    vfloat scale = splat(row->scales[group]);
+    if (element == NIB_ELEMENT_E4M3) return decode_e4m3(codes) * scale;
+    if (element == NIB_ELEMENT_E2M1)
+        return decode_minifloat(E2M1, codes) * scale * row->global_scale;
+    vfloat zero = splat(row->zeros[group]);
+    if (row->g_idx) {
+        vint groups = load_clipped(row->g_idx + k, count * 4);
+        scale = as_float(gather(row->scales, groups));
+        zero = as_float(gather(row->zeros, groups));
+    }
+    return row->offsets ? fused(to_float(codes), scale, zero) : (to_float(codes) - zero) * scale;
+}
+
+INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *source,
+                          struct row_source row, uint8_t *target) {
+    int64_t columns = source->arrays.columns, width = source->format.block_columns;
+    int64_t end = width && !row.g_idx ? width - source->column_phase : columns;
+    for (int64_t group = 0, k = 0; k < columns; group++, k = end, end += width) {
+        end = smaller(end, columns);
+        for (; k + LANES <= end; k += LANES)
+            store_floats(target + k * dtype_bytes(dtype), dtype, LANES,
+                         dequantize_vector(element, &row, group, k, LANES));
+        if (k < end)
+            store_floats(target + k * dtype_bytes(dtype), dtype, end - k,
+                         dequantize_vector(element, &row, group, k, end - k));
+    }
+}
+
+static void dequantize_row(const struct view *source, int64_t expert, int64_t row,
+                           const nib_matrix *weights, void *scratch) {
+    nib_element element = source->format.element;
+    const uint8_t *codes = plane_row(&source->arrays.codes, expert, row);
+    uint8_t *target = matrix_at(weights, expert * source->arrays.rows + row, 0);
+    if (source->format.scale == NIB_SCALE_NONE) {
+        convert(target, weights->dtype, codes, element_dtype(element), source->arrays.columns);
+        return;
+    }
+    int64_t groups = round_up(source->sizes.scale_columns, UNIT);
+    float *scales = scratch, *zeros = scales + groups;
+    expand_headers(source, expert, row, scales, zeros);
+    struct row_source parts = {
+        spread_codes(source, codes, (uint8_t *)(zeros + groups)),
+        scales,
+        zeros,
+        expert_g_idx(source, expert),
+        global_scale(source, expert),
+        source->format.zero == NIB_ZERO_OFFSET,
+    };
+    UNROLLED_FOR (dtype, 3) {
+        if (weights->dtype != (nib_dtype)dtype) continue;
+        if (is_integer(element))
+            dequantize_as(NIB_ELEMENT_INT8, dtype, source, parts, target);
+        else if (element == NIB_ELEMENT_E2M1)
+            dequantize_as(NIB_ELEMENT_E2M1, dtype, source, parts, target);
+        else
+            dequantize_as(NIB_ELEMENT_E4M3, dtype, source, parts, target);
+    }
+}
+
+#endif

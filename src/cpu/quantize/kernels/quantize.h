@@ -1,0 +1,161 @@
+// Quantizes LANES rows at once, transposed, so that each lane runs the scale rule of one block and
+// nothing is reduced across lanes.
+#ifndef NIB_CPU_QUANTIZE_KERNELS_QUANTIZE_H
+#define NIB_CPU_QUANTIZE_KERNELS_QUANTIZE_H
+
+#include "cpu/lookahead.h"
+#include "cpu/quantize/jobs.h"
+#include "cpu/tiers/lanes.h"
+#include "format/rules.h"
+
+// Some rows and columns of one expert. Lanes past the last row repeat it.
+struct window {
+    int64_t expert, first_row, rows, first_column, columns;
+};
+
+// The floats that will be read next, and the memory that codes will go to.
+struct next_rows {
+    struct lookahead floats, codes;
+};
+
+INLINE struct next_rows rows_after(const struct quantize_job *job, int64_t expert,
+                                   int64_t first_row) {
+    const nib_quantized *arrays = &job->target->arrays;
+    int64_t row = first_row + LANES, bytes = dtype_bytes(job->weights->dtype);
+    const uint8_t *codes = job->codes_place ? job->codes_place + first_row * arrays->codes.row_bytes
+                                            : plane_row(&arrays->codes, expert, row);
+    return (struct next_rows){
+        {matrix_at(job->weights, expert * arrays->rows + row, 0), job->weights->stride * bytes,
+         arrays->columns * bytes, 0},
+        {codes, arrays->codes.row_bytes, job->target->sizes.code_row_bytes, 0}};
+}
+
+// As much of them as some columns are of the rows in hand.
+INLINE void prefetch_share_of(const struct quantize_job *job, struct next_rows *next,
+                              int64_t columns) {
+    look_ahead(&next->floats, columns * LANES * dtype_bytes(job->weights->dtype));
+    look_ahead(&next->codes, columns * LANES * job->target->format.bits / 8);
+}
+
+// Prefetches go between blocks, where they overlap the arithmetic, unless a row is all one block.
+INLINE bool is_one_block(const struct quantize_job *job) {
+    return !job->target->format.block_columns && job->target->format.block_rows == 1;
+}
+
+// Takes a vector from each row. bf16 is transposed in pairs, at half the shuffles.
+INLINE void load_square(nib_dtype dtype, const uint8_t *const rows[LANES], int64_t first,
+                        int64_t count, vint *values) {
+    int64_t bytes = dtype_bytes(dtype);
+    vint words[LANES];
+    UNROLLED_FOR (i, LANES) {
+        const uint8_t *next = rows[i] + first * bytes;
+        words[i] = dtype == NIB_BF16 ? load_clipped(next, count * bytes)
+                                     : as_int(load_floats(next, dtype, count));
+    }
+    transpose(words);
+    UNROLLED_FOR (i, LANES) {
+        if (dtype == NIB_BF16)
+            values[2 * i] = shift_left(words[i], 16), values[2 * i + 1] = words[i] & ~0xFFFF;
+        else
+            values[i] = words[i];
+    }
+}
+
+INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, struct window window,
+                           struct next_rows *next, vint *values) {
+    int64_t first_row = window.expert * job->target->arrays.rows + window.first_row;
+    const uint8_t *rows[LANES];
+    for (int i = 0; i < LANES; i++)
+        rows[i] =
+            matrix_at(job->weights, first_row + smaller(i, window.rows - 1), window.first_column);
+    int64_t step = dtype == NIB_BF16 ? 2 * LANES : LANES, k = 0;
+    for (; k + step <= window.columns; k += step) {
+        if (is_one_block(job)) prefetch_share_of(job, next, step);
+        load_square(dtype, rows, k, step, values + k);
+    }
+    if (k < window.columns) load_square(dtype, rows, k, window.columns - k, values + k);
+}
+
+// Joins `count` fields of `bits` bits from each lane, and writes them to that lane's row.
+INLINE void store_fields(int bits, vint *fields, int64_t count, uint8_t *const rows[LANES],
+                         int64_t row_count) {
+    int per_word = 32 / bits;
+    int64_t words = divide_up(count, per_word), bytes = divide_up(count * bits, 8);
+    for (int64_t k = count; k < words * per_word; k++) fields[k] = splat_int(0);
+    for (int64_t w = 0; w < words; w++) {
+        vint word = fields[w * per_word];
+        UNROLLED_FOR (i, per_word - 1)
+            word |= shift_left(fields[w * per_word + i + 1], (i + 1) * bits);
+        fields[w] = word;
+    }
+    for (int64_t w = 0; w < words; w += LANES) {
+        transpose(fields + w);
+        for (int64_t i = 0; i < row_count; i++)
+            store_clipped(rows[i] + 4 * w, bytes - 4 * w, fields[w + i]);
+    }
+}
+
+static void store_plane(const nib_plane *plane, struct window window, int64_t bits, vint *fields) {
+    uint8_t *rows[LANES] = {0};
+    for (int64_t i = 0; i < window.rows; i++)
+        rows[i] =
+            plane_row(plane, window.expert, window.first_row + i) + window.first_column * bits / 8;
+    UNROLLED_FOR (i, 4) {
+        if (bits == 4 << i) store_fields(4 << i, fields, window.columns, rows, window.rows);
+    }
+}
+
+INLINE void quantize_block(const struct quantize_job *job, struct window window,
+                           int64_t scale_column, struct block *block) {
+    const struct view *target = job->target;
+    const int32_t *largest = job->block_maxima;
+    if (largest) {
+        int64_t row =
+            window.expert * target->sizes.scale_rows + scale_row(target, window.first_row);
+        largest += row * target->sizes.scale_columns + scale_column;
+    }
+    apply_scale_rule(target, job->weights->dtype, job->rounding,
+                     global_scale(target, window.expert), largest, block);
+}
+
+static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
+                          void *scratch) {
+    const struct view *target = job->target;
+    const nib_quantized *arrays = &target->arrays;
+    int64_t span = quantizer_window(target);
+    int64_t width = target->format.block_columns ? target->format.block_columns : span;
+    vint *values = scratch, *scales = values + round_up(span, UNIT) + LANES;
+    vint *zeros = scales + round_up(target->sizes.scale_columns, UNIT) + LANES;
+
+    struct next_rows next = rows_after(job, expert, first_row);
+    struct window window = {expert, first_row, smaller(LANES, arrays->rows - first_row), 0, 0};
+    for (; window.first_column < arrays->columns; window.first_column += span) {
+        window.columns = smaller(span, arrays->columns - window.first_column);
+        UNROLLED_FOR (dtype, 3) {
+            if (job->weights->dtype == (nib_dtype)dtype)
+                load_window_as((nib_dtype)dtype, job, window, &next, values);
+        }
+        int64_t column = scale_column(target, window.first_column);
+        for (int64_t k = 0; k < window.columns; k += width, column++) {
+            struct block block = {.values = (vfloat *)values + k,
+                                  .count = smaller(width, window.columns - k),
+                                  .codes = values + k};
+            if (!is_one_block(job)) prefetch_share_of(job, &next, block.count);
+            quantize_block(job, window, column, &block);
+            scales[column] = block.scale;
+            zeros[column] = block.zero;
+        }
+        store_plane(&arrays->codes, window, target->format.bits, values);
+    }
+
+    // Where blocks span rows, the first row of each writes the scales.
+    int64_t block_rows = target->format.block_rows;
+    if (block_rows ? first_row % block_rows != 0 : first_row != 0) return;
+    window = (struct window){expert, scale_row(target, first_row),
+                             block_rows == 1 ? window.rows : 1, 0, target->sizes.scale_columns};
+    store_plane(&arrays->scales, window, 8 * target->sizes.scale_bytes, scales);
+    if (target->sizes.zero_bytes)
+        store_plane(&arrays->zeros, window, 8 * target->sizes.zero_bytes, zeros);
+}
+
+#endif

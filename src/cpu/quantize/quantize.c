@@ -1,0 +1,215 @@
+// Spreads quantizing and dequantizing over the threads.
+#include "cpu/cpu.h"
+#include "cpu/shuffle/permute.h"
+#include "cpu/sweep.h"
+#include "runtime/parallel.h"
+
+#include <math.h>
+#include <string.h>
+
+// FP8 blocks that span rows, and NVFP4's global scale, need their largest magnitude first. It is
+// found for bands of `lanes` rows, which never straddle a block, and then merged.
+struct maxima {
+    const nib_matrix *weights;
+    int32_t *bands; // [expert][band][column], and after merging [expert][scale row][column]
+    int64_t band_count, columns;
+    bool finite_only;
+};
+
+static void find_band_maxima(const struct sweep *sweep, int64_t expert, int64_t band,
+                             void *unused) {
+    (void)unused;
+    const struct maxima *maxima = sweep->job;
+    const nib_quantized *arrays = &sweep->view->arrays;
+    int64_t width = maxima->columns > 1 ? sweep->view->format.block_columns : arrays->columns;
+    int64_t first = band * sweep->tier->lanes;
+    int32_t *found = maxima->bands + (expert * maxima->band_count + band) * maxima->columns;
+    memset(found, 0, (size_t)maxima->columns * sizeof *found);
+    for (int64_t row = first; row < smaller(first + sweep->tier->lanes, arrays->rows); row++)
+        for (int64_t c = 0; c < maxima->columns; c++) {
+            int32_t largest = sweep->tier->quantize->largest_magnitude(
+                matrix_at(maxima->weights, expert * arrays->rows + row, c * width),
+                maxima->weights->dtype, smaller(width, arrays->columns - c * width),
+                maxima->finite_only);
+            found[c] = (int32_t)larger(found[c], largest);
+        }
+}
+
+// It merges in place: a block's entry never lies after that of its first band.
+static void merge_maxima(void *argument, int worker) {
+    (void)worker;
+    const struct sweep *sweep = argument;
+    const struct maxima *maxima = sweep->job;
+    const struct view *view = sweep->view;
+    bool global = view->format.has_global_scale;
+    int64_t block_rows = global ? 0 : view->format.block_rows;
+    int64_t bands_each = block_rows ? block_rows / sweep->tier->lanes : maxima->band_count;
+    int32_t *merged = maxima->bands;
+    for (int64_t expert = 0; expert < view->arrays.experts; expert++) {
+        const int32_t *bands = maxima->bands + expert * maxima->band_count * maxima->columns;
+        for (int64_t first = 0; first < maxima->band_count; first += bands_each)
+            for (int64_t c = 0; c < maxima->columns; c++) {
+                int64_t largest = 0;
+                for (int64_t b = first; b < smaller(first + bands_each, maxima->band_count); b++)
+                    largest = larger(largest, bands[b * maxima->columns + c]);
+                *merged++ = (int32_t)largest;
+            }
+        if (!global) continue;
+        float largest = 0;
+        memcpy(&largest, merged - 1, sizeof largest);
+        view->arrays.global_scale[expert] = sweep->tier->quantize->global_scale_for(largest);
+    }
+}
+
+// The magnitude past which a format's floats would overflow, or infinity if no weight can pass it.
+static float reach_of(const struct view *view, nib_dtype source) {
+    const nib_format *format = &view->format;
+    if (format->element == NIB_ELEMENT_BF16 && source == NIB_F32) return nextafterf(0x1.FFp127f, 0);
+    if (source == NIB_F16) return INFINITY;
+    if (format->element == NIB_ELEMENT_F16) return nextafterf(65520, 0);
+    if (view->scale_type != SCALE_F16) return INFINITY;
+    if (format->zero == NIB_ZERO_OFFSET) return F16_LARGEST;
+    return F16_LARGEST * (float)(is_integer(format->element) ? (1 << (format->bits - 1)) - 1 : 448);
+}
+
+// Where it takes a pass, that has room for a maximum to each band at the start of the scratch.
+static nib_status check_reach(nib_context *context, const nib_matrix *weights,
+                              const struct view *view, const float *given) {
+    float reach = reach_of(view, weights->dtype), largest = 0;
+    if (isinf(reach)) return NIB_OK;
+    int64_t bands = divide_up(view->arrays.rows, context->tier->lanes), bits = 0;
+    struct maxima maxima = {weights, context->scratch, bands, 1, true};
+    nib_run_sweep(context, &(struct sweep){find_band_maxima, context->tier, view, &maxima, bands, 0,
+                                           context->scratch});
+    for (int64_t i = 0; i < view->arrays.experts * bands; i++) bits = larger(bits, maxima.bands[i]);
+    memcpy(&largest, &(int32_t){(int32_t)bits}, sizeof largest);
+    for (int64_t i = 0; given && i < view->arrays.experts; i++) largest = fmaxf(largest, given[i]);
+    if (largest <= reach) return NIB_OK;
+    bool has_scales = view->format.scale != NIB_SCALE_NONE;
+    return FAIL(context, NIB_UNSUPPORTED, "the weights reach %g, but %s%s holds at most %g%s",
+                (double)largest, view->arrays.format, has_scales ? " with f16 scales" : "",
+                (double)reach, has_scales ? "; choose bf16 or f32 as the scale dtype" : "");
+}
+
+static void quantize_band(const struct sweep *sweep, int64_t expert, int64_t band, void *scratch) {
+    const struct quantize_job *job = sweep->job;
+    const nib_quantized *arrays = &sweep->view->arrays;
+    int64_t first = band * sweep->tier->lanes;
+    if (sweep->view->format.scale != NIB_SCALE_NONE) {
+        sweep->tier->quantize->quantize_rows(job, expert, first, scratch);
+        return;
+    }
+    for (int64_t row = first; row < smaller(first + sweep->tier->lanes, arrays->rows); row++)
+        sweep->tier->quantize->convert(plane_row(&arrays->codes, expert, row),
+                                       element_dtype(sweep->view->format.element),
+                                       matrix_at(job->weights, expert * arrays->rows + row, 0),
+                                       job->weights->dtype, arrays->columns);
+}
+
+// Codes with a layout are made a line of tiles at a time, and moved while they are in cache.
+struct arranging_job {
+    const struct quantize_job *job;
+    struct permutation line;
+    struct shuffle_plan plan;
+    int64_t gate_rows;
+};
+
+static void quantize_line(const struct sweep *sweep, int64_t expert, int64_t line, void *scratch) {
+    const struct arranging_job *arranging = sweep->job;
+    struct permutation move = arranging->line;
+    int64_t first = line * GATE_RUN;
+    struct view band = *sweep->view;
+    nib_quantized *arrays = &band.arrays;
+    nib_matrix weights = rows_of(*arranging->job->weights, expert * arrays->rows + first, GATE_RUN);
+    arrays->rows = GATE_RUN;
+    arrays->codes.data = move.from.data = scratch;
+    arrays->scales.data = plane_row(&arrays->scales, expert, first);
+    if (arrays->global_scale) arrays->global_scale += expert;
+    struct place corner = {interleaved_row(arranging->gate_rows, first), 0};
+    move.to.data += expert * move.to.expert_bytes + offset_of(&move.to, corner) / 8;
+    struct quantize_job job = {&weights, &band, arranging->job->rounding, NULL, move.to.data};
+    for (int64_t row = 0; row < GATE_RUN; row += sweep->tier->lanes)
+        sweep->tier->quantize->quantize_rows(&job, 0, row,
+                                             move.from.data + GATE_RUN * arrays->codes.row_bytes);
+    nib_run_shuffle(&arranging->plan, &move);
+}
+
+static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
+                          struct arranging_job *arranging) {
+    arranging->job = sweep->job;
+    arranging->gate_rows = codes->from.gate_rows;
+    arranging->line = *codes;
+    arranging->line.from.gate_rows = 0;
+    arranging->line.from.size.row = arranging->line.to.size.row = GATE_RUN;
+    arranging->line.experts = 1;
+    nib_plan_shuffle(sweep->tier, &arranging->line, &arranging->plan);
+    sweep->step = quantize_line;
+    sweep->job = arranging;
+    sweep->items = codes->to.size.row / GATE_RUN;
+    sweep->scratch_bytes += GATE_RUN * codes->from.line_bytes;
+}
+
+nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
+                            const struct view *target, const nib_quantize_options *options,
+                            const struct arrangement *arrangement) {
+    struct view view = *target; // with the scales in scratch, if they have a layout
+    target = &view;
+    const struct tier *tier = context->tier;
+    const nib_quantized *arrays = &target->arrays;
+    bool spans_rows = target->format.scale == NIB_SCALE_FLOAT && target->format.block_rows != 1;
+    int64_t bands = divide_up(arrays->rows, tier->lanes);
+    struct maxima maxima = {.weights = weights,
+                            .band_count = bands,
+                            .columns = spans_rows ? target->sizes.scale_columns : 1,
+                            .finite_only = target->format.has_global_scale};
+
+    struct quantize_job job = {weights, target, options->rounding, NULL, NULL};
+    int64_t vectors =
+        quantizer_window(target) + 2 * target->sizes.scale_columns + 6 * (int64_t)UNIT;
+    struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,
+                          NULL};
+    struct arranging_job arranging;
+    if (arrangement->codes.to.data) arrange_lines(&arrangement->codes, &sweep, &arranging);
+    // Scales with a layout are few, and all wait in scratch.
+    struct permutation scales = arrangement->scales;
+    int64_t maxima_bytes = round_up(arrays->experts * bands * maxima.columns * 4, CACHE_LINE);
+    TRY(nib_reserve_sweep(context, &sweep,
+                          maxima_bytes + scales.experts * scales.from.expert_bytes));
+    TRY(check_reach(context, weights, target, options->largest));
+    if (scales.to.data)
+        view.arrays.scales.data = scales.from.data = (uint8_t *)context->scratch + maxima_bytes;
+
+    if (options->global_scale) {
+        memmove(arrays->global_scale, options->global_scale,
+                (size_t)arrays->experts * sizeof(float));
+    } else if (spans_rows || target->format.has_global_scale) {
+        maxima.bands = context->scratch;
+        struct sweep first_pass = {find_band_maxima, tier, target, &maxima, bands, 0,
+                                   sweep.scratch};
+        if (options->largest) {
+            maxima.band_count = 1;
+            memcpy(maxima.bands, options->largest, (size_t)arrays->experts * sizeof(float));
+        } else {
+            nib_run_sweep(context, &first_pass);
+        }
+        nib_run_workers(context, 1, merge_maxima, &first_pass);
+        if (spans_rows) job.block_maxima = maxima.bands;
+    }
+    nib_run_sweep(context, &sweep);
+    return scales.to.data ? nib_cpu_permute(context, &scales) : NIB_OK;
+}
+
+static void dequantize_row(const struct sweep *sweep, int64_t expert, int64_t row, void *scratch) {
+    sweep->tier->quantize->dequantize_row(sweep->view, expert, row, sweep->job, scratch);
+}
+
+nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
+                              const nib_matrix *weights) {
+    int64_t bytes = 2 * round_up(source->sizes.scale_columns, UNIT) * 4 +
+                    2 * round_up(source->sizes.code_row_bytes, UNIT);
+    struct sweep sweep = {dequantize_row,      context->tier, source, weights,
+                          source->arrays.rows, bytes,         NULL};
+    TRY(nib_reserve_sweep(context, &sweep, 0));
+    nib_run_sweep(context, &sweep);
+    return NIB_OK;
+}

@@ -1,0 +1,59 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+//
+// vpmaddubsw leaves two 16-bit sums in each lane. They may wrap on the way, but their true values
+// fit: at most 16 * 12 * 127 for E2M1, and 32 * 8 * 127 for int4. On int8 the instruction would
+// saturate, so int8 always takes 16-bit multiplies.
+#include "cpu/tiers/avx2.h"
+#include "cpu/tiers/x86_matmul.h"
+
+#define TIER nib_tier_avx2
+#define TIER_NAME "avx2"
+
+enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 4, CHUNK_BYTES = 24 << 10 };
+
+enum {
+    TALLEST_TILE = 6,
+    FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_DIGITS | 1 << FORM_SHORTS | 1 << FORM_FLOATS
+};
+
+INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
+    if (!has_integer_values(element)) return FORM_FLOATS;
+    if (element == NIB_ELEMENT_INT8) return FORM_SHORTS;
+    if (precision == NIB_FAST) return FORM_BYTES;
+    return rows == 1 ? FORM_DIGITS : FORM_SHORTS; // digits decode faster, shorts finish faster
+}
+
+INLINE int tile_rows(enum form form, bool widened) { return (widened ? 6 : 4) / digits_of(form); }
+
+INLINE int streams_for(enum form form, int rows) { return rows * digits_of(form) == 1 ? 2 : 1; }
+
+#define SPLIT_SUMS true
+
+INLINE vint start_bytes(vint low, vint high) { return (low & 0xFFFF) | shift_left(high, 16); }
+
+INLINE vint weigh_halves(vint sum, vint factors) {
+    return (vint)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);
+}
+
+INLINE vint finish_bytes(vint sum, int16_t factor) {
+    return weigh_halves(sum, (vint)_mm256_set1_epi16(factor));
+}
+
+INLINE vint blend_halves(vint low, vint high) {
+    return (vint)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
+}
+
+INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
+    (void)word;
+    sum = (vint)((vushort)sum + (vushort)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+    PIN(sum);
+    return sum;
+}
+
+INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
+    sum += (vint)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+    PIN(sum);
+    return sum;
+}
+
+#include "cpu/matmul/kernels/table.h"

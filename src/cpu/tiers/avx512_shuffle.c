@@ -1,0 +1,3 @@
+#include "cpu/tiers/avx512.h"
+
+#include "cpu/shuffle/kernels/table.h"

@@ -1,0 +1,3 @@
+#include "cpu/tiers/neon.h"
+
+#include "cpu/quantize/kernels/table.h"

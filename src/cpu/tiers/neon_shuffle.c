@@ -1,0 +1,3 @@
+#include "cpu/tiers/neon.h"
+
+#include "cpu/shuffle/kernels/table.h"

@@ -1,0 +1,3 @@
+#include "cpu/tiers/portable.h"
+
+#include "cpu/quantize/kernels/table.h"

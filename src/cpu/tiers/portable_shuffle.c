@@ -1,0 +1,3 @@
+#include "cpu/tiers/portable.h"
+
+#include "cpu/shuffle/kernels/table.h"
