@@ -60,8 +60,27 @@ static nib_status compare_rows(nib_context *context, const nib_matrix *floats,
     return NIB_OK;
 }
 
+// Roughly, and up to a factor that is the same for all rows.
+static float largest_scale(const nib_context *context, const nib_quantized *quantized,
+                           const nib_format *format, const nib_plane_sizes *planes,
+                           nib_range rows) {
+    int64_t count = (rows.end - rows.begin) * planes->scale_columns;
+    const uint8_t *scales = (const uint8_t *)quantized->scales.data +
+                            rows.begin * planes->scale_columns * planes->scale_bytes;
+    if (format->scale == NIB_SCALE_FLOAT) {
+        int32_t bits =
+            context->tier->largest_magnitude(scales, quantized->scale_dtype, count, false);
+        float largest;
+        memcpy(&largest, &bits, sizeof largest);
+        return largest;
+    }
+    uint8_t byte = 0;
+    for (int64_t i = 0; i < count; i++) byte = scales[i] > byte ? scales[i] : byte;
+    return exp2f(format->scale == NIB_SCALE_E8M0 ? (float)byte - 127 : (float)byte / 8);
+}
+
 // A few large rows may hold most of the norm and of the error, and an even sample would miss them
-// or count them many times. So a band's chance grows with the square of its largest weight, and
+// or count them many times. So a band's chance grows with the square of its largest scale, and
 // what it adds is divided by that chance.
 nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
                               const nib_quantized *quantized, struct energy *energy) {
@@ -74,17 +93,22 @@ nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
     float *scratch = nib_worker_take(worker, 8 * length * columns);
     double *sizes = nib_worker_take(worker, 8 * bands), sum = 0;
     NEED(scratch && sizes);
+    nib_format format;
+    nib_plane_sizes planes;
+    TRY(nib_format_describe(worker->context, quantized->format, &format));
+    TRY(nib_quantized_sizes(worker->context, quantized, &planes));
     for (int64_t i = 0; i < bands; i++) {
-        nib_matrix band = {matrix_at(floats, i * length, 0), floats->dtype,
-                           smaller(length, rows - i * length), columns, 0};
-        float largest;
-        memcpy(&largest, &(int32_t){nib_largest_magnitude(worker->context, &band)}, sizeof largest);
-        sum += sizes[i] = (double)largest * largest;
+        nib_range band = {i * length, smaller((i + 1) * length, rows)};
+        double largest = format.block_rows == 1
+                             ? largest_scale(worker->context, quantized, &format, &planes, band)
+                             : 1;
+        sum += sizes[i] = largest * largest;
     }
 
     double position = 0.5; // a band is drawn when its chance carries this past a whole number
-    for (int64_t i = 0; i < bands && sum > 0; i++) {
-        double share = EVEN_SHARE / (double)bands + (1 - EVEN_SHARE) * sizes[i] / sum;
+    for (int64_t i = 0; i < bands; i++) {
+        double even = 1 / (double)bands;
+        double share = EVEN_SHARE * even + (1 - EVEN_SHARE) * (sum > 0 ? sizes[i] / sum : even);
         double chance = bands <= draws ? 1 : fmin(1, (double)draws * share);
         energy->is_estimate |= chance < 1;
         position += chance;

@@ -11,7 +11,7 @@ int32_t nib_largest_magnitude(const nib_context *context, const nib_matrix *matr
 // Both are compact f32 matrices of one shape.
 void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_matrix *originals);
 
-// Compares a sample of the rows of a compact matrix, or all those of a small one.
+// Compares a sample of the rows, or all those of a small matrix. All the arrays are compact.
 nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
                               const nib_quantized *quantized, struct energy *energy);
 

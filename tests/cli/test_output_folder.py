@@ -163,6 +163,15 @@ def test_a_folder_that_appears_meanwhile_is_filled(model, tmp_path):
     assert (out.stat().st_ino, len(decode(out))) == (inode, 7)
 
 
+def test_an_input_that_is_truncated_meanwhile_is_an_error(model, tmp_path):
+    with held_at_its_first_progress(*arguments(model, tmp_path / "out")) as (process, resume, ours):
+        os.truncate(model / "model.safetensors", 5000)
+        resume()
+        assert process.wait(60) == TROUBLE
+        assert b"model.safetensors: the file was truncated" in os.read(ours, 1 << 16)
+    assert os.listdir(tmp_path) == ["in"]
+
+
 def test_only_a_terminal_gets_a_progress_bar(model, tmp_path):
     assert run(*arguments(model, tmp_path / "piped")).stderr == ""
     with held_at_its_first_progress(*arguments(model, tmp_path / "out")) as (process, resume, ours):
