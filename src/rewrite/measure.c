@@ -68,8 +68,8 @@ static float largest_scale(const nib_context *context, const nib_quantized *quan
     const uint8_t *scales = (const uint8_t *)quantized->scales.data +
                             rows.begin * planes->scale_columns * planes->scale_bytes;
     if (format->scale == NIB_SCALE_FLOAT) {
-        int32_t bits =
-            context->tier->largest_magnitude(scales, quantized->scale_dtype, count, false);
+        nib_matrix row = {(void *)scales, quantized->scale_dtype, 1, count, 0};
+        int32_t bits = nib_largest_magnitude(context, &row);
         float largest;
         memcpy(&largest, &bits, sizeof largest);
         return largest;
