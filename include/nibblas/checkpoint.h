@@ -44,6 +44,7 @@ typedef struct nib_config {
     const char *convention;   // as conventions.h names it; "float" if nothing is quantized
     const char *quantization; // the JSON object that describes it, from whichever file, or NULL
     const char *fault;        // why the configuration cannot be followed, or NULL
+    const char *dialect; // the method that the settings name, if it only borrows the convention
 } nib_config;
 
 // It lasts until the checkpoint is closed.
@@ -82,7 +83,8 @@ NIB_API void nib_tensor_release(const nib_tensor *tensor);
 
 // ---- Layers ----------------------------------------------------------------------------------
 
-// How a float tensor's last two axes are stored. A quantized layer's are always standard.
+// How a float tensor's last two axes are stored. A quantized layer's are given as standard, since
+// it can only be read one way.
 typedef enum nib_axes {
     NIB_AXES_UNKNOWN = 0,    // nothing says which holds the inputs; read as if standard
     NIB_AXES_STANDARD = 1,   // [N, K]
@@ -92,7 +94,7 @@ typedef enum nib_axes {
 // The tensors beside a layer's weight. Only the bias enters a product.
 typedef enum nib_extra {
     NIB_BIAS,
-    NIB_INPUT_SCALE,        // "input_scale"; in ModelOpt's NVFP4, a global multiplier
+    NIB_INPUT_SCALE,        // or "activation_scale"; in ModelOpt's NVFP4, a global multiplier
     NIB_INPUT_GLOBAL_SCALE, // "input_global_scale": compressed-tensors' global divisor
     NIB_INPUT_ZERO_POINT,
     NIB_OUTPUT_SCALE,
@@ -109,7 +111,7 @@ typedef enum nib_extra {
 // stack, "mlp.experts.up_proj", which has `members` and no tensors of its own.
 typedef struct nib_layer {
     const char *name;       // the module's path, or a tensor's name if that has no ".weight"
-    const char *convention; // "float" if it is not quantized
+    const char *convention; // whose arrangement it has; "float" if it is not quantized
     const char *format;     // or "f32", which can only be expanded or quantized
     int64_t experts;        // 0 for a dense layer
     int64_t rows, columns;  // N and K, even if the axes are transposed

@@ -14,8 +14,8 @@
 //   gpt-oss, quark       mxfp4
 //   mlx                  uint4 and uint8 with offsets, mxfp4, mxfp8, nvfp4
 //
-// nib_import also reads these, which nib_stored_plan never chooses: mxfp4 in modelopt and fp8,
-// int8-channel in modelopt, and fp8-tensor and fp8-channel in quark.
+// nib_import also reads these, which nib_stored_plan never chooses: mxfp4 and int8 in modelopt, and
+// mxfp4, mxfp8 and every fp8 format in fp8 and quark.
 #ifndef NIBBLAS_CONVENTIONS_H
 #define NIBBLAS_CONVENTIONS_H
 
@@ -51,6 +51,17 @@ typedef struct nib_array {
     void *data;
 } nib_array;
 
+// How a producer departs from a convention. Such a layer can be imported, but not exported.
+typedef struct nib_dialect {
+    bool transposed; // codes in bytes, and their scales, have their last two axes swapped
+    bool other_sign; // integers are two's complement where the convention's are not, or the reverse
+    bool other_order; // a word's nibbles are in AWQ's order where the convention's are not, or the
+                      // reverse
+    bool scales_divide; // f32 scales are divisors, whose reciprocals may be off by one ulp
+    bool needs_order;   // a g_idx of zeros is refused, and not taken for a placeholder
+    int64_t block_rows, block_columns; // that a scale covers, if more than in the format; or 0
+} nib_dialect;
+
 // A layer as a convention stores it.
 typedef struct nib_stored {
     const char *convention;
@@ -62,6 +73,7 @@ typedef struct nib_stored {
     bool unpacked; // compressed-tensors: 8-bit integers as I8 ("int-quantized"), not in I32 words
     bool zeros_borrow; // gptq: 1 was subtracted from whole words, as by GPTQModel, so 0 is allowed
     nib_array tensors[NIB_ROLES];
+    nib_dialect dialect;
 } nib_stored;
 
 // Fills in `tensors`, all but their data, from the other fields. Where the convention holds the

@@ -52,6 +52,33 @@ static nib_axes axes_of_pair(const nib_layer *first, const nib_layer *second) {
                : NIB_AXES_UNKNOWN;
 }
 
+// Whether the settings leave room for experts with this inner size.
+static bool may_be_inner(json_object *model, int64_t length) {
+    static const char *const KEYS[] = {"moe_intermediate_size",  "expert_intermediate_size",
+                                       "expert_ffn_hidden_size", "moe_ffn_hidden_size",
+                                       "intermediate_size",      "ffn_hidden_size"};
+    bool is_stated = false;
+    for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++) {
+        json_object *size = nib_member(model, KEYS[i]);
+        if (!json_object_is_type(size, json_type_int)) continue;
+        if (json_object_get_int64(size) == length) return true;
+        is_stated = true;
+    }
+    return !is_stated;
+}
+
+// The axes that put the experts' outer width along the rows. The other axis, which holds `parts` of
+// the inner size, must agree too: another tower's inner size may be this one's width.
+static nib_axes by_width(const struct settings *settings, const nib_layer *layer, int64_t parts) {
+    json_object *text = nib_member(settings->model, "text_config");
+    json_object *model = text ? text : settings->model;
+    json_object *latent = nib_member(model, "moe_latent_size");
+    nib_axes axes =
+        by_length(layer, json_object_get_int64(latent ? latent : nib_member(model, "hidden_size")));
+    int64_t other = axes == NIB_AXES_STANDARD ? layer->columns : layer->rows;
+    return may_be_inner(model, other / parts) ? axes : NIB_AXES_UNKNOWN;
+}
+
 static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *layer) {
     const char *name = last_part(layer->name, '.');
     for (size_t i = 0; i < sizeof PAIRS / sizeof *PAIRS; i++) {
@@ -60,12 +87,10 @@ static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *
                                      nib_sibling(settings->checkpoint, layer, PAIRS[i][1]));
         if (axes != NIB_AXES_UNKNOWN) return axes;
     }
-    json_object *text = nib_member(settings->model, "text_config");
-    int64_t hidden =
-        json_object_get_int64(nib_member(text ? text : settings->model, "hidden_size"));
-    if (strcmp(name, "down_proj") == 0) return by_length(layer, hidden);
-    bool first = nib_find_choice("gate_up_proj, gate_proj, up_proj", name) >= 0;
-    return first ? opposite(by_length(layer, hidden)) : NIB_AXES_UNKNOWN;
+    if (same(name, "down_proj")) return by_width(settings, layer, 1);
+    if (same(name, "gate_up_proj")) return opposite(by_width(settings, layer, 2));
+    return is_among(name, "gate_proj up_proj") ? opposite(by_width(settings, layer, 1))
+                                               : NIB_AXES_UNKNOWN;
 }
 
 static nib_axes axes_of(const struct settings *settings, const nib_layer *layer) {
@@ -78,25 +103,43 @@ static nib_axes axes_of(const struct settings *settings, const nib_layer *layer)
     return told != NIB_AXES_UNKNOWN ? told : axes;
 }
 
+// Its `axes` say which ways its tensors fit the format.
+static nib_status settle_quantized(const struct settings *settings, struct layer *layer) {
+    nib_layer *public = &layer->public;
+    nib_axes told = axes_of(settings, public);
+    if (public->axes == NIB_AXES_UNKNOWN) {
+        bool usually = layer->is_parameter && (settings->transposes_stacks ||
+                                               is_model(settings->checkpoint, "gpt_oss llama4*"));
+        public->axes = told != NIB_AXES_UNKNOWN ? told
+                       : usually                ? NIB_AXES_TRANSPOSED
+                                                : NIB_AXES_STANDARD;
+    }
+    if (told != opposite(public->axes)) return NIB_OK;
+    (void)FAIL(settings->context, NIB_UNSUPPORTED,
+               "its experts are stored %s, so their blocks run along the outputs, as in no format "
+               "that nibblas runs",
+               told == NIB_AXES_TRANSPOSED ? "transposed" : "unlike their scales");
+    return nib_refuse_layer(settings, layer);
+}
+
 nib_status nib_find_axes(const struct settings *settings) {
     const struct catalog *layers = &settings->checkpoint->layers;
     for (size_t i = 0; i < layers->count; i++) {
         struct layer *layer = layers->items[i];
         if (!layer->quantized)
             layer->public.axes = axes_of(settings, &layer->public);
-        else if (layer->public.experts &&
-                 axes_of_stack(settings, &layer->public) == NIB_AXES_TRANSPOSED)
-            TRY(nib_fault(
-                settings, layer, NIB_UNSUPPORTED,
-                "its quantized experts are stored transposed, which nibblas does not read"));
+        else if (layer->public.experts)
+            TRY(settle_quantized(settings, layer));
     }
     // Only now, since a layer is judged by its sibling's stored shape too.
     for (size_t i = 0; i < layers->count; i++) {
-        nib_layer *layer = layers->items[i];
-        if (layer->axes != NIB_AXES_TRANSPOSED) continue;
-        int64_t inputs = layer->rows;
-        layer->rows = layer->columns;
-        layer->columns = inputs;
+        struct layer *layer = layers->items[i];
+        if (layer->public.axes != NIB_AXES_TRANSPOSED) continue;
+        int64_t inputs = layer->public.rows;
+        layer->public.rows = layer->public.columns;
+        layer->public.columns = inputs;
+        layer->dialect.transposed = layer->quantized;
+        if (layer->quantized) layer->public.axes = NIB_AXES_STANDARD;
     }
     return NIB_OK;
 }

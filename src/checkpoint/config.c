@@ -1,24 +1,20 @@
 // Finds the quantization settings among a checkpoint's configuration files.
+#include "checkpoint/foreign.h"
 #include "checkpoint/json_text.h"
 #include "checkpoint/settings.h"
 
 #include <errno.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 enum { FIRST_STEPS = 5000000 };
-
-static const char METHODS[] = "gptq, awq, compressed-tensors, modelopt, fp8, mxfp4, quark, mlx";
-enum method { GPTQ, AWQ, COMPRESSED_TENSORS, MODELOPT, FP8, GPT_OSS, QUARK, MLX, UNNAMED };
-static method_reader *const READERS[] = {
-    nib_read_gptq,     nib_read_awq, nib_read_compressed_tensors,
-    nib_read_modelopt, nib_read_fp8, nib_read_gpt_oss,
-    nib_read_quark,    nib_read_mlx};
 
 static nib_status keep_text(struct settings *settings, const struct source *source, char **text) {
     if (source->size > NIB_MAX_CONFIG_BYTES)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED, "%zu bytes are past the limit of %d",
                              source->size, NIB_MAX_CONFIG_BYTES);
+    TRY(nib_refuse_lfs_pointer(settings->context, source));
     if (!source->size) return MISCONFIGURED(settings, NIB_BAD_FILE, "the file is empty");
     if (memchr(source->bytes, '\0', source->size))
         return MISCONFIGURED(settings, NIB_BAD_FILE,
@@ -102,29 +98,54 @@ static nib_status find_in_model(struct settings *settings, json_object **found) 
     return nib_read_object(settings, model, "quantization_config", found);
 }
 
-// Gathers the settings in `object`. Older files name no method, but their keys tell it.
-static nib_status gather(struct settings *settings, json_object *object, int *method) {
+static nib_status read_name(struct settings *settings, json_object *object, const char **method) {
+    return nib_read_text(settings, nib_member(object, "quant_method"), method);
+}
+
+// Older files name no method, but their keys tell it.
+static const char *method_by_keys(json_object *object) {
+    if (nib_member(object, "load_in_4bit") || nib_member(object, "load_in_8bit"))
+        return "bitsandbytes";
+    if (nib_member(object, "qformat_weight")) return "mistral";
+    if (nib_member(nib_member(object, "model"), "parameter_groups")) return "inkling2";
+    return json_object_object_get_ex(object, "quant_algo", NULL) ? "modelopt" : NULL;
+}
+
+// Mistral's own layout has params.json in place of config.json.
+static nib_status merge_params(struct settings *settings, json_object *object) {
+    json_object *file = NULL;
+    nib_status status = read_file(settings, "params.json", &file, NULL);
+    if (status == NIB_OK) status = merge(settings, object, nib_member(file, "quantization"));
+    if (status == NIB_OK) status = merge(settings, object, nib_member(file, "quantization_config"));
+    json_object_put(file);
+    return status;
+}
+
+// Gathers the settings in `object`, and leaves `method` NULL if there are none.
+static nib_status gather(struct settings *settings, json_object *object, const char **method) {
     json_object *found = NULL, *mlx = nib_member(settings->model, "quantization");
     TRY(find_in_model(settings, &found));
     if (nib_member(mlx, "bits")) {
-        *method = MLX;
+        *method = "mlx";
         return merge(settings, object, mlx);
     }
     TRY(merge(settings, object, found));
-    TRY(nib_read_choice(settings, object, "quant_method", METHODS, method));
-    if (*method == MODELOPT || *method == UNNAMED)
+    TRY(merge(settings, object, nib_member(found, "quantization")));
+    if (!settings->model) TRY(merge_params(settings, object));
+    TRY(read_name(settings, object, method));
+    if (!*method || strncasecmp(*method, "modelopt", strlen("modelopt")) == 0)
         TRY(merge_file(settings, object, "hf_quant_config.json", "quantization"));
-    if (*method == UNNAMED && json_object_object_get_ex(object, "quant_algo", NULL))
-        *method = MODELOPT;
-    if (*method != GPTQ && *method != AWQ && *method != UNNAMED) return NIB_OK;
+    if (!*method) *method = method_by_keys(object);
+    if (*method && nib_find_choice("gptq, awq", *method) < 0) return NIB_OK;
 
-    bool unnamed_in_model = *method == UNNAMED && !nib_is_blank(object);
+    bool unnamed_in_model = !*method && !nib_is_blank(object);
     TRY(merge_file(settings, object, "quantize_config.json", NULL));
     TRY(merge_file(settings, object, "quant_config.json", NULL));
-    TRY(nib_read_choice(settings, object, "quant_method", METHODS, method));
-    if (*method != UNNAMED || nib_is_blank(object)) return NIB_OK;
+    if (nib_is_blank(object)) TRY(merge_file(settings, object, "quantization_config.json", NULL));
+    TRY(read_name(settings, object, method));
+    if (*method || nib_is_blank(object)) return NIB_OK;
     if (unnamed_in_model) return nib_require_member(settings, object, "quant_method");
-    *method = nib_member(object, "w_bit") || nib_member(object, "zero_point") ? AWQ : GPTQ;
+    *method = nib_member(object, "w_bit") || nib_member(object, "zero_point") ? "awq" : "gptq";
     return NIB_OK;
 }
 
@@ -134,13 +155,13 @@ static nib_status keep_string(struct settings *settings, const char *text, const
 }
 
 static nib_status follow(struct settings *settings, json_object *object) {
-    int method = UNNAMED;
+    const char *method = NULL;
     TRY(gather(settings, object, &method));
-    if (method == UNNAMED) return NIB_OK;
+    if (!method) return NIB_OK;
     const char *text = NULL;
     TRY(nib_read_text(settings, object, &text));
     TRY(keep_string(settings, text, &settings->checkpoint->config.quantization));
-    return READERS[method](settings, object);
+    return nib_read_method(settings, method, object);
 }
 
 nib_status nib_read_settings(struct settings *settings) {

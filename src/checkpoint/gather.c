@@ -16,11 +16,15 @@ static const struct part_ending {
 } PARTS[] = {
     {".qweight", NIB_CODES, ANY_CONVENTION},
     {".weight_packed", NIB_CODES, ANY_CONVENTION},
+    {"._weight_qdata", NIB_CODES, ANY_CONVENTION},
     {".weight", NIB_CODES, NULL},
+    {"_packed", NIB_CODES, NULL},
     {"_blocks", NIB_CODES, "gpt-oss"},
     {".blocks", NIB_CODES, "gpt-oss"},
     {".weight_scale", NIB_SCALES, ANY_CONVENTION},
     {".weight_scale_inv", NIB_SCALES, ANY_CONVENTION},
+    {"._weight_scale", NIB_SCALES, ANY_CONVENTION},
+    {".qscale_weight", NIB_SCALES, ANY_CONVENTION},
     {"_weight_scale", NIB_SCALES, "modelopt"},
     {"_scale_inv", NIB_SCALES, "fp8"},
     {".scales", NIB_SCALES, "gptq, gptq-v2, awq, mlx, gpt-oss"},
@@ -28,13 +32,22 @@ static const struct part_ending {
     {".scale", NIB_SCALES, NULL},
     {".qzeros", NIB_ZEROS, ANY_CONVENTION},
     {".weight_zero_point", NIB_ZEROS, ANY_CONVENTION},
+    {"._weight_zero_point", NIB_ZEROS, ANY_CONVENTION},
     {".biases", NIB_ZEROS, "mlx"},
+    {".qbiases", NIB_ZEROS, ANY_CONVENTION},
     {".weight_global_scale", NIB_GLOBAL_SCALE, ANY_CONVENTION},
     {".weight_scale_2", NIB_GLOBAL_SCALE, ANY_CONVENTION},
     {"_weight_scale_2", NIB_GLOBAL_SCALE, "modelopt"},
     {".g_idx", NIB_G_IDX, ANY_CONVENTION},
     {".weight_g_idx", NIB_G_IDX, ANY_CONVENTION},
     {".weight_shape", NIB_SHAPE, ANY_CONVENTION},
+    // Stacked experts are a parameter of their own, whose name stands where "weight" would.
+    {"_global_scale", NIB_GLOBAL_SCALE, NULL},
+    {"_scale", NIB_SCALES, NULL},
+    {"_scale_2", NIB_GLOBAL_SCALE, NULL},
+    {"_zero_point", NIB_ZEROS, NULL},
+    {"_g_idx", NIB_G_IDX, NULL},
+    {"_shape", NIB_SHAPE, NULL},
 };
 
 static const struct {
@@ -46,9 +59,13 @@ static const struct {
     {"_bias", "_weight", NIB_BIAS},
     {".input_scale", "", NIB_INPUT_SCALE},
     {".activation_scale", "", NIB_INPUT_SCALE},
+    {".qscale_act", "", NIB_INPUT_SCALE},
+    {".input_scale_2", "", NIB_INPUT_SCALE},
     {"_input_scale", "", NIB_INPUT_SCALE},
     {"_activation_scale", "", NIB_INPUT_SCALE},
     {".input_global_scale", "", NIB_INPUT_GLOBAL_SCALE},
+    {"_input_global_scale", "", NIB_INPUT_GLOBAL_SCALE},
+    {"_input_zero_point", "", NIB_INPUT_ZERO_POINT},
     {".input_zero_point", "", NIB_INPUT_ZERO_POINT},
     {".output_scale", "", NIB_OUTPUT_SCALE},
     {".output_zero_point", "", NIB_OUTPUT_ZERO_POINT},
@@ -62,7 +79,8 @@ static const struct {
 
 // What else a quantized module may hold without changing its product.
 static const char HARMLESS[] =
-    "k_bias, v_bias, q_scale, kv_scale, input_scale_ub, e_score_correction_bias";
+    "k_bias, v_bias, q_scale, kv_scale, input_scale_ub, output_global_scale, "
+    "e_score_correction_bias";
 
 struct gathering {
     const struct settings *settings;
@@ -86,6 +104,14 @@ static const struct part_ending *part_ending(const nib_tensor *tensor) {
     return &BARE;
 }
 
+static bool has_scale(const struct gathering *at) {
+    char name[NAME_ROOM];
+    (void)snprintf(name, sizeof name, "%s_scale", at->tensor->name);
+    if (nib_checkpoint_tensor(at->settings->checkpoint, name)) return true;
+    (void)snprintf(name, sizeof name, "%s_weight_scale", at->tensor->name);
+    return nib_checkpoint_tensor(at->settings->checkpoint, name) != NULL;
+}
+
 static bool proves_quantized(const struct gathering *at, const struct part_ending *part) {
     const nib_tensor *tensor = at->tensor;
     if (part->proves == ANY_CONVENTION) return true;
@@ -97,8 +123,8 @@ static bool proves_quantized(const struct gathering *at, const struct part_endin
     if (part->role != NIB_CODES || tensor->rank < 2) return false;
     bool small_float =
         tensor->dtype[0] == 'F' && tensor->bits <= 8 && strcmp(tensor->dtype, "F8_E8M0") != 0;
-    return small_float ||
-           (*part->ending && nib_find_choice("U8, I8, U32, I32", tensor->dtype) >= 0);
+    return small_float || (nib_find_choice("U8, I8, U32, I32", tensor->dtype) >= 0 &&
+                           (*part->ending || has_scale(at)));
 }
 
 static nib_status start_quantized(struct gathering *at) {
@@ -107,6 +133,7 @@ static nib_status start_quantized(struct gathering *at) {
     struct layer *layer = NULL;
     TRY(nib_add_layer(at->settings->context, at->settings->checkpoint, at->name, &layer));
     layer->quantized = true;
+    layer->is_parameter = *part->ending != '.';
     return NIB_OK;
 }
 
@@ -122,7 +149,7 @@ static nib_status claim(const struct gathering *at, struct layer *layer, const n
 static nib_status join_quantized(struct gathering *at) {
     const struct part_ending *part = part_ending(at->tensor);
     struct layer *layer = find_layer(at, part->ending, "");
-    if (!layer) return NIB_OK;
+    if (!layer || (*part->ending == '_' && !layer->is_parameter)) return NIB_OK;
     layer->public.bytes += at->tensor->bytes;
     return claim(at, layer, &layer->public.tensors[part->role]);
 }
@@ -147,7 +174,14 @@ static struct layer *spoiled_layer(struct gathering *at) {
     if (ends_with(name, SMOOTHING)) return find_layer(at, SMOOTHING, "");
     if (!last || nib_find_choice(HARMLESS, last + 1) >= 0) return NULL;
     struct layer *layer = find_layer(at, last, "");
-    return layer && (layer->quantized || strcmp(last, ".pre_quant_scale") == 0) ? layer : NULL;
+    if (layer && (layer->quantized || same(last, ".pre_quant_scale"))) return layer;
+    for (const char *cut = strchr(last, '_'); cut; cut = strchr(cut + 1, '_')) {
+        layer = find_layer(at, cut, "");
+        if (layer && (layer->is_parameter || is_among(cut, "_weight_scale* _pre_quant_scale")) &&
+            layer->public.tensors[NIB_CODES] && layer->public.tensors[NIB_CODES]->rank > 2)
+            return layer;
+    }
+    return NULL;
 }
 
 // A stack's name sorts before those of its extras, so it is a layer by the time that they come.
@@ -164,8 +198,9 @@ static nib_status place_the_rest(struct gathering *at) {
     struct layer *spoiled = spoiled_layer(at);
     if (!spoiled) return start_float(at, "");
     at->tensor->layer = &spoiled->public;
-    return nib_fault(at->settings, spoiled, NIB_UNSUPPORTED, "nibblas does not apply " QUOTED,
-                     at->tensor->name + strlen(spoiled->public.name));
+    (void)FAIL(at->settings->context, NIB_UNSUPPORTED, "nibblas does not apply " QUOTED,
+               at->tensor->name + strlen(spoiled->public.name));
+    return nib_refuse_layer(at->settings, spoiled);
 }
 
 nib_status nib_gather_layers(const struct settings *settings) {

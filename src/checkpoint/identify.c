@@ -11,9 +11,12 @@ static bool follows(const nib_layer *layer, const char *conventions) {
     return nib_find_choice(conventions, layer->convention) >= 0;
 }
 
-static nib_array array_of(const nib_layer *layer, nib_role role) {
+static nib_array array_of(const struct layer *whole, nib_role role) {
+    const nib_layer *layer = &whole->public;
     const nib_tensor *tensor = layer->tensors[role];
-    if (!tensor) return (nib_array){0};
+    // A stack may record one shape for all its experts.
+    if (!tensor || (role == NIB_SHAPE && layer->experts && tensor->rank == 1))
+        return (nib_array){0};
     nib_array array = {.suffix = tensor->name + strlen(layer->name),
                        .dtype = tensor->dtype,
                        .rank = tensor->rank,
@@ -23,6 +26,12 @@ static nib_array array_of(const nib_layer *layer, nib_role role) {
     if (strcmp(tensor->dtype, "F4") == 0 && array.rank && array.rank <= NIB_MAX_RANK) {
         array.dtype = "U8";
         array.shape[array.rank - 1] /= 2;
+    }
+    // Signed nibbles may come as bytes, where compressed-tensors has words.
+    if (role == NIB_CODES && whole->dialect.other_sign && !whole->unpacked &&
+        same(tensor->dtype, "I8") && array.rank == 2 && array.shape[1] % 4 == 0) {
+        array.dtype = "I32";
+        array.shape[1] /= 4;
     }
     if (role == NIB_SCALES && follows(layer, "fp8") && strcmp(tensor->dtype, "U8") == 0)
         array.dtype = "F8_E8M0";
@@ -36,10 +45,12 @@ nib_stored nib_stored_of(const struct layer *layer) {
                          .rows = public->rows,
                          .columns = public->columns,
                          .unpacked = layer->unpacked,
-                         .zeros_borrow = layer->zeros_borrow};
+                         .zeros_borrow = layer->zeros_borrow,
+                         .dialect = layer->dialect};
+    if (layer->scale_per_half) stored.dialect.block_rows = public->rows / 2;
     memcpy(stored.format, layer->format, sizeof stored.format);
     for (int role = 0; role < NIB_ROLES; role++)
-        stored.tensors[role] = array_of(public, (nib_role)role);
+        stored.tensors[role] = array_of(layer, (nib_role)role);
     return stored;
 }
 
@@ -67,15 +78,16 @@ static nib_status read_stated_shape(nib_context *context, nib_layer *layer) {
     if (g_idx && g_idx->rank) layer->columns = g_idx->shape[g_idx->rank - 1];
     if (!shape || shape->elements < 2 || nib_find_choice("I32, I64", shape->dtype) < 0)
         return NIB_OK;
-    layer->columns = integer_at(shape, 1);
-    REQUIRE(context, integer_at(shape, 0) == layer->rows,
+    int64_t first = layer->experts && shape->rank == 1 && shape->elements == 3;
+    layer->columns = integer_at(shape, first + 1);
+    REQUIRE(context, integer_at(shape, first) == layer->rows,
             "\".weight_shape\" says %" PRId64 " outputs, but the codes have %" PRId64,
-            integer_at(shape, 0), layer->rows);
+            integer_at(shape, first), layer->rows);
     return NIB_OK;
 }
 
 // The shape that the codes have, if they hold elements of this many bits.
-static nib_status read_shape(nib_context *context, nib_layer *layer, int bits) {
+static nib_status read_shape(nib_context *context, nib_layer *layer, int bits, bool transposed) {
     const nib_tensor *codes = layer->tensors[NIB_CODES];
     size_t axes = follows(layer, "gpt-oss") ? 3 : 2;
     REQUIRE(context, codes->elements && (codes->rank == axes || codes->rank == axes + 1),
@@ -86,7 +98,7 @@ static nib_status read_shape(nib_context *context, nib_layer *layer, int bits) {
     int64_t along_last = codes->bytes / larger(layer->experts, 1) / shape[0] * 8 / bits;
     if (follows(layer, "awq")) {
         layer->rows = along_last, layer->columns = shape[0];
-    } else if (has_outputs_last(layer->convention)) {
+    } else if (transposed || has_outputs_last(layer->convention)) {
         layer->rows = shape[1], layer->columns = shape[0] * codes->bits / bits;
     } else {
         layer->rows = shape[0], layer->columns = along_last;
@@ -96,13 +108,16 @@ static nib_status read_shape(nib_context *context, nib_layer *layer, int bits) {
 
 // Importing lets one scale or zero point serve a whole layer, but only some recipes mean that.
 static nib_status check_block_counts(nib_context *context, const nib_layer *layer,
-                                     const struct recipe *recipe) {
+                                     const nib_dialect *dialect, const struct recipe *recipe) {
     nib_quantized shape = {.format = layer->format,
                            .experts = layer->experts,
                            .rows = layer->rows,
                            .columns = layer->columns};
     nib_plane_sizes sizes;
     TRY(nib_quantized_sizes(context, &shape, &sizes));
+    if (dialect->block_rows) sizes.scale_rows = divide_up(layer->rows, dialect->block_rows);
+    if (dialect->block_columns)
+        sizes.scale_columns = divide_up(layer->columns, dialect->block_columns);
     int64_t blocks = larger(layer->experts, 1) *
                      (recipe->one_scale ? 1 : sizes.scale_rows * sizes.scale_columns);
     for (int role = NIB_SCALES; role <= NIB_ZEROS; role++) {
@@ -115,18 +130,60 @@ static nib_status check_block_counts(nib_context *context, const nib_layer *laye
     return NIB_OK;
 }
 
+static nib_status check_tensors(nib_context *context, struct layer *layer,
+                                const struct recipe *recipe, bool transposed) {
+    nib_format format;
+    layer->dialect.transposed = transposed;
+    TRY(nib_format_describe(context, layer->format, &format));
+    TRY(read_shape(context, &layer->public, format.bits, transposed));
+    nib_stored stored = nib_stored_of(layer);
+    TRY(nib_stored_check(context, &stored));
+    return check_block_counts(context, &layer->public, &stored.dialect, recipe);
+}
+
+// A stack's codes may fit with their axes either way round, or both ways, which leaves `axes`
+// unknown. Until nib_find_axes settles them, its rows and columns follow its tensor's axes.
+static nib_status check_either_way(nib_context *context, struct layer *layer,
+                                   const struct recipe *recipe) {
+    nib_layer *public = &layer->public;
+    const nib_tensor *codes = public->tensors[NIB_CODES];
+    struct layer turned = *layer;
+    turned.public.format = turned.format;
+    bool fits_turned = codes->rank == 3 && codes->bits == 8 && !recipe->dialect.transposed &&
+                       !follows(public, "gpt-oss") &&
+                       check_tensors(context, &turned, recipe, true) == NIB_OK;
+    nib_status status = check_tensors(context, layer, recipe, recipe->dialect.transposed);
+    public->axes = !fits_turned       ? NIB_AXES_STANDARD
+                   : status == NIB_OK ? NIB_AXES_UNKNOWN
+                                      : NIB_AXES_TRANSPOSED;
+    if (!fits_turned) return status;
+    public->experts = turned.public.experts;
+    public->rows = turned.public.columns;
+    public->columns = turned.public.rows;
+    return NIB_OK;
+}
+
 // Gives the layer the recipe's format, and checks its tensors against that.
 static nib_status apply(nib_context *context, struct layer *layer, const struct recipe *recipe) {
     if (recipe->refusal) return FAIL(context, NIB_UNSUPPORTED, "%s", recipe->refusal);
-    nib_format format;
+    nib_layer *public = &layer->public;
+    const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
     memcpy(layer->format, recipe->format, sizeof layer->format);
+    if (recipe->convention) public->convention = recipe->convention;
     layer->unpacked = recipe->unpacked;
-    TRY(nib_format_describe(context, layer->format, &format));
-    TRY(read_shape(context, &layer->public, format.bits));
-    nib_stored stored = nib_stored_of(layer);
-    TRY(nib_stored_check(context, &stored));
-    TRY(check_block_counts(context, &layer->public, recipe));
-    REQUIRE(context, !recipe->needs_g_idx || layer->public.tensors[NIB_G_IDX],
+    layer->scale_per_half = recipe->scale_per_half;
+    layer->dialect = recipe->dialect;
+    REQUIRE(context, ends_with(codes->name, "blocks") == follows(public, "gpt-oss"),
+            "%s has no codes named " QUOTED, public->convention, last_part(codes->name, '.'));
+    REQUIRE(context, !recipe->scale_per_half || codes->rank == 3, "it is no stack");
+    if (same(layer->format, "mxfp8") && scales && dtype_named(scales->dtype) >= 0)
+        return FAIL(context, NIB_UNSUPPORTED,
+                    "its FP8 blocks of %" PRId64 " x %" PRId64
+                    " have %s scales, but nibblas reads such blocks only with E8M0 ones",
+                    larger(layer->dialect.block_rows, 1), larger(layer->dialect.block_columns, 32),
+                    scales->dtype);
+    TRY(check_either_way(context, layer, recipe));
+    REQUIRE(context, !recipe->dialect.needs_order || public->tensors[NIB_G_IDX],
             "the configuration says act-order, but there is no g_idx");
     return NIB_OK;
 }
@@ -136,7 +193,7 @@ static nib_status apply(nib_context *context, struct layer *layer, const struct 
 static bool fits(nib_context *context, const struct layer *layer, const struct recipe *recipe) {
     struct layer trial = *layer;
     struct recipe lenient = *recipe;
-    lenient.needs_g_idx = false;
+    lenient.dialect.needs_order = false;
     if (!layer->public.tensors[NIB_ZEROS] && recipe->format[0] == 'u' &&
         follows(&layer->public, "compressed-tensors"))
         memcpy(lenient.format, recipe->format + 1, sizeof lenient.format - 1);
@@ -172,12 +229,13 @@ static nib_status drop_idle_zeros(nib_context *context, struct layer *layer) {
     return NIB_OK;
 }
 
-static nib_status check_bias(nib_context *context, const nib_layer *layer) {
-    const nib_tensor *bias = layer->extras[NIB_BIAS];
-    int64_t outputs = larger(layer->experts, 1) * layer->rows;
-    REQUIRE(context, !bias || bias->elements == outputs,
-            "its bias has %" PRId64 " entries for %" PRId64 " outputs", bias->elements, outputs);
-    return NIB_OK;
+nib_status nib_check_bias(const struct settings *settings, struct layer *layer) {
+    const nib_tensor *bias = layer->public.extras[NIB_BIAS];
+    int64_t outputs = larger(layer->public.experts, 1) * layer->public.rows;
+    if (!layer->quantized || !bias || bias->elements == outputs) return NIB_OK;
+    return nib_fault(settings, layer, NIB_BAD_FILE,
+                     "its bias has %" PRId64 " entries for %" PRId64 " outputs", bias->elements,
+                     outputs);
 }
 
 // Leaves the reason, without the layer's name, in the context.
@@ -200,15 +258,12 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     }
     REQUIRE(context, recipe || settings->recipe_count,
             "it is quantized, but no configuration beside it says how");
-    if (follows(public, "modelopt") && strcmp(codes->name, public->name) == 0)
-        return FAIL(context, NIB_UNSUPPORTED,
-                    "ModelOpt stores stacked experts transposed, which nibblas does not read");
 
     TRY(drop_idle_zeros(context, layer));
     if (!recipe) TRY(choose(settings, layer, &recipe));
     TRY(apply(context, layer, recipe));
     if (scales) public->scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
-    return check_bias(context, public);
+    return NIB_OK;
 }
 
 nib_status nib_identify_layer(struct settings *settings, struct layer *layer) {
@@ -220,6 +275,9 @@ nib_status nib_identify_layer(struct settings *settings, struct layer *layer) {
     if (status == NIB_OK) return NIB_OK;
     layer->format[0] = '\0';
     layer->public.experts = layer->public.rows = layer->public.columns = 0;
+    layer->public.axes = NIB_AXES_STANDARD;
+    if (status == NIB_UNSUPPORTED && !settings->checkpoint->config.fault)
+        return nib_refuse_layer(settings, layer);
     return nib_fault(settings, layer, status == NIB_INVALID_ARGUMENT ? NIB_BAD_FILE : status, "%s",
                      settings->context->message);
 }

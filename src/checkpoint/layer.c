@@ -30,6 +30,11 @@ nib_status nib_fault(const struct settings *settings, struct layer *layer, nib_s
     return layer->public.fault ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 
+nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer) {
+    nib_status status = nib_add_way_out(settings->context);
+    return nib_fault(settings, layer, status, "%s", settings->context->message);
+}
+
 size_t nib_checkpoint_layer_count(const nib_checkpoint *checkpoint) {
     return checkpoint ? checkpoint->layers.count : 0;
 }

@@ -21,8 +21,10 @@ static nib_status find_layers(struct settings *settings, bool lenient) {
     struct catalog *layers = &settings->checkpoint->layers;
     TRY(configure(settings, lenient));
     TRY(nib_gather_layers(settings));
+    TRY(nib_fault_strays(settings));
     for (size_t i = 0; i < layers->count; i++) TRY(nib_identify_layer(settings, layers->items[i]));
     TRY(nib_find_axes(settings));
+    for (size_t i = 0; i < layers->count; i++) TRY(nib_check_bias(settings, layers->items[i]));
     TRY(nib_stack_experts(settings));
     nib_store_sort(layers, 0, by_name);
 

@@ -1,5 +1,5 @@
 // Takes what has been read out of resident memory, so that reading a model does not fill it.
-#include "checkpoint/queries.h"
+#include "checkpoint/layer.h"
 #include "checkpoint/source.h"
 #include "runtime/numbers.h"
 
@@ -24,9 +24,14 @@ void nib_release_part(const nib_layer *layer, const nib_part *part, bool ends_ex
     int64_t expert = layer->members ? 0 : part->experts.begin;
     if (layer->members) layer = layer->members[part->experts.begin];
     int64_t experts = larger(layer->experts, 1), first = expert * layer->rows;
-    if (!ends_expert && layer->axes != NIB_AXES_TRANSPOSED && !has_outputs_last(layer->convention))
-        release_share(layer->tensors[NIB_CODES], first + part->rows.begin, first + part->rows.end,
-                      experts * layer->rows);
-    for (int role = 0; ends_expert && role < NIB_ROLES; role++)
-        if (layer->tensors[role]) release_share(layer->tensors[role], expert, expert + 1, experts);
+    bool by_rows = layer->axes != NIB_AXES_TRANSPOSED && !has_outputs_last(layer->convention) &&
+                   !layer_of(layer)->dialect.transposed;
+    for (int role = 0; role < NIB_ROLES; role++) {
+        const nib_tensor *tensor = layer->tensors[role];
+        if (tensor && ends_expert)
+            release_share(tensor, expert, expert + 1, experts);
+        else if (tensor && by_rows && role <= NIB_ZEROS)
+            release_share(tensor, first + part->rows.begin, first + part->rows.end,
+                          experts * layer->rows);
+    }
 }

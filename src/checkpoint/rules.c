@@ -26,11 +26,44 @@ nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int6
     return NIB_OK;
 }
 
+nib_status nib_name_fp8_blocks(struct settings *settings, json_object *object, const char *key,
+                               struct recipe *recipe) {
+    int64_t block[2];
+    TRY(nib_read_block(settings, object, key, block));
+    if (block[1] % 32)
+        return nib_refuse_member(settings, object, key, "blocks whose width is a multiple of 32");
+    // Finer blocks are MXFP8's, provided that their scales turn out to be E8M0.
+    bool is_mx = block[0] % 128 || block[1] % 128;
+    if (block[0] != (is_mx ? 1 : 128) || block[1] != (is_mx ? 32 : 128))
+        recipe->dialect.block_rows = block[0], recipe->dialect.block_columns = block[1];
+    return name_format(recipe, is_mx ? "mxfp8" : "fp8-block");
+}
+
+nib_status nib_name_nvfp4(struct settings *settings, int64_t group, struct recipe *recipe) {
+    if (group <= 0 || group % 16)
+        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
+                             "the group size is %" PRId64 ", but NVFP4's is a multiple of 16",
+                             group);
+    recipe->dialect.block_columns = group == 16 ? 0 : group;
+    return name_format(recipe, "nvfp4");
+}
+
+static bool are_same_text(const char *a, const char *b) {
+    return a && b ? strcmp(a, b) == 0 : a == b;
+}
+
+static bool are_same_dialect(const nib_dialect *a, const nib_dialect *b) {
+    return a->transposed == b->transposed && a->other_sign == b->other_sign &&
+           a->other_order == b->other_order && a->scales_divide == b->scales_divide &&
+           a->needs_order == b->needs_order && a->block_rows == b->block_rows &&
+           a->block_columns == b->block_columns;
+}
+
 static bool are_equal(const struct recipe *a, const struct recipe *b) {
-    if (a->refusal || b->refusal)
-        return a->refusal && b->refusal && strcmp(a->refusal, b->refusal) == 0;
-    return strcmp(a->format, b->format) == 0 && a->unpacked == b->unpacked &&
-           a->one_scale == b->one_scale && a->needs_g_idx == b->needs_g_idx;
+    return are_same_text(a->refusal, b->refusal) && are_same_text(a->format, b->format) &&
+           are_same_text(a->convention, b->convention) && a->unpacked == b->unpacked &&
+           a->one_scale == b->one_scale && a->scale_per_half == b->scale_per_half &&
+           are_same_dialect(&a->dialect, &b->dialect);
 }
 
 nib_status nib_add_recipe(struct settings *settings, const struct recipe *recipe,
@@ -59,7 +92,7 @@ nib_status nib_add_override(struct settings *settings, nib_status status,
 
 nib_status nib_add_fallback(struct settings *settings, const char *format) {
     struct recipe recipe = {.fallback = true};
-    (void)snprintf(recipe.format, sizeof recipe.format, "%s", format);
+    name_format(&recipe, format);
     return nib_add_recipe(settings, &recipe, NULL);
 }
 

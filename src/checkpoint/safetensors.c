@@ -1,5 +1,6 @@
 #include "checkpoint/safetensors.h"
 
+#include "checkpoint/foreign.h"
 #include "checkpoint/json.h"
 #include "conventions/dtypes.h"
 
@@ -206,7 +207,11 @@ nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint
     const struct source *source = NULL;
     size_t header_bytes = 0;
     TRY(nib_store_map(context, checkpoint, path, &source));
-    TRY(read_header_length(context, source, &header_bytes));
+    nib_status status = read_header_length(context, source, &header_bytes);
+    // A header's length may spell anything, so only a file without a header is looked into.
+    if (status != NIB_OK || !header_bytes || source->bytes[LENGTH_BYTES] != '{')
+        TRY(nib_refuse_foreign_bytes(context, source));
+    TRY(status);
 
     size_t first = checkpoint->tensors.count;
     struct file file = {

@@ -2,6 +2,7 @@
 #include "checkpoint/json_text.h"
 #include "checkpoint/settings.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -88,12 +89,15 @@ nib_status nib_read_choice(struct settings *settings, json_object *object, const
     return NIB_OK;
 }
 
-nib_status nib_read_block(struct settings *settings, json_object *object, const char *key) {
-    const char *block = NULL;
-    TRY(nib_read_text(settings, nib_member(object, key), &block));
-    if (nib_find_choice("128x128", block) == 0 || (block && strcmp(block, "[128,128]") == 0))
-        return NIB_OK;
-    return nib_refuse_member(settings, object, key, "[128,128]");
+nib_status nib_read_block(struct settings *settings, json_object *object, const char *key,
+                          int64_t block[2]) {
+    const char *text = NULL;
+    char *end = NULL;
+    TRY(nib_read_text(settings, nib_member(object, key), &text));
+    block[0] = text ? strtoll(text + (*text == '['), &end, 10) : 0;
+    block[1] = end && (*end == ',' || *end == 'x') ? strtoll(end + 1, &end, 10) : 0;
+    if (block[0] > 0 && block[1] > 0 && end && (!*end || strcmp(end, "]") == 0)) return NIB_OK;
+    return nib_refuse_member(settings, object, key, "two positive integers");
 }
 
 nib_status nib_require_member(struct settings *settings, json_object *object, const char *key) {

@@ -6,9 +6,10 @@ static nib_status describe_integers(nib_context *context, struct scheme *scheme)
     const nib_format *format = &scheme->whole.format;
     const nib_stored *stored = &scheme->stored;
     int64_t n = stored->rows, k = stored->columns, groups = scheme->whole.sizes.scale_columns;
+    const char *bytes = stored->dialect.other_sign ? "U8" : "I8";
     if (stored->unpacked) {
         if (format->bits != 8) return nib_refuse_format(context, stored, "8 bits when unpacked");
-        nib_add_plain_codes(scheme, ".weight");
+        ADD_TENSOR(scheme, NIB_CODES, ".weight", bytes, n, k);
         scheme->codes = CODES_SIGNED;
         scheme->byte_zeros = true;
     } else {
@@ -16,7 +17,7 @@ static nib_status describe_integers(nib_context *context, struct scheme *scheme)
         ADD_TENSOR(scheme, NIB_SHAPE, ".weight_shape", "I64", 2);
         scheme->needs[NIB_SHAPE] = USUAL;
     }
-    ADD_TENSOR(scheme, NIB_ZEROS, ".weight_zero_point", scheme->byte_zeros ? "I8" : "I32",
+    ADD_TENSOR(scheme, NIB_ZEROS, ".weight_zero_point", scheme->byte_zeros ? bytes : "I32",
                scheme->byte_zeros ? n : words_for(scheme, n), groups);
     ADD_TENSOR(scheme, NIB_G_IDX, ".weight_g_idx", "I32", k);
     if (format->zero == NIB_ZERO_NONE) scheme->needs[NIB_ZEROS] = TOLERATED;

@@ -31,7 +31,7 @@ struct scheme {
     enum code_order codes;
     bool groups_first;   // scales and zero points are [groups, N]
     bool zeros_less_one; // each zero point is stored as one less
-    bool byte_zeros;     // zero points are I8 [N, groups], not packed into words along N
+    bool byte_zeros;     // zero points are bytes [N, groups], not packed into words along N
     bool divides;        // the global scale is a divisor
     bool unset_g_idx;    // a g_idx that holds -1 means the plain order
 };
@@ -58,6 +58,9 @@ nib_status nib_check_reachable(nib_context *context, const struct scheme *scheme
 
 nib_status nib_check_apart_from_tensors(nib_context *context, const struct scheme *scheme,
                                         struct region region);
+
+// Changes a scheme's tensors as its dialect says, or refuses the dialect.
+nib_status nib_follow_dialect(nib_context *context, struct scheme *scheme);
 
 // ---- For describing --------------------------------------------------------------------------
 
@@ -95,6 +98,27 @@ static inline int64_t words_for(const struct scheme *scheme, int64_t fields) {
 // The zero point of a symmetric format.
 static inline uint8_t middle_code(const nib_format *format) {
     return (uint8_t)(1 << (format->bits - 1));
+}
+
+// The top bit of each code in a byte.
+static inline uint8_t sign_bits(const nib_format *format) {
+    return format->bits == 4 ? 0x88 : 0x80;
+}
+
+// The format's blocks that share a stored scale, along each axis.
+static inline int64_t rows_per_scale(const struct scheme *scheme) {
+    int64_t rows = scheme->stored.dialect.block_rows;
+    return rows ? rows / scheme->whole.format.block_rows : 1;
+}
+
+static inline int64_t groups_per_scale(const struct scheme *scheme) {
+    int64_t columns = scheme->stored.dialect.block_columns;
+    return columns ? columns / scheme->whole.format.block_columns : 1;
+}
+
+// Whether the even nibbles of a word come first.
+static inline bool has_awq_order(const struct scheme *scheme) {
+    return (scheme->codes == CODES_AWQ) != scheme->stored.dialect.other_order;
 }
 
 // The length of a tensor's first axis after the experts.

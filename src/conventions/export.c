@@ -55,6 +55,10 @@ static nib_status check_place(nib_context *context, const struct export *export)
 
 static nib_status check_tensors(nib_context *context, const struct export *export) {
     const struct scheme *scheme = &export->scheme;
+    const nib_dialect *dialect = &scheme->stored.dialect;
+    if (dialect->transposed || dialect->other_sign || dialect->other_order ||
+        dialect->scales_divide || dialect->block_rows || dialect->block_columns)
+        return FAIL(context, NIB_UNSUPPORTED, "a dialect can be imported, but not exported");
     for (int role = 0; role < NIB_ROLES; role++) {
         const nib_array *tensor = &scheme->stored.tensors[role];
         if (!tensor->dtype) continue;

@@ -8,11 +8,11 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
     return NIB_OK;
 }
 
-// Some of these checkpoints keep their experts in MXFP4.
+// Reading takes more, since some of these checkpoints have MX formats, or a scale for each output.
 static nib_status describe(nib_context *context, struct scheme *scheme) {
     const nib_format *format = &scheme->whole.format;
-    nib_stored unchanged = scheme->stored;
-    if (strcmp(unchanged.format, "mxfp4") != 0) TRY(adapt(context, format, &unchanged));
+    if (format->element != NIB_ELEMENT_E4M3 && format->scale != NIB_SCALE_E8M0)
+        return nib_refuse_format(context, &scheme->stored, "FP8 and mxfp4");
     nib_add_plain_codes(scheme, ".weight");
     nib_add_plain_scales(scheme, format->block_rows ? ".weight_scale_inv" : ".weight_scale");
     return NIB_OK;

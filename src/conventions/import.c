@@ -23,6 +23,22 @@ static bool has_e8m0_for_floats(const struct scheme *scheme) {
            dtype_named(scheme->stored.tensors[NIB_SCALES].dtype) < 0;
 }
 
+// Whether scales need more than moving.
+static bool spreads_scales(const struct scheme *scheme) {
+    return nib_is_broadcast(scheme, NIB_SCALES) || has_e8m0_for_floats(scheme) ||
+           scheme->stored.dialect.scales_divide || rows_per_scale(scheme) > 1 ||
+           groups_per_scale(scheme) > 1;
+}
+
+static uint8_t flipped_bits(const struct scheme *scheme) {
+    bool flips = (scheme->codes == CODES_SIGNED) != scheme->stored.dialect.other_sign;
+    return flips ? sign_bits(&scheme->whole.format) : 0;
+}
+
+static bool shuffles_inputs(const struct scheme *scheme) {
+    return scheme->codes != CODES_AWQ && has_awq_order(scheme);
+}
+
 static nib_range groups_of(const struct import *import, bool reordered) {
     const struct view *whole = &import->scheme.whole;
     nib_range columns = import->window.columns;
@@ -36,9 +52,10 @@ static void carve(struct import *import, struct arena *arena) {
     const nib_plane_sizes *sizes = &scheme->whole.sizes;
     int64_t experts = length_of(import->window.experts), rows = length_of(import->window.rows);
     int64_t columns = length_of(import->window.columns), groups = length_of(import->groups);
-    if (scheme->codes != CODES_PLAIN)
+    if (scheme->codes != CODES_PLAIN || scheme->stored.dialect.transposed || flipped_bits(scheme) ||
+        shuffles_inputs(scheme))
         import->codes = take_plane(arena, experts, rows, words_for(scheme, columns) * WORD_BYTES);
-    if (scheme->groups_first || nib_is_broadcast(scheme, NIB_SCALES) || has_e8m0_for_floats(scheme))
+    if (scheme->groups_first || spreads_scales(scheme))
         import->scales =
             take_plane(arena, experts, length_of(import->scale_rows), groups * sizes->scale_bytes);
     if (has(import, NIB_ZEROS) && scheme->whole.format.zero != NIB_ZERO_OFFSET)
@@ -100,7 +117,13 @@ static nib_status import_g_idx(nib_context *context, struct import *import) {
             least = g_idx[k] < least ? g_idx[k] : least;
             most = g_idx[k] > most ? g_idx[k] : most;
         }
-        bool unset = scheme->unset_g_idx && least == -1;
+        // Some producers never fill in the zeros that they allocate.
+        bool is_placeholder = groups > 1 && !least && !most;
+        if (is_placeholder && scheme->stored.dialect.needs_order)
+            return FAIL(context, NIB_BAD_FILE,
+                        "\"%s\" is all zeros, but the settings say act-order: the order is lost",
+                        scheme->stored.tensors[NIB_G_IDX].suffix);
+        bool unset = is_placeholder || (scheme->unset_g_idx && least == -1);
         if (!unset && (least < 0 || most >= groups))
             return FAIL(context, NIB_BAD_FILE,
                         "\"%s\" holds %" PRId32 ", outside the %" PRId64 " groups",
@@ -116,48 +139,88 @@ static nib_status import_g_idx(nib_context *context, struct import *import) {
     return NIB_OK;
 }
 
-static nib_plane import_codes(const nib_context *context, const struct import *import) {
+// The window's codes, a row for each output.
+static nib_plane arrange_codes(const nib_context *context, const struct import *import) {
     const struct scheme *scheme = &import->scheme;
     const nib_part *window = &import->window;
     int64_t row = window->rows.begin, column = window->columns.begin;
-    struct extent extent = {length_of(window->experts), length_of(window->rows),
-                            length_of(window->columns)};
-    switch (scheme->codes) {
-    case CODES_PLAIN:
-        return stored_plane(import, NIB_CODES, row, column * scheme->whole.format.bits / 8);
-    case CODES_SIGNED:
-        nib_copy_rows(context, import->codes, stored_plane(import, NIB_CODES, row, column), extent,
-                      middle_code(&scheme->whole.format));
-        break;
-    case CODES_TRANSPOSED:
-        nib_transpose(
-            context, TRANSPOSE_WORDS, import->codes,
-            stored_plane(import, NIB_CODES, words_for(scheme, column), row * WORD_BYTES),
-            (struct extent){extent.experts, words_for(scheme, extent.columns), extent.rows});
-        break;
-    case CODES_AWQ:
-        nib_transpose(context, TRANSPOSE_FROM_AWQ, import->codes,
-                      stored_plane(import, NIB_CODES, column, row / 2),
-                      (struct extent){extent.experts, extent.columns, extent.rows});
-        break;
-    }
+    int64_t bits = scheme->whole.format.bits, experts = length_of(window->experts);
+    int64_t rows = length_of(window->rows), columns = length_of(window->columns);
+    if (scheme->stored.dialect.transposed)
+        nib_transpose(context, TRANSPOSE_BYTES, import->codes,
+                      stored_plane(import, NIB_CODES, column * bits / 8, row),
+                      (struct extent){experts, divide_up(columns * bits, 8), rows});
+    else if (scheme->codes == CODES_TRANSPOSED)
+        nib_transpose(context, TRANSPOSE_WORDS, import->codes,
+                      stored_plane(import, NIB_CODES, words_for(scheme, column), row * WORD_BYTES),
+                      (struct extent){experts, words_for(scheme, columns), rows});
+    else if (scheme->codes == CODES_AWQ)
+        nib_transpose(context, has_awq_order(scheme) ? TRANSPOSE_FROM_AWQ : TRANSPOSE_NIBBLES,
+                      import->codes, stored_plane(import, NIB_CODES, column, row / 2),
+                      (struct extent){experts, columns, rows});
+    else
+        return stored_plane(import, NIB_CODES, row, column * bits / 8);
     return import->codes;
 }
 
-// For scales that are broadcast, or are E8M0 bytes where the format has floats.
+struct recoding {
+    const struct import *import;
+    nib_plane from;
+};
+
+// Puts each of four nibbles at the bottom of a byte.
+static uint32_t spread_nibbles(uint32_t half) {
+    half = (half | half << 8) & 0x00FF00FF;
+    return (half | half << 4) & 0x0F0F0F0F;
+}
+
+static bool recode_row(const void *argument, int64_t item) {
+    const struct recoding *job = argument;
+    const struct scheme *scheme = &job->import->scheme;
+    const nib_part *window = &job->import->window;
+    int64_t rows = length_of(window->rows), columns = length_of(window->columns);
+    bool shuffles = shuffles_inputs(scheme);
+    int64_t bytes = shuffles ? words_for(scheme, columns) * WORD_BYTES
+                             : divide_up(columns * scheme->whole.format.bits, 8);
+    uint8_t *to = plane_row(&job->import->codes, item / rows, item % rows);
+    uint8_t flip = flipped_bits(scheme);
+    memmove(to, plane_row(&job->from, item / rows, item % rows), (size_t)bytes);
+    for (int64_t i = 0; i < bytes; i++) to[i] ^= flip;
+    for (int64_t i = 0; shuffles && i < bytes; i += WORD_BYTES) {
+        uint32_t word = 0;
+        memcpy(&word, to + i, sizeof word);
+        word = spread_nibbles(word & UINT16_MAX) | spread_nibbles(word >> 16) << 4;
+        memcpy(to + i, &word, sizeof word);
+    }
+    return true;
+}
+
+static nib_plane import_codes(const nib_context *context, const struct import *import) {
+    nib_plane codes = arrange_codes(context, import);
+    if (!flipped_bits(&import->scheme) && !shuffles_inputs(&import->scheme)) return codes;
+    nib_for_each(context, length_of(import->window.experts) * length_of(import->window.rows),
+                 import->codes.row_bytes, recode_row, &(struct recoding){import, codes});
+    return import->codes;
+}
+
 static bool spread_scale_row(const void *job, int64_t item) {
     const struct import *import = job;
     const struct scheme *scheme = &import->scheme;
     int64_t rows = length_of(import->scale_rows), bytes = scheme->whole.sizes.scale_bytes;
-    bool e8m0 = has_e8m0_for_floats(scheme);
-    int64_t step = nib_is_broadcast(scheme, NIB_SCALES) ? 0 : 1;
-    nib_plane stored =
-        stored_plane(import, NIB_SCALES, import->scale_rows.begin, import->groups.begin * step);
-    const uint8_t *from = plane_row(&stored, item / rows, item % rows);
+    bool e8m0 = has_e8m0_for_floats(scheme), divides = scheme->stored.dialect.scales_divide;
+    nib_plane stored = stored_plane(import, NIB_SCALES, 0, 0);
+    int64_t entry = nib_is_broadcast(scheme, NIB_SCALES) ? 0 : e8m0 ? 1 : bytes;
+    int64_t row = (import->scale_rows.begin + item % rows) / rows_per_scale(scheme);
+    int64_t step = scheme->groups_first ? stored.row_bytes : entry, each = groups_per_scale(scheme);
+    const uint8_t *first = plane_row(&stored, item / rows, 0) +
+                           row * (scheme->groups_first ? entry : stored.row_bytes);
     uint8_t *to = plane_row(&import->scales, item / rows, item % rows);
-    for (int64_t g = 0; g < length_of(import->groups); g++, from += step) {
-        float power = !e8m0 || *from == UINT8_MAX ? NAN : ldexpf(1, *from - 127);
-        memcpy(to + g * bytes, e8m0 ? (const void *)&power : from, (size_t)bytes);
+    for (int64_t g = import->groups.begin; g < import->groups.end; g++, to += bytes) {
+        const uint8_t *from = first + g / each * step;
+        float value = !e8m0 || *from == UINT8_MAX ? NAN : ldexpf(1, *from - 127);
+        if (divides && !e8m0) memcpy(&value, from, sizeof value);
+        if (divides) value = 1 / value;
+        memcpy(to, e8m0 || divides ? (const void *)&value : from, (size_t)bytes);
     }
     return true;
 }
@@ -171,8 +234,10 @@ static nib_plane import_scales(const nib_context *context, const struct import *
     if (!import->scales.row_bytes) return borrow_blocks(import, NIB_SCALES);
     int64_t experts = length_of(import->window.experts), rows = length_of(import->scale_rows);
     int64_t bytes = import->scheme.whole.sizes.scale_bytes;
-    if (import->scheme.groups_first)
-        nib_transpose(context, transposing_floats(import->scheme.stored.scale_dtype),
+    if (!spreads_scales(&import->scheme))
+        nib_transpose(context,
+                      bytes == 1 ? TRANSPOSE_BYTES
+                                 : transposing_floats(import->scheme.stored.scale_dtype),
                       import->scales,
                       stored_plane(import, NIB_SCALES, import->groups.begin,
                                    import->scale_rows.begin * bytes),

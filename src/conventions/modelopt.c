@@ -11,10 +11,10 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
 static nib_status describe(nib_context *context, struct scheme *scheme) {
     const nib_format *format = &scheme->whole.format;
     const nib_plane_sizes *sizes = &scheme->whole.sizes;
-    if (strcmp(scheme->stored.format, "int8-channel") == 0)
+    if (format->element == NIB_ELEMENT_INT8 && format->zero == NIB_ZERO_NONE)
         scheme->codes = CODES_SIGNED;
     else if (format->element != NIB_ELEMENT_E4M3 && format->element != NIB_ELEMENT_E2M1)
-        return nib_refuse_format(context, &scheme->stored, "FP4, FP8 and int8-channel");
+        return nib_refuse_format(context, &scheme->stored, "FP4, FP8 and int8");
 
     nib_add_plain_codes(scheme, ".weight");
     const char *dtype = nib_scale_dtype_name(scheme);

@@ -10,8 +10,7 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
 // Its MXFP4 models keep some layers in FP8.
 static nib_status describe(nib_context *context, struct scheme *scheme) {
     const nib_format *format = &scheme->whole.format;
-    if (format->element != NIB_ELEMENT_E4M3 || format->block_columns)
-        TRY(adapt(context, format, &scheme->stored));
+    if (format->element != NIB_ELEMENT_E4M3) TRY(adapt(context, format, &scheme->stored));
     TRY(nib_require_whole_groups(context, format, &scheme->stored));
     nib_add_plain_codes(scheme, ".weight");
     nib_add_plain_scales(scheme, ".weight_scale");

@@ -52,6 +52,7 @@ static nib_status describe(nib_context *context, const struct convention *conven
     memset(scheme->stored.tensors, 0, sizeof scheme->stored.tensors);
     TRY(measure(context, scheme));
     TRY(convention->describe(context, scheme));
+    TRY(nib_follow_dialect(context, scheme));
     if (!scheme->stored.act_order || scheme->stored.tensors[NIB_G_IDX].dtype) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold %s with act-order", convention->name,
                 scheme->stored.format);
@@ -126,8 +127,9 @@ static bool same_shape(const int64_t *a, size_t a_rank, const int64_t *b, size_t
 
 static bool may_broadcast(const struct scheme *scheme, nib_role role, const char *dtype) {
     if (role == NIB_SCALES)
-        return scheme->whole.format.scale == NIB_SCALE_FLOAT && !scheme->groups_first;
-    return role == NIB_GLOBAL_SCALE || (role == NIB_ZEROS && strcmp(dtype, "I8") == 0);
+        return scheme->whole.format.scale == NIB_SCALE_FLOAT &&
+               (!scheme->groups_first || scheme->stored.dialect.transposed);
+    return role == NIB_GLOBAL_SCALE || (role == NIB_ZEROS && bytes_of_dtype(dtype) == 1);
 }
 
 // The elements that `given` has, or 0 if its shape will not do.

@@ -36,7 +36,7 @@ static struct band band_at(const struct zeros_job *job, int64_t item) {
 }
 
 static int shift_of(const struct scheme *scheme, int64_t output) {
-    int64_t field = scheme->codes == CODES_AWQ ? output / 2 + 4 * (output % 2) : output;
+    int64_t field = has_awq_order(scheme) ? output / 2 + 4 * (output % 2) : output;
     return (int)field * scheme->whole.format.bits;
 }
 
@@ -55,12 +55,17 @@ static uint32_t word_bias_of(const struct scheme *scheme) {
 static void gather_words(const struct zeros_job *job, const struct band *band, int64_t first,
                          int64_t count, uint32_t words[RUN]) {
     const uint8_t *stored = band->stored + first * band->stored_stride;
-    if (job->scheme->byte_zeros)
+    const struct scheme *scheme = job->scheme;
+    uint32_t flip = scheme->stored.dialect.other_sign ? sign_bits(&scheme->whole.format) : 0;
+    if (scheme->byte_zeros) {
         for (int64_t g = 0; g < count; g++)
-            words[g] = (uint32_t)(int32_t)(int8_t)stored[g * band->stored_stride];
-    else
-        for (int64_t g = 0; g < count; g++)
-            memcpy(&words[g], stored + g * band->stored_stride, WORD_BYTES);
+            words[g] = (uint32_t)(int32_t)(int8_t)(stored[g * band->stored_stride] ^ flip);
+        return;
+    }
+    for (int64_t g = 0; g < count; g++) {
+        memcpy(&words[g], stored + g * band->stored_stride, WORD_BYTES);
+        words[g] ^= flip * 0x01010101;
+    }
 }
 
 static bool unpack_band(const void *argument, int64_t item) {

@@ -3,13 +3,16 @@
 #include "checkpoint/json_text.h"
 #include "checkpoint/names.h"
 #include "conventions/dtypes.h"
+#include "runtime/numbers.h"
 
 #include <linkhash.h>
 #include <math.h>
 
-static const char INPUT_SCALES[] = "*input_scale *input_global_scale";
-static const char OTHER_SCALES[] = "*.input_zero_point *.output_scale *.output_zero_point "
-                                   "*.output_global_scale *_proj.[kv]_bias *.prob_output_scale";
+static const char INPUT_SCALES[] =
+    "*input_scale *input_global_scale *[._]activation_scale *.qscale_act *.input_scale_2";
+static const char OTHER_SCALES[] =
+    "*input_zero_point *.input_scale_ub *.output_scale *.output_zero_point "
+    "*.output_global_scale *_proj.[kv]_bias *.prob_output_scale";
 static const char ATTENTION_SCALES[] = "[qkv]_scale kv_scale prob_scale [qkv]_zero_point";
 
 static json_object *member(json_object *object, const char *key) {
@@ -29,9 +32,12 @@ nib_status nib_read_declared(const nib_config *config, struct declared *declared
     json_object *groups = member(top, "config_groups"), *cache = member(top, "kv_cache_scheme");
     bool has_8_bits = json_object_get_int(member(cache, "num_bits")) == 8;
     *declared = (struct declared){
-        .activations = member(top, "activation_scheme") ||
-                       member(member(top, "global_quant_config"), "input_tensors") ||
-                       says(top, "quant_algo", "FP8 NVFP4 MXFP8 FP8_PER_CHANNEL_PER_TOKEN MIXED*"),
+        .activations =
+            member(top, "activation_scheme") || member(top, "activation_scale_ub") ||
+            member(top, "qscheme_act") ||
+            (member(top, "act_bits") && json_object_get_int(member(top, "act_bits")) < 16) ||
+            member(member(top, "global_quant_config"), "input_tensors") ||
+            says(top, "quant_algo", "FP8 NVFP4 MXFP[48] FP8_PER_CHANNEL_PER_TOKEN W[48]A8* MIXED*"),
         .kv_cache = cache || member(top, "kv_cache_quant_algo"),
         .fp8_kv_cache =
             says(top, "kv_cache_quant_algo", "FP8") || says(top, "kv_cache_scheme", "FP8") ||
@@ -57,23 +63,28 @@ static nib_status cannot_carry(const struct job *job, const nib_tensor *tensor) 
                   job->convention);
 }
 
-static nib_status read_scalar(const struct job *job, const nib_tensor *tensor, float *value) {
-    if (tensor->elements != 1 || dtype_named(tensor->dtype) < 0) return cannot_carry(job, tensor);
+// A stack has one scale, or one for each expert. `matrix` is NULL for a scale of no layer.
+static nib_status read_scalar(const struct job *job, const nib_tensor *tensor,
+                              const struct matrix *matrix, float *value) {
+    bool each = matrix && tensor->elements == larger(matrix->layer->experts, 1);
+    if ((tensor->elements != 1 && !each) || dtype_named(tensor->dtype) < 0)
+        return cannot_carry(job, tensor);
+    const char *data = (const char *)tensor->data + (each ? matrix->expert * tensor->bits / 8 : 0);
     if (same(tensor->dtype, "F32")) {
-        memcpy(value, tensor->data, sizeof *value);
+        memcpy(value, data, sizeof *value);
         return NIB_OK;
     }
     nib_quantized half = {same(tensor->dtype, "F16") ? "f16" : "bf16", 1, 1,
-                          .codes.data = (void *)tensor->data};
+                          .codes.data = (void *)data};
     return nib_dequantize(job->context, &half, &(nib_matrix){value, NIB_F32, 1, 1, 0});
 }
 
-static nib_status add_scalar(struct job *job, const nib_tensor *source, const char *name,
-                             bool inverts) {
+static nib_status add_scalar(struct job *job, const nib_tensor *source, const struct matrix *matrix,
+                             const char *name, bool inverts) {
     static const int64_t ONE = 1;
     float *value = nib_pool_take(&job->pool, 1, sizeof *value);
     NEED(value);
-    TRY(read_scalar(job, source, value));
+    TRY(read_scalar(job, source, matrix, value));
     if (inverts) *value = 1 / *value;
     if (!isfinite(*value))
         return FAIL_IN(job->context, source->name, NIB_BAD_FILE, "the scale would be %g",
@@ -122,7 +133,7 @@ nib_status nib_carry_input_scale(struct job *job, struct target *target,
     if (!target->activations || !is_among(job->convention, "modelopt compressed-tensors"))
         return cannot_carry(job, scale ? scale : divisor);
     bool inverts = target->activations == ACTIVATIONS_NVFP4 && to_modelopt == (divisor != NULL);
-    return add_scalar(job, scale ? scale : divisor,
+    return add_scalar(job, scale ? scale : divisor, &target->source,
                       nib_pool_print(&job->pool, "%s.%s", target->source.name, suffix), inverts);
 }
 
@@ -146,6 +157,6 @@ nib_status nib_carry_tensor(struct job *job, const nib_tensor *tensor,
                                                                 : "v_proj.";
     job->has_kv_scales = true;
     return add_scalar(
-        job, tensor,
+        job, tensor, NULL,
         nib_pool_print(&job->pool, "%.*s%s%s", attention, tensor->name, projection, own), false);
 }

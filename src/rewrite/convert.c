@@ -159,7 +159,7 @@ static nib_status plan_converting(struct job *job, const char *target) {
     if (same(job->config->convention, "float"))
         return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
     job->convention = convention_for(job->checkpoint, target);
-    job->keeps_config = same(job->convention, job->config->convention);
+    job->keeps_config = same(job->convention, job->config->convention) && !job->config->dialect;
 
     struct declared declared;
     bool drops_scales = false;

@@ -45,7 +45,14 @@ struct arrangement {
 };
 
 // AWQ's entries are nibbles, with the even outputs first in each word.
-enum transposing { TRANSPOSE_WORDS, TRANSPOSE_HALVES, TRANSPOSE_FROM_AWQ, TRANSPOSE_TO_AWQ };
+enum transposing {
+    TRANSPOSE_WORDS,
+    TRANSPOSE_HALVES,
+    TRANSPOSE_BYTES,
+    TRANSPOSE_NIBBLES,
+    TRANSPOSE_FROM_AWQ,
+    TRANSPOSE_TO_AWQ
+};
 
 // A rectangle of entries in each of some experts.
 struct extent {

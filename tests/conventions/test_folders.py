@@ -58,6 +58,56 @@ def test_a_cache_that_has_lost_a_blob(tmp_path, q, missing):
         nibblas.open_checkpoint(snapshot)
 
 
+@pytest.mark.parametrize(
+    ("shards", "named"),
+    [(1, "model-00001-of-00002"), (1, "model"), (3, "model-00001-of-00009")],
+)
+def test_an_index_that_was_copied_from_another_model(tmp_path, q, shards, named):
+    index = write(tmp_path, "gptq", q, shards) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a.weight": f"{named}.safetensors"}}))
+    assert_reads(tmp_path, q)
+
+
+def test_a_missing_shard_is_not_taken_for_a_stale_index(tmp_path, q):
+    names = {"a": "model.safetensors", "b": "model-mtp.safetensors"}
+    index = write(tmp_path / "single", "gptq", q) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": names}))
+    refusal(index.parent)
+    (write(tmp_path / "sharded", "gptq", q, 3) / "model-00001-of-00003.safetensors").unlink()
+    with pytest.raises(OSError, match="00001-of"):
+        nibblas.open_checkpoint(tmp_path / "sharded")
+
+
+@pytest.mark.parametrize(
+    ("file", "start", "way_out"),
+    [
+        ("pytorch_model.bin", b"PK\3\4\0\0\x08\x08", "save_pretrained"),
+        ("pytorch_model-00001-of-00002.bin", b"\x80\2\x8a\nl\xfc\x9cF", "save_pretrained"),
+        ("weights.pt", b"PK\3\4\0\0\0\0", "save_pretrained"),
+        ("tiny-Q4_K_M.gguf", b"GGUF\3\0\0\0", "llama.cpp"),
+        ("tf_model.h5", b"\x89HDF\r\n\x1a\n", "safetensors release"),
+    ],
+)
+def test_weights_in_another_kind_of_file(tmp_path, q, file, start, way_out):
+    """An adapter beside them must not pass for the model."""
+    (write(tmp_path, "gptq", q) / "model.safetensors").rename(
+        tmp_path / "adapter_model.safetensors"
+    )
+    (tmp_path / file).write_bytes(start + bytes(100))
+    for path in (tmp_path, tmp_path / file):
+        with pytest.raises(ValueError, match=f"{file}.*{way_out}"):
+            nibblas.open_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "model.safetensors.index.json", "model-00002-of-00002.safetensors"]
+)
+def test_a_git_lfs_pointer(tmp_path, q, file):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
+    (write(tmp_path, "gptq", q, 2) / file).write_text(pointer)
+    assert re.search(f"{file}.*git lfs pull", refusal(tmp_path))
+
+
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json"])
 def test_json_as_a_windows_editor_saves_it(tmp_path, q, file):
     path = write(tmp_path, "gptq", q, 2) / file

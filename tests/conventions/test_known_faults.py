@@ -115,6 +115,15 @@ def test_g_idx_counts_for_more_than_desc_act(tmp_path):
 
 
 @pytest.mark.parametrize("dialect", ACT_ORDER)
+def test_a_g_idx_of_zeros_is_a_placeholder(tmp_path, dialect):
+    _, ordered, act_order = example(dialect, "int4-g32", act_order=True)
+    q, tensors, config = example(dialect, "int4-g32")
+    tensors |= {name: 0 * array for name, array in ordered.items() if name.endswith("g_idx")}
+    assert_reads(save(tmp_path, tensors, config), q)
+    assert "all zeros" in refusal(save(tmp_path, tensors, act_order))
+
+
+@pytest.mark.parametrize("dialect", ACT_ORDER)
 @pytest.mark.parametrize("group", [4, -2, 2**31 - 1, -(2**31)])
 def test_a_group_index_out_of_range(tmp_path, dialect, group):
     _, tensors, config = example(dialect, "int4-g32", act_order=True)

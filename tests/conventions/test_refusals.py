@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from dialects import DIALECTS, SPELLINGS
-from folders import EXPERTS, LAYER, STACK, example, refusal, save
-from reference import E4M3
+from folders import EXPERTS, LAYER, STACK, assert_reads, example, refusal, save
 
 QUANTIZED = [spelling for spelling in SPELLINGS if spelling[0] != "float"]
 WEIGHTS = "config_groups.group_0.weights"
@@ -24,7 +23,7 @@ def with_setting(config, path, value):
 @pytest.mark.parametrize(
     ("dialect", "format", "path", "values"),
     [
-        ("gptq", "int4-g32", "quant_method", ["bitsandbytes", "hqq", "exl3", "qqq", "torchao"]),
+        ("gptq", "int4-g32", "quant_method", ["bitsandbytes", "hqq", "exl3", "qqq", "gguf", "new"]),
         ("gptq", "int4-g32", "bits", [2, 3, 5, 0, -4, 2**32 + 4, 4.5, "four"]),
         ("gptq", "int4-g32", "group_size", [0, 24, -2, 2**40 + 1]),
         ("gptq", "int4-g32", "checkpoint_format", ["marlin", "bitblas", "gptq_p", "gptq_v3"]),
@@ -36,10 +35,10 @@ def with_setting(config, path, value):
         ("ct-packed", "int4-g32", f"{WEIGHTS}.strategy", ["token", "attn_head"]),
         ("ct-packed", "int4-g32", f"{WEIGHTS}.type", ["codebook"]),
         ("ct-float", "mxfp8", "format", ["mxfp6-pack-quantized"]),
-        ("modelopt", "nvfp4", "quant_algo", ["NVFP4_AWQ", "NVFP4_SVD", "W4A8_NVFP4_FP8"]),
+        ("modelopt", "nvfp4", "quant_algo", ["NVFP4_AWQ", "NVFP4_SVD", "Q8_0"]),
         ("modelopt", "fp8-tensor", "quant_algo", ["W4A16_AWQ", "W4A8_AWQ", "IQ2_XS"]),
         ("fp8", "fp8-block", "fmt", ["e5m2"]),
-        ("quark", "mxfp4", f"{QUARK}.dtype", ["fp6_e2m3", "int4", "fp8_e5m2"]),
+        ("quark", "mxfp4", f"{QUARK}.dtype", ["fp6_e2m3", "int3", "fp8_e5m2", "mx6"]),
         ("quark", "mxfp4", f"{QUARK}.scale_format", ["e5m3"]),
         ("quark", "mxfp4", "export.weight_format", ["fake_quantized"]),
         ("mlx", "uint4-g32-offset", "bits", [2, 3, 5, 6]),
@@ -49,7 +48,9 @@ def with_setting(config, path, value):
 def test_a_setting_that_is_not_supported(tmp_path, dialect, format, path, values):
     _, tensors, config = example(dialect, format)
     for value in values:
-        assert str(value) in refusal(save(tmp_path, tensors, with_setting(config, path, value)))
+        message = refusal(save(tmp_path, tensors, with_setting(config, path, value)))
+        assert str(value) in message
+        assert "float weights" in message
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,29 @@ def test_modelopt_with_a_scale_on_the_inputs(tmp_path):
     assert "pre_quant_scale" in refusal(save(tmp_path, tensors, config))
 
 
-def test_modelopt_experts_stored_transposed(tmp_path):
-    """It writes gpt-oss's so. A square one has nothing else to give it away."""
-    _, _, config = example("modelopt", "fp8-tensor")
-    tensors = {STACK: np.ones((2, 32, 32), E4M3), f"{STACK}_weight_scale": np.float32(1)}
-    assert STACK in refusal(save(tmp_path, tensors, config), STACK)
+@pytest.mark.parametrize(
+    "strays",
+    [
+        {"up.codes": np.int16, "up.codebooks": np.float16},
+        {"up.W_q": np.uint8},
+        {"up.weight_int": np.int32, "up.step_scale": np.float16},
+        {"experts.w13": np.uint8},
+        {"embed.embedding_quantized": np.int8},
+        {"experts.down_proj_packed": np.int32},
+    ],
+    ids=lambda strays: next(iter(strays)),
+)
+def test_codes_that_no_layer_claims(tmp_path, strays):
+    _, tensors, config = example("ct-packed", "int4-g32")
+    tensors |= {name: np.ones((2, 8, 4), dtype) for name, dtype in strays.items()}
+    assert next(iter(strays)).removesuffix("_packed") in refusal(save(tmp_path, tensors, config))
+
+
+def test_integer_tensors_that_are_no_codes(tmp_path):
+    q, tensors, config = example("ct-packed", "int4-g32")
+    own = {"attn.bias": np.uint8, "gate.tid2eid": np.int32, "position_ids": np.int64}
+    tensors |= {name: np.ones((4, 4), dtype) for name, dtype in own.items()}
+    assert_reads(save(tmp_path, tensors, config), q)
 
 
 @pytest.mark.parametrize("dialect", [name for name in DIALECTS if name not in ("float", "gpt-oss")])

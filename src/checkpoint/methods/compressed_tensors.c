@@ -8,7 +8,7 @@
 static const char FORMATS[] =
     "pack-quantized, int-quantized, float-quantized, naive-quantized, "
     "nvfp4-pack-quantized, mxfp4-pack-quantized, mxfp8-quantized, mixed-precision, dense";
-enum { PACKED, MIXED = 7 };
+enum { PACKED, UNPACKED, NVFP4 = 4, MIXED = 7 };
 
 static const char STRATEGIES[] = "tensor, channel, group, tensor_group, block";
 enum strategy { TENSOR, CHANNEL, GROUP, TENSOR_GROUP, BLOCK };
@@ -19,49 +19,47 @@ enum { NAME_RANK = -1 };
 struct weights {
     json_object *object;
     int64_t bits, group;
-    int strategy;
+    int strategy, format;
 };
 
 static nib_status name_floats(struct settings *settings, const struct weights *weights,
                               struct recipe *recipe) {
-    const char *format = NULL;
-    if (weights->strategy == BLOCK)
-        TRY(nib_read_block(settings, weights->object, "block_structure"));
-    if (weights->bits == 8)
-        format = weights->strategy == TENSOR    ? "fp8-tensor"
-                 : weights->strategy == CHANNEL ? "fp8-channel"
-                 : weights->strategy == BLOCK   ? "fp8-block"
-                 : weights->group == 32         ? "mxfp8"
-                                                : NULL;
-    if (weights->bits == 4)
-        format = weights->group == 16 ? "nvfp4" : weights->group == 32 ? "mxfp4" : NULL;
-    if (!format)
-        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
-                             "nibblas does not read %" PRId64 "-bit floats in groups of %" PRId64,
-                             weights->bits, weights->group);
-    (void)snprintf(recipe->format, sizeof recipe->format, "%s", format);
-    return NIB_OK;
+    if (weights->bits == 8 && weights->strategy == BLOCK)
+        return nib_name_fp8_blocks(settings, weights->object, "block_structure", recipe);
+    if (weights->bits == 8 && weights->strategy <= CHANNEL)
+        return name_format(recipe, weights->strategy == TENSOR ? "fp8-tensor" : "fp8-channel");
+    if (weights->bits == 4 && (weights->group == 16 || weights->format == NVFP4))
+        return nib_name_nvfp4(settings, weights->group, recipe);
+    if (weights->group == 32 && (weights->bits == 4 || weights->bits == 8))
+        return name_format(recipe, weights->bits == 4 ? "mxfp4" : "mxfp8");
+    return MISCONFIGURED(settings, NIB_UNSUPPORTED,
+                         "nibblas does not read %" PRId64 "-bit floats in groups of %" PRId64,
+                         weights->bits, weights->group);
 }
 
 static nib_status name_integers(struct settings *settings, const struct weights *weights,
                                 bool symmetric, struct recipe *recipe) {
-    if (weights->strategy == BLOCK || weights->strategy == TENSOR_GROUP)
+    if (weights->strategy == TENSOR_GROUP || (weights->strategy == BLOCK && !symmetric))
         return nib_refuse_member(settings, weights->object, "strategy",
-                                 "tensor, channel, group for integers");
+                                 "tensor, channel, group for such integers");
     recipe->one_scale = weights->strategy == TENSOR;
-    int64_t group = weights->strategy == GROUP ? weights->group : -1;
+    int64_t block[2] = {0, weights->strategy == GROUP ? weights->group : -1};
+    if (weights->strategy == BLOCK)
+        TRY(nib_read_block(settings, weights->object, "block_structure", block));
+    recipe->dialect.block_rows = block[0];
     const char *order = NULL;
     TRY(nib_read_text(settings, nib_member(weights->object, "actorder"), &order));
-    recipe->needs_g_idx = group != -1 && nib_find_choice("group, dynamic, true", order) >= 0;
-    // Unpacked, a 4-bit code takes a whole byte, and is the same number as an 8-bit one.
-    int64_t bits = recipe->unpacked && weights->bits == 4 ? 8 : weights->bits;
-    return nib_name_integers(settings, symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, bits, group,
+    recipe->dialect.needs_order =
+        block[1] != -1 && nib_find_choice("group, dynamic, true", order) >= 0;
+    // Unpacked, a narrower code takes a whole byte, and is the same number as an 8-bit one.
+    int64_t bits = recipe->unpacked && weights->bits > 0 && weights->bits < 8 ? 8 : weights->bits;
+    return nib_name_integers(settings, symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, bits, block[1],
                              recipe);
 }
 
 static nib_status read_weights(struct settings *settings, json_object *object, int format,
                                struct recipe *recipe) {
-    struct weights weights = {.object = object, .bits = 8, .group = -1};
+    struct weights weights = {.object = object, .bits = 8, .group = -1, .format = format};
     int is_float = 0;
     bool symmetric = true;
     TRY(nib_read_integer(settings, object, "num_bits", &weights.bits));
@@ -103,7 +101,8 @@ static nib_status read_group(struct settings *settings, json_object *group, int 
     TRY(nib_read_object(settings, group, "weights", &weights));
     if (!weights) return NIB_OK;
     TRY(nib_read_choice(settings, group, "format", FORMATS, &format));
-    if (format == MIXED) TRY(nib_require_member(settings, group, "format"));
+    // Older mixed checkpoints leave the format out. Loaders then pack only weight-only integers.
+    if (format == MIXED) format = nib_member(group, "input_activations") ? UNPACKED : PACKED;
     struct recipe recipe = {0}, *added = NULL;
     TRY(read_weights(settings, weights, format, &recipe));
     TRY(nib_add_recipe(settings, &recipe, &added));

@@ -6,7 +6,7 @@
 
 struct grid {
     int64_t bits, group;
-    bool symmetric, act_order;
+    bool symmetric, act_order, is_signed, in_order;
 };
 
 static nib_status read_grid(struct settings *settings, json_object *object, struct grid *grid) {
@@ -32,7 +32,9 @@ static nib_status read_recipe(struct settings *settings, json_object *object, st
     if (awq && grid->bits == 8)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "the weights have 8 bits, but nibblas reads AWQ only at 4");
-    recipe->needs_g_idx = !awq && grid->act_order && grid->group != -1;
+    recipe->dialect.needs_order = !awq && grid->act_order && grid->group != -1;
+    recipe->dialect.other_sign = grid->is_signed;
+    recipe->dialect.other_order = grid->in_order;
     return nib_name_integers(settings, grid->symmetric && !awq ? NIB_ZERO_NONE : NIB_ZERO_POINT,
                              grid->bits, grid->group, recipe);
 }
@@ -53,12 +55,27 @@ static nib_status read_overrides(struct settings *settings, json_object *dynamic
     return NIB_OK;
 }
 
+// Quark's AWQ is signed where it is symmetric, and need not have AWQ's order.
+static nib_status read_quark_packing(struct settings *settings, json_object *object,
+                                     struct grid *grid) {
+    int order = -1;
+    bool has_zero_points = true;
+    TRY(nib_read_choice(settings, object, "pack_method", "reorder, order", &order));
+    if (order < 0) return NIB_OK;
+    TRY(nib_read_flag(settings, object, "zero_point", &has_zero_points));
+    grid->is_signed = !has_zero_points;
+    grid->in_order = order == 1;
+    if (grid->is_signed || grid->in_order) settings->checkpoint->config.dialect = "quark";
+    return NIB_OK;
+}
+
 static nib_status read_grids(struct settings *settings, json_object *object) {
     // Without "sym", the zero points are read as they are stored, which is never wrong.
     struct grid grid = {.group = is_awq(settings) ? 128 : -1};
     json_object *dynamic = NULL;
     if (!nib_member(object, "w_bit")) TRY(nib_require_member(settings, object, "bits"));
     TRY(nib_require_blank(settings, object, "rotation"));
+    if (is_awq(settings)) TRY(read_quark_packing(settings, object, &grid));
     struct recipe usual = {.fallback = true};
     TRY(read_recipe(settings, object, &grid, &usual));
     TRY(nib_add_recipe(settings, &usual, NULL));

@@ -22,8 +22,7 @@ static nib_status read_recipe(struct settings *settings, json_object *object,
         return nib_refuse_member(settings, object,
                                  bits != DEFAULTS[mode].bits ? "bits" : "group_size",
                                  "that of the mode");
-    (void)snprintf(recipe->format, sizeof recipe->format, "%s", DEFAULTS[mode].format);
-    return NIB_OK;
+    return name_format(recipe, DEFAULTS[mode].format);
 }
 
 nib_status nib_read_mlx(struct settings *settings, json_object *object) {

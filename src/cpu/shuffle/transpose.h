@@ -8,7 +8,10 @@
 enum { TILE_BYTES = 64, TILE_WORDS = TILE_BYTES / 4, MOST_TILE_SIDE = 2 * TILE_BYTES };
 
 static inline int entry_bits(enum transposing kind) {
-    return kind == TRANSPOSE_WORDS ? 32 : kind == TRANSPOSE_HALVES ? 16 : 4;
+    return kind == TRANSPOSE_WORDS    ? 32
+           : kind == TRANSPOSE_HALVES ? 16
+           : kind == TRANSPOSE_BYTES  ? 8
+                                      : 4;
 }
 
 // One side of a tile. As each row is moved, a line is prefetched for a later one.
