@@ -13,6 +13,10 @@ static const char MAY_BE_INFINITE[] = "*mask *masks masked_bias min max *_min *_
                                       "*bound *bounds *clip* *limit *threshold *logits_bias "
                                       "*logit_bias *correction_bias *_log";
 
+bool nib_may_be_infinite(const char *name) {
+    return is_among(last_part(name, '.'), MAY_BE_INFINITE);
+}
+
 // An element is NaN or infinite if its bits under `mask` are at least `least`, and NaN if they are
 // also above `infinity`.
 static const struct encoding {
@@ -77,7 +81,7 @@ int64_t nib_count_damage(const nib_tensor *tensor, const void *data, int64_t byt
     if (!type) return 0;
     int64_t count = bytes / type->bytes;
     int64_t found = count_from(data, count, type->bytes, type->mask, type->least);
-    if (!found || !is_among(last_part(tensor->name, '.'), MAY_BE_INFINITE)) return found;
+    if (!found || !nib_may_be_infinite(tensor->name)) return found;
     return count_from(data, count, type->bytes, type->mask, type->infinity + 1);
 }
 

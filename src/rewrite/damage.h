@@ -6,6 +6,9 @@
 
 #include <nibblas/checkpoint.h>
 
+// Whether a tensor's name is that of a mask or a bound.
+bool nib_may_be_infinite(const char *name);
+
 // Counts them in some whole elements of a tensor, which is judged by its name, dtype and layer.
 int64_t nib_count_damage(const nib_tensor *tensor, const void *data, int64_t bytes);
 

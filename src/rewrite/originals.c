@@ -1,6 +1,7 @@
 #include "rewrite/originals.h"
 
 #include "checkpoint/json_text.h"
+#include "rewrite/damage.h"
 #include "runtime/numbers.h"
 
 #include <inttypes.h>
@@ -129,7 +130,7 @@ nib_status nib_pair_layer(struct pairing *pairing, const nib_layer *layer,
     int64_t shape[] = {namesake ? namesake->experts : 0, found->rows, found->layer->columns};
     if (shape[0] != layer->experts || shape[1] != layer->rows || shape[2] != layer->columns)
         return report_shape(pairing, layer->name, shape + !shape[0], 3 - !shape[0]);
-    *original = *found;
+    if (!nib_may_be_infinite(layer->name)) *original = *found; // a mask has no norm
     return NIB_OK;
 }
 

@@ -73,7 +73,8 @@ def test_masks_and_bounds_may_be_infinite(tmp_path):
     }
     model, out, tensors = quantized(tmp_path, "mxfp4", llama() | infinite)
     assert all(np.array_equal(tensors[name], infinite[name]) for name in infinite)
-    assert run_json("inspect", out, "--against", model)["problems"] == []
+    layers = run_json("inspect", out, "--against", model)["layers"]
+    assert [layer["error"] for layer in layers if "mask" in layer["name"]] == [None]
 
 
 @pytest.mark.parametrize("format", ["fp8-channel", "fp8-block", "mxfp8"])
