@@ -31,12 +31,12 @@ class Case:
 
 
 CASES = [
-    Case("znver4", "avx512", "NIB_ELEMENT_INT4_FORM_BYTES_6"),
-    Case("sapphirerapids", "avx512", "NIB_ELEMENT_INT4_FORM_BYTES_6"),
-    Case("alderlake", "avxvnni", "WIDENED_FORM_BYTES_6"),
-    Case("neoverse-n1", "dotprod", "WIDENED_FORM_BYTES_10", is_arm=True),
-    Case("neoverse-v1", "dotprod", "WIDENED_FORM_BYTES_10", is_arm=True),
-    Case("neoverse-v1", "i8mm", "WIDENED_FORM_BYTES_12", is_arm=True),
+    Case("znver4", "avx512", "plain_NIB_ELEMENT_INT4_FORM_BYTES_6"),
+    Case("sapphirerapids", "avx512", "plain_NIB_ELEMENT_INT4_FORM_BYTES_6"),
+    Case("alderlake", "avxvnni", "plain_WIDENED_FORM_BYTES_6"),
+    Case("neoverse-n1", "dotprod", "plain_WIDENED_FORM_BYTES_10", is_arm=True),
+    Case("neoverse-v1", "dotprod", "plain_WIDENED_FORM_BYTES_10", is_arm=True),
+    Case("neoverse-v1", "i8mm", "matrices_WIDENED_FORM_BYTES_12", is_arm=True),
 ]
 
 
@@ -52,12 +52,11 @@ def run(tool: str, *arguments: str, text: str | None = None) -> str:
 
 
 def blocks_of(build: Path, case: Case) -> dict[int, Block]:
-    name = f"multiply_{case.kernel}"
     listing = run(
         "llvm-objdump",
         "--no-show-raw-insn",
-        f"--disassemble-symbols={name},{name}.part.0",
-        str(next(build.rglob(f"{case.tier}.c.o"))),
+        f"--disassemble-symbols={case.kernel},{case.kernel}.part.0",
+        str(next(build.rglob(f"{case.tier}_matmul.c.o"))),
     )
     lines = [
         (int(address, 16), text)

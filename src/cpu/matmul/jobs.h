@@ -23,7 +23,7 @@ enum form {
     FORM_BYTES,    // 4 inputs, as 8-bit integers
     FORM_DIGITS,   // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
     FORM_SHORTS,   // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
-    FORM_WINOGRAD, // the same again, in three multiplies for four: see kernels/crossed.h
+    FORM_WINOGRAD, // the same again, for Winograd's inner product
     FORM_FLOATS,   // 1 input
     FORM_BF16,     // 2 inputs, as bf16
     FORMS

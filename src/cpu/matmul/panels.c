@@ -91,7 +91,7 @@ static void multiply_chunk(const struct plan *plan, int64_t panel, struct tile_j
         segments[job->segments.end].first_unit - segments[job->segments.begin].first_unit;
     job->panel = panel_of(plan->weight, plan->batch.expert, panel);
     if (plan->source == WIDENED) {
-        tier->widen(job, plan->form, widened);
+        tier->widen[plan->form](job, widened);
         job->panel = widened;
     }
     for (int64_t tile = 0; tile < plan->tiles; tile++) {

@@ -30,7 +30,7 @@ static inline int64_t sums_stride(const struct tier *tier) {
     return STRIP_PANELS * panel_width(tier);
 }
 
-// With a header. Twins share one, which is smaller than two.
+// With a header. Two joined blocks share one, which is smaller than two.
 static inline int64_t widened_unit_bytes(const struct tier *tier, enum form form) {
     return (steps_per_unit(form) + header_steps(form)) * panel_width(tier) * 4;
 }

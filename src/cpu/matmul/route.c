@@ -1,3 +1,4 @@
+// Routes tokens: scores the router's logits, and chooses each token's experts.
 #include "cpu/cpu.h"
 #include "runtime/parallel.h"
 

@@ -66,15 +66,6 @@ static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision pre
     return bytes;
 }
 
-// Each block is one unit and one segment, until this joins them in twos.
-static void join_twins(struct layout *layout) {
-    layout->segment_count = divide_up(layout->units, 2);
-    layout->longest = smaller(layout->units, 2);
-    for (int64_t s = 1; s <= layout->segment_count; s++)
-        layout->segments[s] = layout->segments[smaller(2 * s, layout->units)];
-    for (int64_t unit = 0; unit < layout->units; unit++) layout->segment_of_unit[unit] /= 2;
-}
-
 // Returns whether they were in order already. It uses up `counts`.
 static bool sort_inputs(const struct view *source, const int32_t *g_idx, int32_t *counts,
                         struct layout *layout) {
@@ -186,7 +177,7 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
             lay_out_groups(weight, (nib_precision)precision, context->scratch,
                            source->sizes.scale_columns, &layouts[precision]);
         }
-        if (weight->tier->splits_sums && suits_twins(weight)) join_twins(&layouts[NIB_FAST]);
+        if (weight->tier->join_segments) weight->tier->join_segments(weight, &layouts[NIB_FAST]);
         // GPTQ checkpoints carry a g_idx even when nothing was reordered.
         if (weight->common.has_g_idx &&
             sort_inputs(source, expert_g_idx(source, expert), context->scratch, layouts))

@@ -11,8 +11,8 @@
 
 #include "runtime/backend.h"
 
-// A run of units under one scale, whose products are summed before any rounding. Twins have a
-// scale for each unit, and the fields are those of the first.
+// A run of units under one scale, whose products are summed before any rounding. Where a tier
+// has joined two blocks, each with its scale, the fields are those of the first.
 struct segment {
     uint32_t codes, header; // byte offsets in the panel; a group's segments share a header
     uint32_t first_unit;
@@ -55,12 +55,6 @@ static inline struct cpu_weight *cpu_weight_of(const nib_weight *weight) {
 static inline const struct layout *layout_of(const struct cpu_weight *weight, int64_t expert,
                                              nib_precision precision) {
     return &weight->layouts[(weight->layout_count > 1 ? expert : 0) * PRECISIONS + precision];
-}
-
-// Whether each block is one unit under an E4M3 scale, as kernels/twins.h needs.
-static inline bool suits_twins(const struct cpu_weight *weight) {
-    return weight->common.format.element == NIB_ELEMENT_E2M1 &&
-           weight->common.scale_type == SCALE_E4M3 && weight->common.format.block_columns == UNIT;
 }
 
 static inline int64_t units_in(const struct segment *segment) {

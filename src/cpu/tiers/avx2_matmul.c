@@ -6,9 +6,6 @@
 #include "cpu/tiers/avx2.h"
 #include "cpu/tiers/x86_matmul.h"
 
-#define TIER nib_tier_avx2
-#define TIER_NAME "avx2"
-
 enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 4, CHUNK_BYTES = 24 << 10 };
 
 enum {
@@ -39,10 +36,6 @@ INLINE vint finish_bytes(vint sum, int16_t factor) {
     return weigh_halves(sum, (vint)_mm256_set1_epi16(factor));
 }
 
-INLINE vint blend_halves(vint low, vint high) {
-    return (vint)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
-}
-
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
     (void)word;
     sum = (vint)((vushort)sum + (vushort)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
@@ -56,4 +49,6 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
     return sum;
 }
 
-#include "cpu/matmul/kernels/table.h"
+#include "cpu/tiers/overrides/block_pairs.h"
+
+const struct tier nib_tier_avx2 = {.name = "avx2", SHARED_ENTRIES BLOCK_PAIRS_ENTRIES};

@@ -5,9 +5,6 @@
 #include "cpu/tiers/avx512.h"
 #include "cpu/tiers/x86_matmul.h"
 
-#define TIER nib_tier_avx512
-#define TIER_NAME "avx512"
-
 enum { SUM_REGISTERS = 28, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 256 << 10 };
 
 enum { TALLEST_TILE = 10, FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS) };
@@ -26,7 +23,7 @@ INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST) return FORM_BYTES;
-        // E2M1's look-ups leave no room for crossing, until it is widened.
+        // E2M1's look-ups leave no room for Winograd's sums, until it is widened.
         bool tall = rows > (element == NIB_ELEMENT_E2M1 ? WIDENING_ROWS : 6);
         return tall && has_spare_adders() ? FORM_WINOGRAD : FORM_SHORTS;
     }
@@ -34,7 +31,7 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
                                                                                     : FORM_FLOATS;
 }
 
-// Integer segments are short, so their totals stay in registers too, where crossing leaves room.
+// Integer segments are short, so their totals stay in registers too, but for Winograd's.
 INLINE int tile_rows(enum form form, bool widened) {
     if (form == FORM_WINOGRAD) return 9;
     return !is_float_form(form) ? 6 / digits_of(form) : widened ? 7 : 10;
@@ -65,42 +62,8 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
     return sum;
 }
 
-INLINE vint dot_bf16(vint sum, vint weights, vint inputs) {
-    ACCUMULATE("vdpbf16ps", sum, weights, inputs,
-               _mm512_dpbf16_ps(as_float(sum), (__m512bh)weights, (__m512bh)inputs));
-    return sum;
-}
-#define dot_pairs dot_bf16
+#include "cpu/tiers/overrides/bf16_pairs.h"
+#include "cpu/tiers/overrides/winograd.h"
 
-// Every E4M3 value over 256 is a bf16 value. A subnormal code has 0 to 2 zeros to shift out.
-#define ZEROS(code) ((code) < 2 ? 2 : (code) < 4 ? 1 : 0)
-#define AS_BF16(code)                                                                              \
-    ((code) >= 8 ? ((code) << 4) + (112 << 7)                                                      \
-     : (code)    ? ((code) << (5 + ZEROS(code))) + ((111 - ZEROS(code)) << 7)                      \
-                 : 0)
-#define BYTES_2(code, shift)                                                                       \
-    (uint8_t)(AS_BF16(code) >> (shift)), (uint8_t)(AS_BF16((code) + 1) >> (shift))
-#define BYTES_8(code, shift)                                                                       \
-    BYTES_2(code, shift), BYTES_2((code) + 2, shift), BYTES_2((code) + 4, shift),                  \
-        BYTES_2((code) + 6, shift)
-#define BYTES_32(code, shift)                                                                      \
-    BYTES_8(code, shift), BYTES_8((code) + 8, shift), BYTES_8((code) + 16, shift),                 \
-        BYTES_8((code) + 24, shift)
-#define BYTES_128(shift)                                                                           \
-    {BYTES_32(0, shift), BYTES_32(32, shift), BYTES_32(64, shift), BYTES_32(96, shift)}
-
-INLINE __m512i look_up_7_bits(const uint8_t *table, vint bytes) {
-    return _mm512_permutex2var_epi8((__m512i)load(table), (__m512i)bytes,
-                                    (__m512i)load(table + VECTOR));
-}
-
-// The two codes of each output that lie in one half of `words`, as bf16.
-INLINE vint e4m3_pair(vint words, int half) {
-    static const uint8_t LOW[] = BYTES_128(0), HIGH[] = BYTES_128(8);
-    vint high = (vint)look_up_7_bits(HIGH, words) | (words & ~0x7F7F7F7F);
-    vint order = lane_numbers() * 0x02020202 + 0x41014000 + half * 0x20202020;
-    return (vint)_mm512_permutex2var_epi8(look_up_7_bits(LOW, words), (__m512i)order,
-                                          (__m512i)high);
-}
-
-#include "cpu/matmul/kernels/table.h"
+const struct tier nib_tier_avx512 = {.name = "avx512",
+                                     SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES};

@@ -2,9 +2,6 @@
 #include "cpu/tiers/avx2.h"
 #include "cpu/tiers/x86_matmul.h"
 
-#define TIER nib_tier_avxvnni
-#define TIER_NAME "avxvnni"
-
 enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 24 << 10 };
 
 enum { TALLEST_TILE = 6, FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS };
@@ -36,3 +33,5 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
 }
 
 #include "cpu/matmul/kernels/table.h"
+
+const struct tier nib_tier_avxvnni = {.name = "avxvnni", SHARED_ENTRIES};

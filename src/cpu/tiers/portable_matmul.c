@@ -2,9 +2,6 @@
 #include "cpu/tiers/portable.h"
 #include "cpu/tiers/tier.h"
 
-#define TIER nib_tier_portable
-#define TIER_NAME "portable"
-
 enum {
     SUM_REGISTERS = 8,      // the vector registers that a tile may fill with sums
     INPUT_WORDS = 1,        // of activations in one load: 1, broadcast, or LANES
@@ -62,3 +59,5 @@ INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
 }
 
 #include "cpu/matmul/kernels/table.h"
+
+const struct tier nib_tier_portable = {.name = "portable", SHARED_ENTRIES};

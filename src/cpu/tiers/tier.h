@@ -15,15 +15,15 @@ struct tier {
 
     // How to multiply a batch; portable_matmul.c explains each.
     int chunk_bytes, fast_segment_units;
-    bool splits_sums;
     int (*tile_rows)(enum form form, bool widened);
     enum form (*form_for)(int element, nib_precision precision, int64_t rows);
-
     int (*streams_for)(enum form form, int rows);
     bool (*widens)(const struct cpu_weight *weight, enum form form, int64_t rows);
+    // May join segments of a new weight's layout for `fast`, and may be NULL.
+    void (*join_segments)(const struct cpu_weight *weight, struct layout *layout);
 
     void (*prepare_row)(const struct row_job *job);
-    void (*widen)(const struct tile_job *job, enum form form, uint8_t *widened);
+    void (*widen[FORMS])(const struct tile_job *job, uint8_t *widened);
     tile_kernel *multiply[SOURCES][FORMS][MOST_TILE_ROWS];
     // Sets a panel's sums for one row, in f32 throughout.
     void (*multiply_floats)(const struct cpu_weight *weight, int64_t expert, int64_t panel,

@@ -12,7 +12,8 @@
 #ifndef __has_feature
 #define __has_feature(name) 0 // NOLINT: gcc 12 lacks it, and clang has no __SANITIZE_ADDRESS__
 #endif
-#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) || defined(NIB_SIMULATED)
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) ||                           \
+    defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer) || defined(NIB_SIMULATED)
 #define INSTRUMENTED
 #define INLINE static inline __attribute__((unused))
 #define UNROLL
@@ -54,6 +55,8 @@ INLINE vint shift_left(vint value, int bits) { return (vint)((vuint)value << bit
 INLINE vint shift_right(vint value, int bits) { return (vint)((vuint)value >> bits); }
 
 INLINE vint wrapping_sum(vint a, vint b) { return (vint)((vuint)a + (vuint)b); }
+
+INLINE vint add_shorts(vint a, vint b) { return (vint)((vushort)a + (vushort)b); }
 
 // The low or high nibble of every byte. Only Arm shifts bytes, and it alone has 4 lanes.
 INLINE vint nibbles_of(vint bytes, int high) {

@@ -2,9 +2,8 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_DECODE_H
 #define NIB_CPU_MATMUL_KERNELS_DECODE_H
 
-#include "cpu/matmul/kernels/matrices.h"
-#include "cpu/matmul/kernels/winograd.h"
 #include "cpu/tiers/lanes.h"
+#include "cpu/tiers/tier.h"
 
 enum { PANEL = PANEL_VECTORS * LANES, SUMS_STRIDE = STRIP_PANELS * PANEL_VECTORS };
 
@@ -88,24 +87,22 @@ INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
     return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
 }
 
-// Only a tier that chooses FORM_BF16 needs these two.
-#ifndef dot_pairs
-#define dot_pairs(sum, weights, inputs) (sum)
-#define e4m3_pair(words, step) (words)
-#endif
+INLINE int steps_per_word(int source, enum form form) {
+    return source == WIDENED ? 1 : steps_per_unit(form) * 2 / element_bits(source);
+}
 
-INLINE vint decode_pairs(int element, const uint8_t *words, int step) {
-    return (void)step, element == NIB_ELEMENT_BF16 ? load(words) : e4m3_pair(load(words), step);
+// Where the codes of one vector of a panel lie, for one step of a unit.
+INLINE const uint8_t *words_at(int source, enum form form, const uint8_t *unit, int vector,
+                               int step) {
+    return unit + (step / steps_per_word(source, form) * PANEL_VECTORS + vector) * VECTOR;
 }
 
 // One vector of a panel's weights, for one step of a unit.
 INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, int step) {
-    if (source == WIDENED) return load(unit + (step * PANEL_VECTORS + vector) * VECTOR);
-    int steps_per_word = steps_per_unit(form) * 2 / element_bits(source);
-    const uint8_t *words = unit + (step / steps_per_word * PANEL_VECTORS + vector) * VECTOR;
-    step %= steps_per_word;
+    const uint8_t *words = words_at(source, form, unit, vector, step);
+    if (source == WIDENED) return load(words);
+    step %= steps_per_word(source, form);
     if (form == FORM_FLOATS) return as_int(decode_floats(source, words, step));
-    if (form == FORM_BF16) return decode_pairs(source, words, step);
     if (is_short_form(form)) return decode_shorts(source, load(words), step);
     vint bytes = decode_bytes(source, load(words), step);
     return is_centred(source, form) ? bytes ^ ~0x7F7F7F7F : bytes;
@@ -170,7 +167,7 @@ struct header {
     // offset. It meets the sum of the activations. Where scales are folded, it is their
     // folded_start().
     vint centre[PANEL_VECTORS];
-    vint crossed[PANEL_VECTORS]; // only FORM_WINOGRAD has room for this: less the sum of w0 w1
+    vint start[PANEL_VECTORS]; // of each sum, if the form has header_steps() for it
 };
 
 INLINE int64_t widened_header_bytes(enum form form) {

@@ -2,14 +2,21 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_PREPARE_H
 #define NIB_CPU_MATMUL_KERNELS_PREPARE_H
 
-#include "cpu/matmul/kernels/block_pairs.h"
 #include "cpu/matmul/kernels/outliers.h"
 
 #include <math.h>
 
 enum { UNIT_VECTORS = UNIT / LANES };
 
-_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "crossing adds a weight to an activation");
+_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "FORM_WINOGRAD adds a weight to an input");
+
+// Where a byte of one row of digits lies within a unit of a tile's activations. An override whose
+// instruction wants another order defines its own first.
+#ifndef input_offset
+INLINE int input_offset(enum form form, int rows, int digit_row, int byte) {
+    return (void)rows, digit_row * steps_per_unit(form) * 4 + byte;
+}
+#endif
 
 // Returns the largest magnitude.
 INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64_t count) {
@@ -60,6 +67,13 @@ static void set_aside_floats(const struct row_job *job, float *values, float lar
     memset(values, 0, (size_t)columns * sizeof *values);
 }
 
+// FORM_WINOGRAD's products x0 x1 among a vector of activations that begins at `first` within its
+// unit.
+INLINE vint input_products(vint whole, int first) {
+    vint paired = ((lane_numbers() + first) & 6) == 0;
+    return evens(0, whole, whole) * odds(0, whole, whole) & paired;
+}
+
 // Stores one vector of integer activations, and adds each of its digits to `sums`.
 INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
                            vint sums[2]) {
@@ -81,7 +95,7 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
     }
 }
 
-// A sum starts at whatever cancels the offset of the decoded weights, and the crossed products.
+// A sum starts at whatever cancels the offset of the decoded weights, and the inputs' products.
 INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
     if (is_short_form(form)) {
         notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
@@ -101,7 +115,7 @@ INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint 
 // Scales each of up to LANES segments to fill the form's integers. If all of LANES have the same
 // number of units, that is `each`, a constant; if not, it is 0.
 INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
-                              const float *values, int64_t first) {
+                              const float *values, float worth, int64_t first) {
     const struct segment *segments = job->layout->segments + first;
     const int count = each ? LANES : (int)smaller(LANES, job->layout->segment_count - first);
     const int rows = job->tile.rows, row = job->row, note_bytes = notes_of(form) * 4;
@@ -119,9 +133,7 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
     }
     float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
     vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima)), reciprocals = limit / largest;
-    float worth = code_worth(job->weight->common.format.element);
     if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
-    if (joins_twins(job->weight, form)) worth /= TWIN_FACTOR;
     notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
     int64_t pace = UNIT * dtype_bytes(job->dtype);
@@ -152,27 +164,28 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
 }
 
 // Short segments are mostly loop overhead, unless their length is a constant.
-INLINE void quantize_row(enum form form, const struct row_job *job, const float *values) {
+INLINE void quantize_row(enum form form, const struct row_job *job, const float *values,
+                         float worth) {
     const struct layout *layout = job->layout;
     for (int64_t first = 0; first < layout->segment_count; first += LANES) {
         const struct segment *segments = layout->segments + first;
         bool even = first + LANES <= layout->segment_count &&
                     segments[LANES].first_unit - segments->first_unit == LANES * layout->longest;
         if (even && layout->longest == 1)
-            quantize_segments(form, 1, job, values, first);
+            quantize_segments(form, 1, job, values, worth, first);
         else if (even && layout->longest == 2)
-            quantize_segments(form, 2, job, values, first);
+            quantize_segments(form, 2, job, values, worth, first);
         else if (even && layout->longest == 4)
-            quantize_segments(form, 4, job, values, first);
+            quantize_segments(form, 4, job, values, worth, first);
         else
-            quantize_segments(form, 0, job, values, first);
+            quantize_segments(form, 0, job, values, worth, first);
     }
 }
 
-INLINE void interleave_floats(enum form form, const struct row_job *job, const float *values) {
+INLINE void interleave_floats(enum form form, const struct row_job *job, const float *values,
+                              float worth) {
     uint8_t *target = job->tile.data + job->row * unit_bytes(form);
     int64_t stride = job->tile.rows * unit_bytes(form), units = job->layout->units;
-    float worth = code_worth(job->weight->common.format.element);
     vint least = no_least();
     for (int64_t unit = 0; unit < units; unit++, target += stride) {
         __builtin_prefetch((const uint8_t *)job->next_x + unit * UNIT * dtype_bytes(job->dtype));
@@ -189,7 +202,8 @@ INLINE void interleave_floats(enum form form, const struct row_job *job, const f
     if (form == FORM_BF16) job->state->least = least_magnitude(least);
 }
 
-static void prepare_row(const struct row_job *job) {
+// Returns the row as floats, by position in the layout, less what was set aside.
+INLINE float *order_row(const struct row_job *job) {
     const struct layout *layout = job->layout;
     int64_t columns = job->weight->common.columns;
     float *values = job->values + UNIT;
@@ -203,23 +217,31 @@ static void prepare_row(const struct row_job *job) {
         set_aside_floats(job, values, largest);
 
     float *ordered = values - layout->lead;
-    if (joins_twins(job->weight, job->form)) deal_to_twins(ordered, layout->units);
     if (layout->input_at) {
         for (int64_t position = 0; position < layout->units * UNIT; position += LANES)
             store(job->spare + position, gather(values, load(layout->input_at + position)));
         ordered = job->spare;
     }
 
+    return ordered;
+}
+
+// `worth` is that of one unit of the kernel's sums, which the activations carry.
+INLINE void store_row(const struct row_job *job, const float *ordered, float worth) {
     UNROLLED_FOR (form, FORMS) {
         if (!takes_form(is_float_form((enum form)form) ? NIB_ELEMENT_E4M3 : NIB_ELEMENT_INT4,
                         (enum form)form) ||
             job->form != (enum form)form)
             continue;
         if (is_float_form((enum form)form))
-            interleave_floats((enum form)form, job, ordered);
+            interleave_floats((enum form)form, job, ordered, worth);
         else
-            quantize_row((enum form)form, job, ordered);
+            quantize_row((enum form)form, job, ordered, worth);
     }
+}
+
+INLINE void prepare_row(const struct row_job *job) {
+    store_row(job, order_row(job), code_worth(job->weight->common.format.element));
 }
 
 #endif

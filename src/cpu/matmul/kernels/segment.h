@@ -14,19 +14,14 @@ struct shape {
     int source;
     enum form form;
     int rows, streams;
-    bool folded, twinned; // see folds_scales() and twins.h
-    int units;            // of the segment in hand, or ANY_UNITS
+    bool folded; // see folds_scales()
+    int units;   // of the segment in hand, or ANY_UNITS
 };
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
 
-// Whether the tile sums w0 w1 itself, in a row after its own.
-INLINE bool crosses_weights(struct shape shape) {
-    return shape.form == FORM_WINOGRAD && shape.source != WIDENED;
-}
-
 INLINE void pin_sums(struct shape shape, tile_sums sums) {
-    UNROLLED_FOR (r, shape.rows * digits_of(shape.form) + crosses_weights(shape))
+    UNROLLED_FOR (r, shape.rows * digits_of(shape.form))
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
 }
 
@@ -64,18 +59,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
                              ? splat_int(0)
                              : note(shape.form, notes, r / digits, NOTE_START + r % digits);
             if (shape.folded) sums[r][v] += folded_start_in(shape, headers, v);
-            if (crosses_weights(shape))
-                sums[shape.rows][v] = splat_int(0);
-            else if (shape.form == FORM_WINOGRAD)
-                sums[r][v] = wrapping_sum(sums[r][v], widened_header(headers)->crossed[v]);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
-        }
-    }
-    if (!takes_matrices(shape.form, shape.rows)) return;
-    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows)) {
-        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
-            if (2 * pair + 1 == shape.rows * digits) sums[2 * pair + 1][v] = sums[2 * pair][v];
-            to_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
         }
     }
 }
@@ -151,47 +135,8 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, struct header
     }
 }
 
-INLINE void add_twinned_segment(struct shape shape, tile_sums sums, struct headers headers,
-                                const uint8_t *notes, vfloat *totals) {
-    struct twin_header read[MOST_STREAMS];
-    const struct twin_header *twins = read;
-    bool by_factors = false;
-    KEEP_LOADS_BELOW();
-    if (shape.source == WIDENED) {
-        twins = (const struct twin_header *)headers.first;
-        by_factors = __builtin_expect(!lane_mask((twins->factors[0] | twins->factors[1]) < 0), 1);
-    }
-    UNROLLED_FOR (i, shape.streams)
-        if (shape.source != WIDENED)
-            read_twin_scales(headers.first + i * headers.stream_bytes, shape.units, &read[i]);
-    UNROLLED_FOR (way, 2) { // makes `by_factors` a constant
-        if (way != by_factors) continue;
-        UNROLLED_FOR (r, shape.rows) {
-            vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
-            UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
-                vfloat *total = &totals[r * SUMS_STRIDE + v];
-                *total = fused(
-                    weigh_twins(way, &twins[v / PANEL_VECTORS], v % PANEL_VECTORS, sums[r][v]),
-                    scale, *total);
-            }
-        }
-    }
-}
-
-INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
-                        const uint8_t *notes, vfloat *totals) {
-    pin_sums(shape, sums);
-    UNROLLED_FOR (r, shape.rows)
-        UNROLLED_FOR (v, PANEL_VECTORS)
-            if (crosses_weights(shape)) sums[r][v] = wrapping_sum(sums[r][v], -sums[shape.rows][v]);
-    UNROLLED_FOR (pair, row_pairs(shape.form, shape.rows))
-        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
-            if (takes_matrices(shape.form, shape.rows))
-                from_matrices(&sums[2 * pair][v], &sums[2 * pair + 1][v]);
-    if (shape.twinned) {
-        add_twinned_segment(shape, sums, headers, notes, totals);
-        return;
-    }
+INLINE void add_to_totals(struct shape shape, tile_sums sums, struct headers headers,
+                          const uint8_t *notes, vfloat *totals) {
     if (shape.folded) {
         add_folded_segment(shape, sums, headers, notes, totals);
         return;
@@ -208,6 +153,12 @@ INLINE void end_segment(struct shape shape, tile_sums sums, struct headers heade
         add_segment(shape, NIB_ZERO_POINT, sums, decoded, notes, totals);
     else
         add_segment(shape, NIB_ZERO_OFFSET, sums, decoded, notes, totals);
+}
+
+INLINE void end_segment(struct shape shape, tile_sums sums, struct headers headers,
+                        const uint8_t *notes, vfloat *totals) {
+    pin_sums(shape, sums);
+    add_to_totals(shape, sums, headers, notes, totals);
 }
 
 #endif
