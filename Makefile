@@ -2,6 +2,7 @@
 #
 #   make           the libraries and the command, in build/release
 #   make demo      quantize and multiply a dense layer and a MoE layer
+#   make check     the everyday loop: the native C tests, and the linters on what changed
 #   make test      everything: linters, C tests, sanitizers, Python tests
 #   make bench     compare with other libraries; ARGS=--help lists the options
 #   make stress    the long runs: races, failed allocations, growth, random cases, fuzzing
@@ -22,15 +23,17 @@ WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(absp
 WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON
 C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*.[ch]' -o -name '*.cu' \
                       -o -name '*.cpp')
+TIDIED = $(C_FILES)
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
 ARM_FILES := $(wildcard $(addprefix src/cpu/tiers/,dotprod_*.c i8mm_*.c neon_*.c))
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
 
-.PHONY: all demo test test-c test-sanitize test-tiers test-python stress bench gpu-check lint format \
+.PHONY: all demo check test test-quick test-c test-sanitize test-races test-tiers test-python \
+        stress bench gpu-check lint format \
         install clean build-packages test-packages configure configure-tests configure-sanitize \
-        build-tests build-sanitize test-floors
+        build-tests build-sanitize build-races test-floors
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
 endif
@@ -73,10 +76,18 @@ clean:
 
 # ---- Tests -------------------------------------------------------------------------------------
 
+# Only clang-tidy is too slow to read every file.
+check: TIDIED = $(filter $(shell scripts/changed-sources.sh build/release),$(C_FILES))
+check: test-quick lint
+
+# Leaves out the tests that install the library or build it again.
+test-quick: build-tests
+	ctest --preset release --parallel $(JOBS) --label-exclude packaging
+
 # Installing goes first, and alone. Then two stages run at a time, since each has serial stretches.
 test: test-packages .venv/lint.installed .venv/test.installed .venv/cutlass.installed
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=line --no-print-directory \
-	    lint test-sanitize test-python test-c test-tiers
+	    lint test-sanitize test-python test-c test-tiers test-races
 
 test-c: build-tests
 	ctest --preset release --parallel $(JOBS)
@@ -85,6 +96,9 @@ test-c: build-tests
 test-sanitize: build-sanitize
 	ctest --preset sanitize --parallel $(JOBS)
 	build/sanitize/cli/nibblas check --format mxfp4,nvfp4,uint4-g128,uint8-g64-offset,fp8-block,bf16
+
+test-races: build-races
+	ctest --preset races
 
 # A CPU that runs the tiers above AVX2 needs SIMDe only to keep the simulation tested.
 test-tiers: build-tests
@@ -99,15 +113,13 @@ test-python: build-tests build-sanitize .venv/test.installed
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
 	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
 
-stress: build-tests .venv/test.installed
+stress: build-tests build-races .venv/test.installed
 	cmake --build --preset release --target crowded_speed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
 	$(MAKE) --no-print-directory test-floors
-	cmake --preset races --log-level=WARNING
-	cmake --build --preset races
-	ctest --preset races
+	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	fuzz/run.sh 600 header index layers
 	fuzz/run.sh 240 conventions layouts
 
@@ -122,14 +134,17 @@ lint: configure-tests configure-sanitize .venv/test.installed build/lint/omp.h b
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/python scripts/check_includes.py
 	@echo clang-tidy
-	@ls -S $(filter-out bench/engines/ggml.c $(GPU_FILES) $(ARM_FILES),$(filter %.c,$(C_FILES))) | \
-	    xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release \
+	@echo $(filter-out bench/engines/ggml.c $(GPU_FILES) $(ARM_FILES),$(filter %.c,$(TIDIED))) | \
+	    xargs -r ls -S | xargs -r -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release \
 	    --extra-arg=-isystem$(abspath build/lint)
-	@$(BIN)/clang-tidy --quiet $(ARM_FILES) src/runtime/system.c -- --target=aarch64-linux-gnu \
+	@printf '%s\n' $(filter $(ARM_FILES) src/runtime/system.c,$(TIDIED)) | \
+	    xargs -I FILE -P $(JOBS) $(BIN)/clang-tidy --quiet FILE -- --target=aarch64-linux-gnu \
 	    -march=armv8.2-a+dotprod+i8mm -Wall -Wextra -Isrc -Iinclude
 	@grep -oP '"file": "\K.*/(cuda|gpu)/[^"]*' build/sanitize/compile_commands.json | \
-	    xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/sanitize \
+	    grep -Fx -e '' $(addprefix -e $(CURDIR)/,$(TIDIED)) | \
+	    xargs -r -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/sanitize \
 	    --extra-arg=-isystem$(abspath build/lint) --extra-arg=-Wno-unused-command-line-argument
 
 # clang-tidy comes with no omp.h. This is gcc's, less an attribute that clang cannot parse.
@@ -157,6 +172,10 @@ build-tests: configure-tests
 
 build-sanitize: configure-sanitize
 	cmake --build --preset sanitize
+
+build-races: test-packages
+	cmake --preset races --log-level=WARNING
+	cmake --build --preset races
 
 # ---- Set-up ------------------------------------------------------------------------------------
 

@@ -28,4 +28,4 @@ endif()
 
 # A static library needs the OpenMP runtime of the compiler that built it.
 get_directory_property(tests TESTS)
-set_tests_properties(${tests} PROPERTIES ENVIRONMENT CC=${CMAKE_C_COMPILER})
+set_tests_properties(${tests} PROPERTIES LABELS packaging ENVIRONMENT CC=${CMAKE_C_COMPILER})
