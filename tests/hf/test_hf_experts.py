@@ -105,3 +105,22 @@ def test_experts_outside_the_common_interface_load_but_take_no_format(tmp_path):
     assert logits_error(model, reference(config, tensors)) < TOLERANCE
     with pytest.raises(ValueError, match="does not know a JetMoeParallelExperts"):
         nibblas.hf.load(tmp_path, "int8-g32")
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["standard", "transposed"])
+@pytest.mark.parametrize("inner", [32, 64], ids=["square gate_up", "square down"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_a_quantized_stack_either_way_round(kind, inner, transposed, tmp_path):
+    settings = LLAMA4 if kind == "llama4_text" else {}
+    config, tensors = published(kind, **settings, intermediate_size=inner)
+    stored = dict(tensors)
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        scales = tensors[name].float().abs().amax(1, keepdim=True) / 448  # of [E, K, N]
+        codes = (tensors[name] / scales).to(torch.float8_e4m3fn)
+        tensors[name] = codes.float() * scales
+        for ending, plane in ("", codes), ("_weight_scale", scales):
+            stored[name + ending] = plane if transposed else plane.mT
+        stored[f"{name}_input_scale"] = torch.tensor(0.5)
+    method = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    model = nibblas.hf.load(write(tmp_path, config | {"quantization_config": method}, stored))
+    assert logits_error(model, reference(config, tensors)) < TOLERANCE

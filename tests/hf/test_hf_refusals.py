@@ -82,10 +82,14 @@ def test_a_conv1d_whose_axes_the_convention_leaves_open(tmp_path):
 
 
 def test_an_architecture_that_mlx_may_have_changed(tmp_path):
-    config, tensors, _ = quantized("mamba", MLX)
+    config, tensors, expected = quantized("mamba", MLX)
     refused(
         "MLX may have changed the weights of model_type 'mamba'", write(tmp_path, config, tensors)
     )
+    # transformers writes the same tensors for Metal, from unchanged values.
+    config["quantization_config"] = config.pop("quantization") | {"quant_method": "metal"}
+    tensors = {name.replace(".biases", ".qbiases"): tensor for name, tensor in tensors.items()}
+    assert logits_error(nibblas.hf.load(write(tmp_path, config, tensors)), expected) < 1e-3
 
 
 def test_experts_that_are_stored_twice(tmp_path):

@@ -85,7 +85,8 @@ class Plan:
     def _require_known_values(self) -> None:
         kind = self._architecture.model.config.model_type
         is_mlx = any(layer.convention == "mlx" for layer in self._checkpoint.layers.values())
-        if is_mlx and kind not in MLX_MODEL_TYPES:
+        is_from_transformers = self._checkpoint.quantization.get("quant_method") == "metal"
+        if is_mlx and not is_from_transformers and kind not in MLX_MODEL_TYPES:
             raise ValueError(
                 f"MLX may have changed the weights of model_type {kind!r} while converting them; "
                 f"those known to load are {', '.join(MLX_MODEL_TYPES)}"
