@@ -5,7 +5,7 @@ import numpy as np
 from .. import Checkpoint, Quantized, quantize
 from .._stored import DTYPES
 
-# As in src/rewrite/architectures.c.
+# The sets that the command fuses in every architecture.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
