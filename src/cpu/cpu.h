@@ -4,6 +4,7 @@
 #define NIB_CPU_CPU_H
 
 #include "cpu/matmul/product.h"
+#include "runtime/permutation.h"
 
 enum { LEAST_ELEMENTS = 32 << 10 }; // of a weight, to be worth a thread that converts them
 
@@ -40,8 +41,7 @@ nib_status nib_cpu_repeat_heads(nib_context *context, const nib_heads *x, const 
                                 nib_head_order order);
 
 nib_status nib_cpu_permute(nib_context *context, const struct permutation *permutation);
-void nib_cpu_transpose(const nib_context *context, enum transposing kind, nib_plane to,
-                       nib_plane from, struct extent extent);
+void nib_cpu_transpose(const nib_context *context, const struct transpose_job *asked);
 size_t nib_cpu_reorder_scratch(const nib_context *context, const struct side *to);
 void nib_cpu_reorder_columns(const nib_context *context, const struct permutation *permutation,
                              const int32_t *order, uint8_t *scratch);

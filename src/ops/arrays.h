@@ -6,6 +6,8 @@
 
 #include "runtime/backend.h"
 #include "runtime/context.h"
+#include "runtime/permutation.h"
+#include "runtime/transpose.h"
 
 static inline nib_status nib_require_host(nib_context *context) {
     if (context->backend->on_host) return NIB_OK;
@@ -28,7 +30,7 @@ static inline int32_t nib_largest_bits(const nib_context *context, const void *v
 // The extent is that of `from`. With AWQ, N is a multiple of 8 and K is even.
 static inline void nib_transpose(const nib_context *context, enum transposing kind, nib_plane to,
                                  nib_plane from, struct extent extent) {
-    context->backend->transpose(context, kind, to, from, extent);
+    context->backend->transpose(context, &(struct transpose_job){kind, to, from, extent});
 }
 
 static inline enum transposing transposing_floats(nib_dtype dtype) {

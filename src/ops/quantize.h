@@ -3,6 +3,7 @@
 #define NIB_OPS_QUANTIZE_H
 
 #include "ops/view.h"
+#include "runtime/permutation.h"
 
 struct quantize_call {
     struct view view;

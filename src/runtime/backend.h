@@ -3,7 +3,6 @@
 #define NIB_RUNTIME_BACKEND_H
 
 #include "format/format.h"
-#include "runtime/permutation.h"
 
 // What every back end's weight begins with.
 struct nib_weight {
@@ -71,6 +70,11 @@ static inline nib_matrix rows_of(nib_matrix matrix, int64_t first, int64_t count
     return matrix;
 }
 
+struct arrangement; // these three come with runtime/permutation.h
+struct permutation;
+struct side;
+struct transpose_job; // in runtime/transpose.h
+
 struct backend {
     const char *name;
     bool on_host; // if not, g_idx is the only array that the host may read
@@ -111,8 +115,7 @@ struct backend {
                            const void *from, nib_dtype from_dtype, int64_t count);
     int32_t (*largest_magnitude)(const nib_context *context, const void *values, nib_dtype dtype,
                                  int64_t count, bool finite_only);
-    void (*transpose)(const nib_context *context, enum transposing kind, nib_plane to,
-                      nib_plane from, struct extent extent);
+    void (*transpose)(const nib_context *context, const struct transpose_job *job);
     size_t (*reorder_scratch)(const nib_context *context, const struct side *to);
     void (*reorder_columns)(const nib_context *context, const struct permutation *permutation,
                             const int32_t *order, uint8_t *scratch);

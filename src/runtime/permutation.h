@@ -1,4 +1,4 @@
-// What a back end is told when it moves entries without changing them.
+// What a back end is told when it moves entries from one tiling to another.
 #ifndef NIB_RUNTIME_PERMUTATION_H
 #define NIB_RUNTIME_PERMUTATION_H
 
@@ -42,21 +42,6 @@ static inline struct permutation expert_of(struct permutation permutation, int64
 // Where a quantizer's planes go. One whose `to.data` is NULL stays plain.
 struct arrangement {
     struct permutation codes, scales;
-};
-
-// AWQ's entries are nibbles, with the even outputs first in each word.
-enum transposing {
-    TRANSPOSE_WORDS,
-    TRANSPOSE_HALVES,
-    TRANSPOSE_BYTES,
-    TRANSPOSE_NIBBLES,
-    TRANSPOSE_FROM_AWQ,
-    TRANSPOSE_TO_AWQ
-};
-
-// A rectangle of entries in each of some experts.
-struct extent {
-    int64_t experts, rows, columns;
 };
 
 #endif

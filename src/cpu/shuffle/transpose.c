@@ -91,15 +91,16 @@ static void move_patches(const void *argument, int worker, nib_range patches) {
     for (int64_t patch = patches.begin; patch < patches.end; patch++) move_patch(argument, patch);
 }
 
-void nib_cpu_transpose(const nib_context *context, enum transposing kind, nib_plane to,
-                       nib_plane from, struct extent extent) {
+void nib_cpu_transpose(const nib_context *context, const struct transpose_job *asked) {
+    enum transposing kind = asked->kind;
+    struct extent extent = asked->extent;
     int64_t tile = 8 * TILE_BYTES / entry_bits(kind);
     // Two patches of each side stay in the second-level cache.
     int64_t patch = tile * (tile == MOST_TILE_SIDE ? 4 : 8);
     struct transposition job = {context->tier,
                                 kind,
-                                to,
-                                from,
+                                asked->to,
+                                asked->from,
                                 extent,
                                 tile,
                                 patch,

@@ -3,7 +3,7 @@
 #define NIB_CPU_SHUFFLE_TRANSPOSE_H
 
 #include "cpu/lookahead.h"
-#include "runtime/permutation.h"
+#include "runtime/transpose.h"
 
 enum { TILE_BYTES = 64, TILE_WORDS = TILE_BYTES / 4, MOST_TILE_SIDE = 2 * TILE_BYTES };
 
