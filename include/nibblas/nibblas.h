@@ -266,7 +266,8 @@ typedef struct nib_pack_options {
 } nib_pack_options;
 
 // Packs `count` parts as one weight, with their outputs one after another. The parts must agree
-// in format, scale dtype, experts and inputs; each keeps its own scales and global scale.
+// in format, scale dtype, experts and inputs; each keeps its own scales and global scale, and on
+// the CPU its own g_idx.
 NIB_API nib_status nib_pack(nib_context *context, const nib_quantized *parts, size_t count,
                             const nib_pack_options *options, nib_weight **weight);
 

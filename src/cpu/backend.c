@@ -1,4 +1,5 @@
 #include "cpu/cpu.h"
+#include "cpu/matmul/weight.h"
 
 static void convert_floats(const nib_context *context, void *to, nib_dtype to_dtype,
                            const void *from, nib_dtype from_dtype, int64_t count) {
@@ -33,6 +34,8 @@ const struct backend nib_cpu_backend = {
     .transpose = nib_cpu_transpose,
     .reorder_scratch = nib_cpu_reorder_scratch,
     .reorder_columns = nib_cpu_reorder_columns,
+    .join_sections = nib_cpu_join_sections,
+    .joined_bytes = sizeof(struct cpu_weight),
     .unpack = nib_cpu_unpack,
     .reserve_for_pack = nib_cpu_reserve_for_pack,
 };

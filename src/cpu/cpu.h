@@ -19,6 +19,7 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
                                 const nib_weight *common, nib_weight **built);
 bool nib_cpu_has_same_groups(const nib_weight *common, int64_t expert, const int32_t *g_idx);
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job);
+nib_weight *nib_cpu_join_sections(const nib_weight *plan);
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job);
 void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
 

@@ -24,13 +24,23 @@ static nib_status check_alike(nib_context *context, const nib_weight *weight,
     return NIB_OK;
 }
 
-static nib_status check_same_g_idx(nib_context *context, const struct view *first,
-                                   const struct view *part) {
+// The first expert whose inputs the two parts group differently, or -1. Their shapes agree.
+static int64_t other_order(const struct view *first, const struct view *part) {
+    if (!first->arrays.g_idx != !part->arrays.g_idx) return 0;
     size_t bytes = (size_t)first->arrays.columns * sizeof(int32_t);
     for (int64_t expert = 0; first->arrays.g_idx && expert < first->arrays.experts; expert++)
-        REQUIRE(context,
-                memcmp(expert_g_idx(first, expert), expert_g_idx(part, expert), bytes) == 0,
-                "the parts' g_idx differ in expert %" PRId64 "; pack them separately", expert);
+        if (memcmp(expert_g_idx(first, expert), expert_g_idx(part, expert), bytes) != 0)
+            return expert;
+    return -1;
+}
+
+static nib_status check_same_g_idx(nib_context *context, const struct view *first,
+                                   const struct view *part) {
+    int64_t expert = other_order(first, part);
+    REQUIRE(context, expert < 0,
+            "the parts' g_idx differ in expert %" PRId64 ", which only the CPU can join; pack them "
+            "separately",
+            expert);
     return NIB_OK;
 }
 
@@ -72,13 +82,67 @@ static nib_status plan_parts(nib_context *context, const nib_quantized *parts, s
     return NIB_OK;
 }
 
+// How many parts, from the first on, go in one section. A part that differs in more than its order
+// stays in, to be refused.
+static nib_status measure_section(nib_context *context, const nib_quantized *parts, size_t count,
+                                  size_t *length) {
+    struct view first, part;
+    *length = count;
+    if (!parts || count < 2 || !context->backend->join_sections) return NIB_OK;
+    TRY(nib_check_view(context, parts, VIEW_SHAPE, &first));
+    for (*length = 1; *length < count; ++*length) {
+        TRY(nib_check_view(context, &parts[*length], VIEW_SHAPE, &part));
+        if (strcmp(part.arrays.format, first.arrays.format) == 0 &&
+            part.scale_type == first.scale_type && part.arrays.columns == first.arrays.columns &&
+            part.arrays.experts == first.arrays.experts && other_order(&first, &part) >= 0)
+            break;
+    }
+    return NIB_OK;
+}
+
+// What comes before the sections: the handle, and the list of them.
+static size_t heading_bytes(const nib_weight *plan) {
+    return (size_t)round_up(
+        (int64_t)(plan->backend->joined_bytes + plan->section_count * sizeof(void *)), CACHE_LINE);
+}
+
+// As plan_parts, with a section for each run of parts that share an order.
+static nib_status plan_weight(nib_context *context, const nib_quantized *parts, size_t count,
+                              enum view_depth depth, struct view *first, nib_weight *plan) {
+    size_t length = 0, sections = 1;
+    TRY(measure_section(context, parts, count, &length));
+    TRY(plan_parts(context, parts, length, depth, first, plan));
+    if (length == count) return NIB_OK;
+    for (size_t done = length; done < count; done += length, sections++) {
+        nib_weight section;
+        TRY(measure_section(context, parts + done, count - done, &length));
+        TRY(plan_parts(context, parts + done, length, depth, &(struct view){0}, &section));
+        plan->rows += section.rows;
+        TRY(nib_check_count(context, "the sum of the parts' rows", plan->rows, 1, MOST_ROWS));
+        REQUIRE(context, section.bytes < SIZE_MAX / 2 - plan->bytes / 2, "the parts are too large");
+        plan->bytes += section.bytes;
+    }
+    plan->section_count = sections;
+    plan->bytes += heading_bytes(plan) + CACHE_LINE;
+    return NIB_OK;
+}
+
+// The weight that holds an output, and that output's place in it.
+static nib_weight *section_at(nib_weight *weight, int64_t *row) {
+    if (!weight->section_count) return weight;
+    size_t i = 0;
+    while (i + 1 < weight->section_count && *row >= weight->sections[i]->rows)
+        *row -= weight->sections[i++]->rows;
+    return weight->sections[i];
+}
+
 nib_status nib_packed_size(nib_context *context, const nib_quantized *parts, size_t count,
                            size_t *bytes) {
     REQUIRE_CONTEXT(context);
     REQUIRE_POINTER(context, bytes);
     struct view first;
     nib_weight plan;
-    TRY(plan_parts(context, parts, count, VIEW_GROUPS, &first, &plan));
+    TRY(plan_weight(context, parts, count, VIEW_GROUPS, &first, &plan));
     *bytes = plan.bytes;
     return NIB_OK;
 }
@@ -105,6 +169,27 @@ static nib_status prepare_parts(nib_context *context, const nib_quantized *parts
     return NIB_OK;
 }
 
+static uint8_t *aligned(void *memory) {
+    return (uint8_t *)memory + -(uintptr_t)memory % CACHE_LINE;
+}
+
+static nib_status build_sections(nib_context *context, const nib_quantized *parts, size_t count,
+                                 nib_weight *plan, nib_weight **weight) {
+    uint8_t *next = (uint8_t *)plan->memory + heading_bytes(plan);
+    plan->sections = (nib_weight **)((uint8_t *)plan->memory + plan->backend->joined_bytes);
+    for (size_t i = 0, done = 0, length = 0; done < count; i++, done += length) {
+        struct view first;
+        nib_weight section;
+        TRY(measure_section(context, parts + done, count - done, &length));
+        TRY(plan_parts(context, parts + done, length, VIEW_GROUPS, &first, &section));
+        section.memory = aligned(next);
+        next += section.bytes;
+        TRY(context->backend->build_weight(context, &first, &section, &plan->sections[i]));
+    }
+    *weight = context->backend->join_sections(plan);
+    return NIB_OK;
+}
+
 static nib_status create(nib_context *context, const nib_quantized *parts, size_t count,
                          const nib_pack_options *options, enum view_depth depth,
                          nib_weight **weight) {
@@ -115,7 +200,7 @@ static nib_status create(nib_context *context, const nib_quantized *parts, size_
     struct view first;
     nib_weight plan;
     TRY(read_options(context, options, &chosen, sizeof chosen));
-    TRY(plan_parts(context, parts, count, depth, &first, &plan));
+    TRY(plan_weight(context, parts, count, depth, &first, &plan));
     REQUIRE(context, !chosen.memory || chosen.memory_bytes >= plan.bytes,
             "memory_bytes is %zu, but the weight needs %zu", chosen.memory_bytes, plan.bytes);
     if (depth == VIEW_CONTENTS) TRY(prepare_parts(context, parts, count, &plan, chosen.memory));
@@ -124,8 +209,10 @@ static nib_status create(nib_context *context, const nib_quantized *parts, size_
         plan.allocator = context->allocator;
         plan.allocation = chosen.memory;
     }
-    plan.memory = (uint8_t *)chosen.memory + -(uintptr_t)chosen.memory % CACHE_LINE;
-    nib_status status = context->backend->build_weight(context, &first, &plan, weight);
+    plan.memory = aligned(chosen.memory);
+    nib_status status = plan.section_count
+                            ? build_sections(context, parts, count, &plan, weight)
+                            : context->backend->build_weight(context, &first, &plan, weight);
     if (status != NIB_OK && plan.allocation)
         plan.allocator.release(plan.allocator.state, plan.allocation);
     return status;
@@ -138,10 +225,11 @@ nib_status nib_weight_create(nib_context *context, const nib_quantized *parts, s
 
 static nib_status fill_parts(nib_context *context, const nib_quantized *parts, size_t count,
                              nib_weight *weight) {
-    struct pack_job job = {.weight = weight};
-    for (size_t i = 0; i < count; job.first_row += parts[i++].rows) {
+    int64_t first_row = 0;
+    for (size_t i = 0; i < count; first_row += parts[i++].rows) {
         struct view part;
-        job.piece = &part;
+        struct pack_job job = {.piece = &part, .first_row = first_row};
+        job.weight = section_at(weight, &job.first_row);
         TRY(nib_check_view(context, &parts[i], VIEW_PLANES, &part));
         TRY(context->backend->pack(context, &job));
     }
@@ -166,6 +254,8 @@ nib_status nib_weight_fill(nib_context *context, nib_weight *weight, const nib_q
     TRY(check_weight(context, "weight", weight));
     struct view view;
     TRY(nib_check_view(context, piece, VIEW_CONTENTS, &view));
+    struct region whole = weight_region(weight);
+    weight = section_at(weight, &first_row);
     TRY(check_alike(context, weight, &view));
     REQUIRE(context, first_expert >= 0 && first_expert <= weight->experts - view.arrays.experts,
             "%" PRId64 " experts from first_expert %" PRId64 " do not fit in the weight's %" PRId64,
@@ -179,7 +269,7 @@ nib_status nib_weight_fill(nib_context *context, nib_weight *weight, const nib_q
                                                   expert_g_idx(&view, expert)),
                 "the g_idx of expert %" PRId64 " is not the one that the weight was created with",
                 first_expert + expert);
-    TRY(check_apart_from(context, &view, weight_region(weight)));
+    TRY(check_apart_from(context, &view, whole));
     return context->backend->pack(context,
                                   &(struct pack_job){weight, &view, first_expert, first_row});
 }
@@ -200,7 +290,13 @@ nib_status nib_unpack_transposed(nib_context *context, const nib_weight *weight,
             job.to.rows, first_input, weight->columns);
     struct region source = weight_region(weight);
     TRY(nib_check_apart(context, matrix_region("transposed", &job.to), &source, 1));
-    context->backend->unpack(context, &job);
+    nib_matrix rest = job.to;
+    for (size_t i = 0; i == 0 || i < weight->section_count; i++) {
+        job.weight = weight->section_count ? weight->sections[i] : weight;
+        job.to = columns_of(rest, 0, job.weight->rows);
+        context->backend->unpack(context, &job);
+        rest.data = matrix_at(&rest, 0, job.weight->rows);
+    }
     return NIB_OK;
 }
 

@@ -19,6 +19,10 @@ struct nib_weight {
     size_t bytes;
     nib_allocator allocator;
     void *allocation; // NULL in the caller's memory
+
+    // Parts whose act-orders differ are packed apart, as weights within this one's memory.
+    nib_weight **sections;
+    size_t section_count; // 0 for an ordinary weight
 };
 
 struct pack_job {
@@ -67,6 +71,12 @@ ANYWHERE int64_t local_expert(int64_t id, int64_t experts, const int32_t *map, i
 static inline nib_matrix rows_of(nib_matrix matrix, int64_t first, int64_t count) {
     matrix.data = matrix_at(&matrix, first, 0);
     matrix.rows = count;
+    return matrix;
+}
+
+static inline nib_matrix columns_of(nib_matrix matrix, int64_t first, int64_t count) {
+    matrix.data = matrix_at(&matrix, 0, first);
+    matrix.columns = count;
     return matrix;
 }
 
@@ -121,6 +131,10 @@ struct backend {
                             const int32_t *order, uint8_t *scratch);
 
     // These may be NULL.
+    // Makes the handle of a weight whose plan has sections, in the first `joined_bytes` of its
+    // memory.
+    nib_weight *(*join_sections)(const nib_weight *plan);
+    size_t joined_bytes;
     void (*unpack)(const nib_context *context, const struct unpack_job *job);
     // Reserves the scratch that packing will take. The job's weight is only a plan.
     nib_status (*reserve_for_pack)(nib_context *context, const struct pack_job *job);

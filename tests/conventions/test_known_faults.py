@@ -11,6 +11,8 @@ from reference import BOUNDS, pack_nibbles
 from samples import arrays_of, assert_same_bits, gaussian
 
 import nibblas
+from nibblas import _core
+from nibblas._arrays import matrix
 
 ACT_ORDER = ["gptq", "gptq-v2", "ct-packed"]
 
@@ -106,6 +108,49 @@ def test_a_stack_in_which_only_some_experts_are_reordered(tmp_path):
     x, ids = gaussian(np.random.default_rng(0), (1, 128)), np.int32([[0, 1, 2]])
     expected = reference.expert_product(x, reference.decode(q), ids)
     expected.check(nibblas.matmul_experts(x, weight, ids), BOUNDS["accurate"])
+
+
+def ordered_apart(names, shapes):
+    """The second weight has no act-order, and each of the others has its own."""
+    rng, dialect = np.random.default_rng(1), DIALECTS["gptq-v2"]
+    weights = [dialect.random_weight(rng, "uint4-g32", s, i != 1) for i, s in enumerate(shapes)]
+    tensors = {}
+    for name, q in zip(names, weights, strict=True):
+        tensors |= dialect.tensors(name, q)
+    return weights, tensors, dialect.config(weights[1])
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("columns", [slice(None), slice(41, 230)])
+def test_fused_projections_whose_act_orders_differ(tmp_path, columns, rows):
+    weights, tensors, config = ordered_apart("qkv", [(72, 256), (24, 256), (40, 256)])
+    values = np.vstack([reference.decode(q) for q in weights])[:, columns]
+    rng = np.random.default_rng(0)
+    x, bias = gaussian(rng, (rows, values.shape[1])), gaussian(rng, (136,))
+    checkpoint = nibblas.open_checkpoint(save(tmp_path, tensors, config))
+    y = nibblas.matmul(x, checkpoint.pack(["q", "k", "v"], columns=columns), bias=bias)
+    reference.product(x, values, bias).check(y, BOUNDS["accurate"])
+    at_once = nibblas.pack([q[:, columns] for q in weights])
+    assert_same_bits(nibblas.matmul(x, at_once, bias=bias), y)
+    unpacked = np.empty(values.T.shape, np.float32)  # as the backward pass does
+    _core.unpack_transposed(at_once._handle, 0, matrix(unpacked))
+    np.testing.assert_array_equal(unpacked, values.T)
+
+
+def test_experts_whose_gate_and_up_have_other_act_orders(tmp_path):
+    shapes = [(3, 40, 128), (3, 40, 128), (3, 128, 40)]
+    weights, tensors, config = ordered_apart(["gate", "up", "down"], shapes)
+    checkpoint = nibblas.open_checkpoint(save(tmp_path, tensors, config))
+    gate_up, down = checkpoint.pack(["gate", "up"]), checkpoint.pack("down")
+    x, ids = gaussian(np.random.default_rng(0), (2, 128)), np.int32([[0, 2], [2, 1]])
+    gate, up = (np.einsum("tsnk,tk->tsn", reference.decode(q)[ids], x) for q in weights[:2])
+    both = nibblas.matmul_experts(x, gate_up, ids)
+    expected = np.concatenate([gate, up], -1)
+    assert np.linalg.norm(both - expected) < 1e-4 * np.linalg.norm(expected)
+    inner = gate * (1 + np.tanh(gate / 2)) / 2 * up
+    expected = np.einsum("tsnk,tsk->tn", reference.decode(weights[2])[ids], inner)
+    y = nibblas.moe(x, gate_up, down, ids, np.ones((2, 2), np.float32))
+    assert np.linalg.norm(y - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 def test_g_idx_counts_for_more_than_desc_act(tmp_path):

@@ -91,7 +91,6 @@ CASES = [
     (lambda: pack([Q, Q[:, :32]]), "32"),
     (lambda: pack([Q, STACK]), "4"),
     (lambda: pack([integers(), integers(scales=ones(8, 2, dtype=np.float16))]), "dtype"),
-    (lambda: pack([integers(), integers(g_idx=np.arange(64) % 2)]), "g_idx"),
     (lambda: matmul(X, Q), "nibblas.pack"),
     (lambda: matmul(X, GATE_UP), "4"),
     (lambda: matmul(X[:, :63], DENSE), "63"),

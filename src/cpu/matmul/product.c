@@ -139,6 +139,10 @@ static bool pairs_flush_nothing(const struct run *run) {
 
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct row_block *block, const struct workspace *workspace) {
+    if (product->weight->section_count) {
+        nib_cpu_multiply_sections(context, product, block, workspace);
+        return;
+    }
     struct product tried = *product;
     if (may_take_pairs(product)) tried.precision = NIB_FAST;
     struct run run = {&tried, block, workspace};
