@@ -11,7 +11,15 @@ static void spoil(input *from, nib_stored *stored) {
     nib_array *tensor = &stored->tensors[draw(from, NIB_ROLES)];
     int64_t *length = &tensor->shape[draw(from, NIB_MAX_RANK)];
     int64_t *const sizes[] = {length, length, &stored->experts, &stored->rows, &stored->columns};
-    switch (draw(from, 6)) {
+    nib_dialect *dialect = &stored->dialect;
+    bool *const flags[] = {&dialect->transposed, &dialect->other_sign, &dialect->other_order,
+                           &dialect->scales_divide, &dialect->needs_order};
+    switch (draw(from, 8)) {
+    case 6: *flags[draw(from, sizeof flags / sizeof *flags)] = true; break;
+    case 7:
+        length = draw(from, 2) ? &dialect->block_rows : &dialect->block_columns;
+        *length = draw_wrong_length(from, 128);
+        break;
     case 0: tensor->dtype = NULL; break;
     case 1: tensor->dtype = draw_name(from, dtype_at); break;
     case 2: tensor->rank = (size_t)draw(from, NIB_MAX_RANK + 1); break;

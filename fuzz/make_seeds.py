@@ -75,8 +75,49 @@ def written_seeds() -> dict[str, str]:
     }
 
 
+def dialect_seeds() -> dict[str, str]:
+    """Methods and arrangements that no fixture has."""
+    groups = {"bits": 4, "group_size": 32}
+    pattern = {r"^(?:a|b\.\d+)\Z|c[.]{,2}": {"bits": 8}, "a": {"sym": False}}
+    by_group = {"dtype": "int4", "qscheme": "per_group", "group_size": 32}
+    by_channel = {"weight": {"dtype": "uint4", "qscheme": "per_channel"}}
+    int8 = {"_type": "Int8WeightOnlyConfig", "_data": {"group_size": 32}}
+    methods: dict[str, tuple[dict[str, Any], str]] = {
+        "auto-round": (
+            groups | {"packing_format": "auto_round", "sym": False, "extra_config": pattern},
+            "a.qweight I32 8 8\na.qzeros I32 2 1\na.scales F16 2 8\na.g_idx I32 64 = 0\n",
+        ),
+        "quark": (
+            {
+                "global_quant_config": {"weight": by_group},
+                "layer_quant_config": {"*[!a]": by_channel},
+            },
+            "a.weight I32 64 1\na.weight_zero_point I32 2 1 = 0\na.weight_scale F16 2 8\n"
+            "b.weight I32 8 8\nb.weight_zero_point I32 1\nb.weight_scale F16 8\n",
+        ),
+        "modelopt_fp4": (
+            {"quant_algo": "W4A8_NVFP4_FP8", "group_size": 32},
+            "e.down_proj U8 2 32 24\ne.down_proj_weight_scale F8_E4M3 2 2 24\n"
+            "e.down_proj_weight_scale_2 F32\ne.down_proj_bias F32 2 24\n",
+        ),
+        "fp8": ({}, "e.gate_up_proj F8_E4M3 2 8 32\ne.gate_up_proj_scale_inv F32 2 2 1\n"),
+        "mxfp8": ({"weight_block_size": [32, 32]}, "a.weight F8_E4M3 40 64\na.scale U8 2 2\n"),
+        "w4afp8": ({"group_size": 32}, "a.weight I8 8 32\na.weight_scale_inv BF16 8 2\n"),
+        "torchao": (
+            {"quant_type": {"default": int8}},
+            "a._weight_qdata I8 8 64\na._weight_scale F32 8 2\nb.codes I16 8 8\n",
+        ),
+    }
+    return {
+        f"layers/dialect-{method}": "@config.json "
+        + compact({"quantization_config": {"quant_method": method} | settings})
+        + f"\n{tensors}"
+        for method, (settings, tensors) in methods.items()
+    }
+
+
 def main() -> None:
-    seeds = written_seeds()
+    seeds = written_seeds() | dialect_seeds()
     for fixture in sorted(FIXTURES.iterdir()):
         seeds[f"layers/{fixture.name}"] = "".join(f"{line}\n" for line in layer_lines(fixture))
     shutil.rmtree(HERE / "seeds", ignore_errors=True)

@@ -87,7 +87,20 @@ static bool is_reordered(const struct view *piece) {
     return false;
 }
 
+static bool has_order_of_zeros(const struct view *piece) {
+    for (int64_t expert = 0; piece->arrays.g_idx && expert < order_count(piece); expert++) {
+        int32_t groups = 0;
+        for (int64_t k = 0; k < piece->arrays.columns; k++)
+            groups |= expert_g_idx(piece, expert)[k];
+        if (!groups) return true;
+    }
+    return false;
+}
+
 static nib_status check_g_idx(nib_context *context, const struct export *export) {
+    if (export->scheme.whole.sizes.scale_columns > 1 && has_order_of_zeros(&export->piece))
+        return FAIL(context, NIB_UNSUPPORTED,
+                    "the piece's g_idx is all zeros, which would be read as a placeholder");
     if (has(export, NIB_G_IDX) || !is_reordered(&export->piece)) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED,
                 "the piece has act-order, but the layer has no tensor for it in %s",
