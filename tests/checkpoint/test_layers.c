@@ -156,6 +156,33 @@ static void parts_of_floats_quantize_as_the_whole_would(void **state) {
     }
 }
 
+// In the caller's memory, at an odd address and with no byte to spare.
+static void each_order_of_inputs_gives_its_own_outputs(void **state) {
+    nib_quantized parts[4];
+    int64_t rows = 0;
+    for (size_t i = 0; i < COUNT(parts); rows += parts[i++].rows)
+        parts[i] = random_quantized((struct variant){"uint4-g32", NIB_F16, i != 1}, 1,
+                                    1 + random_below(70), COLUMNS);
+    parts[3].g_idx = parts[2].g_idx;
+    nib_pack_options options = {.size = sizeof options};
+    OK(nib_packed_size(context, parts, COUNT(parts), &options.memory_bytes));
+    options.memory =
+        (char *)new_matrix(NIB_BF16, 1, (int64_t)options.memory_bytes / 2 + 1).data + 1;
+    nib_weight *fused = NULL, *alone = NULL;
+    OK(nib_pack(context, parts, COUNT(parts), &options, &fused));
+    nib_matrix x = random_matrix(NIB_F32, 9, COLUMNS), y = new_matrix(NIB_F32, 9, rows);
+    OK(nib_matmul(context, fused, &x, &y, NULL));
+    nib_weight_destroy(fused);
+    for (int64_t i = 0, first = 0; i < (int64_t)COUNT(parts); first += parts[i++].rows) {
+        nib_matrix own = new_matrix(NIB_F32, 9, parts[i].rows);
+        OK(nib_pack(context, &parts[i], 1, NULL, &alone));
+        OK(nib_matmul(context, keep(alone), &x, &own, NULL));
+        for (int64_t m = 0; m < own.rows; m++)
+            for (int64_t n = 0; n < own.columns; n++)
+                assert_true(element(&y, m, first + n) == element(&own, m, n));
+    }
+}
+
 static void a_large_layer_takes_several_bands(void **state) {
     nib_matrix floats = random_matrix(NIB_F32, 1200, 1024),
                expanded = new_matrix(NIB_F32, 1200, 1024);
@@ -241,6 +268,7 @@ int main(void) {
         TEST(only_some_experts_may_be_reordered),
         TEST(layers_are_packed_one_after_another),
         TEST(parts_of_floats_quantize_as_the_whole_would),
+        TEST(each_order_of_inputs_gives_its_own_outputs),
         TEST(a_large_layer_takes_several_bands),
         TEST(conv1d_is_read_along_its_inputs),
         REFUSAL_TEST(bad_calls_have_a_status),

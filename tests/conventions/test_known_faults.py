@@ -166,6 +166,11 @@ def test_a_g_idx_of_zeros_is_a_placeholder(tmp_path, dialect):
     tensors |= {name: 0 * array for name, array in ordered.items() if name.endswith("g_idx")}
     assert_reads(save(tmp_path, tensors, config), q)
     assert "all zeros" in refusal(save(tmp_path, tensors, act_order))
+    in_one_group = arrays_of(q) | {"g_idx": np.zeros(q.shape[1], np.int32)}
+    with pytest.raises(ValueError, match="placeholder"):
+        nibblas.export_layer(
+            nibblas.Quantized(q.format, q.shape, **in_one_group), "compressed-tensors"
+        )
 
 
 @pytest.mark.parametrize("dialect", ACT_ORDER)
