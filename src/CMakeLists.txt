@@ -6,7 +6,7 @@ add_library(nibblas_objects OBJECT
   cpu/quantize/quantize.c
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
   cpu/shuffle/transpose.c
-  format/format.c
+  format/format.c format/planes.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
   ops/regions.c ops/repeat_heads.c ops/route.c ops/transpose.c ops/view.c
   runtime/memory.c runtime/parallel.c runtime/system.c)

@@ -134,14 +134,50 @@ typedef enum nib_scale_kind {
     NIB_SCALE_E8M0,  // one byte
     NIB_SCALE_E4M3,  // one byte
     NIB_SCALE_FLOAT, // of nib_quantized.scale_dtype
+    NIB_SCALE_F16,   // whatever scale_dtype is
 } nib_scale_kind;
 
 typedef enum nib_zero_kind {
     NIB_ZERO_NONE,
     NIB_ZERO_POINT,  // one byte, in the range of a code
-    NIB_ZERO_OFFSET, // of nib_quantized.scale_dtype
+    NIB_ZERO_OFFSET, // a float of the scales' type
 } nib_zero_kind;
 
+// A weight is stored as several arrays, its planes. A format has those that it needs for
+//
+//   value = (element - zero point) * scale * sub-scale * global scale + offset * minimum
+typedef enum nib_plane_role {
+    NIB_PLANE_CODES,
+    NIB_PLANE_SCALES,
+    NIB_PLANE_ZEROS, // zero points or offsets
+    NIB_PLANE_GLOBAL_SCALE,
+    NIB_PLANE_SUB_SCALES, // this and the next are for the sub-blocks that divide a block
+    NIB_PLANE_MINIMUMS,
+    NIB_PLANE_HIGH_BITS, // the rest of each code, if its width is no power of two
+    NIB_PLANE_ROLES,
+} nib_plane_role;
+
+// What a plane holds.
+typedef enum nib_entry {
+    NIB_ENTRY_NONE, // the format has no such plane
+    NIB_ENTRY_UNSIGNED,
+    NIB_ENTRY_E2M1,
+    NIB_ENTRY_E4M3,
+    NIB_ENTRY_E8M0,
+    NIB_ENTRY_F32,
+    NIB_ENTRY_F16,
+    NIB_ENTRY_BF16,
+    NIB_ENTRY_FLOAT, // of nib_quantized.scale_dtype
+} nib_entry;
+
+// Codes and high bits share bytes, from the low end up. Any other entry takes whole bytes.
+typedef struct nib_plane_format {
+    nib_entry entry;
+    int bits;                          // that an entry may use; 0 for NIB_ENTRY_FLOAT
+    int64_t block_rows, block_columns; // the elements that share an entry; 0 means the whole axis
+} nib_plane_format;
+
+// The fields before `planes` summarize them.
 typedef struct nib_format {
     nib_element element;
     int bits; // per element
@@ -149,6 +185,7 @@ typedef struct nib_format {
     nib_zero_kind zero;
     int64_t block_rows, block_columns; // the elements that share a scale; 0 means the whole axis
     bool has_global_scale;
+    nib_plane_format planes[NIB_PLANE_ROLES];
 } nib_format;
 
 NIB_API nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format);
@@ -179,12 +216,29 @@ typedef struct nib_quantized {
     float *global_scale;   // nvfp4: one multiplier per expert; NULL means 1
     int64_t row_origin, column_origin;
 
-    // Act-order, for integer formats, scatters a group's inputs: input k takes the scale in column
-    // g_idx[k].
+    // Act-order, for integer formats without sub-blocks, scatters a group's inputs: input k takes
+    // the scale in column g_idx[k].
     const int32_t *g_idx; // [K], or NULL
     int64_t g_idx_stride; // elements from one expert's g_idx to the next; 0 means that they share
     int64_t groups;       // columns of `scales` with g_idx; 0 means K / group, rounded up
+
+    nib_plane sub_scales, minimums, high_bits; // ignored unless the format has them
 } nib_quantized;
+
+// These reach the planes by role, for code that serves every format. The global scale counts as a
+// plane [experts, 1, 1], which is always compact. An unknown role is an empty plane.
+NIB_API nib_plane nib_quantized_plane(const nib_quantized *quantized, nib_plane_role role);
+NIB_API void nib_quantized_set_plane(nib_quantized *quantized, nib_plane_role role,
+                                     nib_plane plane);
+
+// One plane of one expert. It is all zeros where the format has no such plane.
+typedef struct nib_plane_extent {
+    nib_entry entry;               // never NIB_ENTRY_FLOAT
+    int entry_bits;                // that an entry takes up
+    int64_t rows, columns;         // in entries
+    int64_t row_bytes;             // without gaps
+    int64_t first_row, first_byte; // where a shard's plane begins within the whole weight's
+} nib_plane_extent;
 
 // The extent of a nib_quantized's planes, per expert. Only its format, shape, origin, scale_dtype,
 // and whether it has a g_idx are read.
@@ -193,6 +247,8 @@ typedef struct nib_plane_sizes {
     int64_t scale_rows, scale_columns; // of `scales` and of `zeros`
     int64_t scale_bytes, zero_bytes;   // of one entry; 0 where the format has none
     int64_t total_bytes;               // of all planes and experts, compact
+    size_t placed_bytes;               // what nib_quantized_place takes
+    nib_plane_extent planes[NIB_PLANE_ROLES];
 } nib_plane_sizes;
 
 NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
@@ -201,6 +257,11 @@ NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized
 // Set the format, the shape and any scale_dtype first. This points the planes, and global_scale if
 // the format has one, into one new allocation.
 NIB_API nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized);
+
+// The same in the caller's memory, which has at least nib_plane_sizes.placed_bytes and is aligned
+// for a float.
+NIB_API nib_status nib_quantized_place(nib_context *context, nib_quantized *quantized, void *memory,
+                                       size_t bytes);
 
 // Releases what nib_quantized_allocate gave, through a context with the same allocator.
 NIB_API void nib_quantized_release(nib_context *context, nib_quantized *quantized);

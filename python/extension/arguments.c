@@ -154,22 +154,29 @@ int to_routing(PyObject *ids_and_weights, void *routing) {
     return true;
 }
 
-static int to_plane(PyObject *array_or_none, void *plane) {
-    struct layout layout;
-    if (!read_layout(array_or_none, &layout)) return false;
-    *(nib_plane *)plane = (nib_plane){layout.data, layout.row_bytes, layout.outer_bytes};
+// A view ends with an array, or None, for each plane.
+static bool read_planes(PyObject *view, Py_ssize_t first, nib_quantized *quantized) {
+    for (int role = 0; role < NIB_PLANE_ROLES; role++) {
+        PyObject *array = PyTuple_GetItem(view, first + role);
+        struct layout layout;
+        if (!array || !read_layout(array, &layout)) return false;
+        nib_quantized_set_plane(quantized, (nib_plane_role)role,
+                                (nib_plane){layout.data, layout.row_bytes, layout.outer_bytes});
+    }
     return true;
 }
 
 int to_quantized(PyObject *view, void *quantized) {
+    enum { HEAD_FIELDS = 6 };
     nib_quantized *q = quantized;
-    PyObject *groups_of_inputs = NULL;
+    PyObject *head = PyTuple_GetSlice(view, 0, HEAD_FIELDS), *groups_of_inputs = NULL;
     struct layout g_idx;
     *q = (nib_quantized){0};
-    if (!PyArg_ParseTuple(view, "s(LLL)(LL)iOLO&O&O&O&", &q->format, &q->experts, &q->rows,
-                          &q->columns, &q->row_origin, &q->column_origin, &q->scale_dtype,
-                          &groups_of_inputs, &q->groups, to_plane, &q->codes, to_plane, &q->scales,
-                          to_plane, &q->zeros, to_data, &q->global_scale) ||
+    bool parsed = head && PyArg_ParseTuple(head, "s(LLL)(LL)iOL", &q->format, &q->experts, &q->rows,
+                                           &q->columns, &q->row_origin, &q->column_origin,
+                                           &q->scale_dtype, &groups_of_inputs, &q->groups);
+    Py_XDECREF(head);
+    if (!parsed || !read_planes(view, HEAD_FIELDS, q) ||
         !read_layout_on(HOST, groups_of_inputs, &g_idx))
         return false;
     q->g_idx = g_idx.data;

@@ -35,14 +35,26 @@ static PyObject *format_at(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 // ---- Quantized weights -----------------------------------------------------------------------
 
+static PyObject *from_plane_format(const void *item) {
+    const nib_plane_format *plane = item;
+    return PyLong_FromLong(plane->entry);
+}
+
 static PyObject *format_describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *name = NULL;
     nib_format format;
     if (!PyArg_ParseTuple(arguments, "s", &name) || !CALL(nib_format_describe, name, &format))
         return NULL;
-    return Py_BuildValue("iiiiLLN", format.element, format.bits, format.scale, format.zero,
-                         format.block_rows, format.block_columns,
-                         PyBool_FromLong(format.has_global_scale));
+    return Py_BuildValue(
+        "iiiLLNN", format.bits, format.scale, format.zero, format.block_rows, format.block_columns,
+        PyBool_FromLong(format.has_global_scale),
+        from_each(from_plane_format, format.planes, NIB_PLANE_ROLES, sizeof *format.planes));
+}
+
+static PyObject *from_plane_extent(const void *item) {
+    const nib_plane_extent *plane = item;
+    return Py_BuildValue("iLLLL", plane->entry, plane->rows, plane->row_bytes, plane->first_row,
+                         plane->first_byte);
 }
 
 static PyObject *quantized_sizes(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -51,8 +63,9 @@ static PyObject *quantized_sizes(PyObject *Py_UNUSED(module), PyObject *argument
     if (!PyArg_ParseTuple(arguments, "O&", to_quantized, &quantized) ||
         !CALL(nib_quantized_sizes, &quantized, &sizes))
         return NULL;
-    return Py_BuildValue("LLLL", sizes.code_row_bytes, sizes.scale_rows, sizes.scale_columns,
-                         sizes.total_bytes);
+    return Py_BuildValue(
+        "NL", from_each(from_plane_extent, sizes.planes, NIB_PLANE_ROLES, sizeof *sizes.planes),
+        sizes.total_bytes);
 }
 
 static PyObject *quantized_check(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -281,12 +294,13 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(F32),          CONSTANT(F16),          CONSTANT(BF16),         CONSTANT(ELEMENT_INT8),
-    CONSTANT(ELEMENT_E4M3), CONSTANT(ELEMENT_BF16), CONSTANT(ELEMENT_F16),  CONSTANT(SCALE_NONE),
-    CONSTANT(SCALE_E8M0),   CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT),  CONSTANT(ZERO_POINT),
-    CONSTANT(ZERO_OFFSET),  CONSTANT(ELEMENT_E2M1), CONSTANT(BIAS),         CONSTANT(CODES),
-    CONSTANT(SCALES),       CONSTANT(ZEROS),        CONSTANT(GLOBAL_SCALE), CONSTANT(G_IDX),
-    CONSTANT(SHAPE),        CONSTANT(ROLES),
+    CONSTANT(F32),         CONSTANT(F16),          CONSTANT(BF16),        CONSTANT(ENTRY_UNSIGNED),
+    CONSTANT(ENTRY_E2M1),  CONSTANT(ENTRY_E4M3),   CONSTANT(ENTRY_E8M0),  CONSTANT(ENTRY_F32),
+    CONSTANT(ENTRY_F16),   CONSTANT(ENTRY_BF16),   CONSTANT(ENTRY_FLOAT), CONSTANT(SCALE_NONE),
+    CONSTANT(SCALE_E8M0),  CONSTANT(SCALE_E4M3),   CONSTANT(SCALE_FLOAT), CONSTANT(ZERO_POINT),
+    CONSTANT(ZERO_OFFSET), CONSTANT(BIAS),         CONSTANT(CODES),       CONSTANT(SCALES),
+    CONSTANT(ZEROS),       CONSTANT(GLOBAL_SCALE), CONSTANT(G_IDX),       CONSTANT(SHAPE),
+    CONSTANT(ROLES),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {

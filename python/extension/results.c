@@ -75,21 +75,29 @@ static PyObject *from_plane(PyObject *owner, nib_plane plane, int64_t experts, i
     return Py_BuildValue("NLL", from_bytes(owner, plane.data, bytes), row_bytes, expert_bytes);
 }
 
+static PyObject *from_planes(PyObject *owner, const nib_quantized *quantized, int64_t experts,
+                             const nib_plane_sizes *sizes) {
+    PyObject *list = PyList_New(NIB_PLANE_ROLES);
+    for (int role = 0; list && role < NIB_PLANE_ROLES; role++) {
+        PyObject *item =
+            from_plane(owner, nib_quantized_plane(quantized, (nib_plane_role)role), experts,
+                       sizes->planes[role].rows, sizes->planes[role].row_bytes);
+        if (!item || PyList_SetItem(list, role, item) != 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
 PyObject *from_quantized(PyObject *owner, const nib_quantized *quantized) {
     const nib_quantized q = *quantized;
     nib_plane_sizes sizes;
     if (!CALL(nib_quantized_sizes, &q, &sizes)) return NULL;
-    int64_t experts = q.experts ? q.experts : 1, blocks = sizes.scale_columns;
-    int64_t index_bytes = sizeof *q.g_idx;
+    int64_t experts = q.experts ? q.experts : 1, index_bytes = sizeof *q.g_idx;
     nib_plane g_idx = {(void *)q.g_idx, 0, q.g_idx_stride * index_bytes};
     return Py_BuildValue(
-        "(s(LLL)(LL)i)LN(NNNNN)", q.format, experts, q.rows, q.columns, q.row_origin,
-        q.column_origin, q.scale_dtype, q.g_idx ? blocks : 0, PyBool_FromLong(q.g_idx_stride != 0),
+        "(s(LLL)(LL)i)LNNN", q.format, experts, q.rows, q.columns, q.row_origin, q.column_origin,
+        q.scale_dtype, q.g_idx ? sizes.scale_columns : 0, PyBool_FromLong(q.g_idx_stride != 0),
         from_plane(owner, g_idx, q.g_idx_stride ? experts : 1, 1, q.columns * index_bytes),
-        from_plane(owner, q.codes, experts, q.rows, sizes.code_row_bytes),
-        from_plane(owner, q.scales, experts, sizes.scale_rows, blocks * sizes.scale_bytes),
-        from_plane(owner, q.zeros, experts, sizes.scale_rows, blocks * sizes.zero_bytes),
-        from_plane(owner, (nib_plane){.data = q.global_scale}, experts, 1, sizeof(float)));
+        from_planes(owner, &q, experts, &sizes));
 }
 
 static void destroy_weight(PyObject *capsule) {

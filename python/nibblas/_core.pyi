@@ -16,11 +16,14 @@ VERSION: str
 F32: int
 F16: int
 BF16: int
-ELEMENT_E2M1: int
-ELEMENT_INT8: int
-ELEMENT_E4M3: int
-ELEMENT_BF16: int
-ELEMENT_F16: int
+ENTRY_UNSIGNED: int
+ENTRY_E2M1: int
+ENTRY_E4M3: int
+ENTRY_E8M0: int
+ENTRY_F32: int
+ENTRY_F16: int
+ENTRY_BF16: int
+ENTRY_FLOAT: int
 SCALE_NONE: int
 SCALE_E8M0: int
 SCALE_E4M3: int
@@ -47,8 +50,8 @@ def reserve_scratch(nbytes: int, /) -> None: ...
 def isa() -> str: ...
 def isa_at(index: int, /) -> str | None: ...
 def format_at(index: int, /) -> str | None: ...
-def format_describe(name: str, /) -> tuple[int, int, int, int, int, int, bool]: ...
-def quantized_sizes(view: View, /) -> tuple[int, int, int, int]: ...
+def format_describe(name: str, /) -> tuple[int, int, int, int, int, bool, list[int]]: ...
+def quantized_sizes(view: View, /) -> tuple[list[tuple[int, int, int, int, int]], int]: ...
 def quantized_check(view: View, /) -> None: ...
 def quantize(
     weights: Matrix, view: View, rounding: str | int | None, global_scale: Array | None, /

@@ -10,13 +10,17 @@ from ._settings import listed
 class Format(NamedTuple):
     """A nib_format."""
 
-    element: int
     bits: int
     scale: int
     zero: int
     block_rows: int
     block_columns: int
     has_global_scale: bool
+    entries: list[int]  # of each plane, by its role; 0 where there is none
+
+    @property
+    def is_integer(self) -> bool:
+        return self.entries[0] == _core.ENTRY_UNSIGNED
 
 
 def describe(name: str) -> Format:

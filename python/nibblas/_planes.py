@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from . import _core
 from ._arrays import (
-    FLOAT_DTYPES,
+    FLOATS,
     Array,
     DType,
     Shape,
@@ -25,7 +25,7 @@ from ._arrays import (
     with_plain_strides,
     wrong_dtype,
 )
-from ._formats import Format, describe
+from ._formats import Format
 
 
 class View(NamedTuple):
@@ -37,10 +37,14 @@ class View(NamedTuple):
     scale_dtype: int = _core.F32
     g_idx: NDArray[Any] | None = None  # [K], or [experts, K]; always on the host
     groups: int = 0
-    codes: Array | None = None  # this and the next two are [experts, rows, columns]
+    # The planes, in the order of nib_plane_role. All but one are [experts, rows, columns].
+    codes: Array | None = None
     scales: Array | None = None
     zeros: Array | None = None  # zero points or offsets
     global_scale: Array | None = None  # [experts]
+    sub_scales: Array | None = None
+    minimums: Array | None = None
+    high_bits: Array | None = None
 
     @property
     def sample(self) -> Array:
@@ -48,81 +52,107 @@ class View(NamedTuple):
         assert self.codes is not None
         return self.codes
 
-    def holding(self, *planes: Array | None) -> "View":
-        """With these codes, scales, zeros and global scale. Those that are left out become None."""
+    @property
+    def planes(self) -> dict[str, Array]:
+        return {name: plane for name in PLANES if (plane := getattr(self, name)) is not None}
+
+    def holding(self, **planes: Array | None) -> "View":
+        """With these planes, and no others."""
         return View(
-            self.format, self.shape, self.origin, self.scale_dtype, self.g_idx, self.groups, *planes
+            self.format,
+            self.shape,
+            self.origin,
+            self.scale_dtype,
+            self.g_idx,
+            self.groups,
+            **planes,
         )
 
     def with_planes(self, change: Callable[[Array], Array]) -> "View":
-        planes = self.codes, self.scales, self.zeros, self.global_scale
-        return self.holding(*(None if plane is None else change(plane) for plane in planes))
+        return self.holding(**{name: change(plane) for name, plane in self.planes.items()})
 
     def to(self, device: str) -> "View":
         return self.with_planes(lambda plane: moved(plane, device))
 
 
-_CODE_DTYPES: dict[int, DTypeLike] = {
-    _core.ELEMENT_E4M3: ml_dtypes.float8_e4m3fn,
-    _core.ELEMENT_BF16: ml_dtypes.bfloat16,
-    _core.ELEMENT_F16: np.float16,
+PLANES = View._fields[View._fields.index("codes") :]
+_PACKED = "codes", "high_bits"  # held as bytes, whatever their entries are
+
+# The dtypes that stand for each kind of entry. Those of one byte are held as uint8.
+_DTYPES: dict[int, DType] = {
+    _core.ENTRY_UNSIGNED: np.dtype(np.uint8),
+    _core.ENTRY_E2M1: np.dtype(np.uint8),
+    _core.ENTRY_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    _core.ENTRY_E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
+    _core.ENTRY_F32: np.dtype(np.float32),
+    _core.ENTRY_F16: np.dtype(np.float16),
+    _core.ENTRY_BF16: np.dtype(ml_dtypes.bfloat16),
 }
-_SCALE_DTYPES: dict[int, DTypeLike] = {
-    _core.SCALE_E8M0: ml_dtypes.float8_e8m0fnu,
-    _core.SCALE_E4M3: ml_dtypes.float8_e4m3fn,
-}
 
 
-def plane_shapes(view: View) -> tuple[Shape, Shape]:
-    """Return the shape of the codes, and that of the scales and zeros."""
-    code_row_bytes, scale_rows, scale_columns, _ = _core.quantized_sizes(view)
-    experts, rows, _ = view.shape
-    return (experts, rows, code_row_bytes), (experts, scale_rows, scale_columns)
+class Extent(NamedTuple):
+    """A plane's array, and where a shard's begins within the whole weight's."""
+
+    shape: Shape
+    dtype: DType
+    first_row: int
+    first_column: int
 
 
-def plane_specs(view: View) -> list[tuple[Shape, DType] | None]:
-    """The shapes and dtypes of the codes, scales, zeros and global scale; None where absent."""
-    kind, (code_shape, block_shape) = describe(view.format), plane_shapes(view)
-    byte, real = np.dtype(np.uint8), FLOAT_DTYPES[view.scale_dtype]
-    scales = block_shape, real if kind.scale == _core.SCALE_FLOAT else byte
-    zeros = block_shape, real if kind.zero == _core.ZERO_OFFSET else byte
-    return [
-        (code_shape, byte),
-        None if kind.scale == _core.SCALE_NONE else scales,
-        zeros if kind.zero else None,
-        (view.shape[:1], np.dtype(np.float32)) if kind.has_global_scale else None,
-    ]
+def extents(view: View) -> dict[str, Extent]:
+    """The planes that a view's format has, as C measures them."""
+    found = {}
+    for name, extent in zip(PLANES, _core.quantized_sizes(view.holding())[0], strict=True):
+        entry, rows, row_bytes, first_row, first_byte = extent
+        if not entry:
+            continue
+        is_float = _DTYPES[entry] in FLOATS and name not in _PACKED
+        dtype = _DTYPES[entry] if is_float else np.dtype(np.uint8)
+        shape = view.shape[0], rows, row_bytes // dtype.itemsize
+        found[name] = Extent(
+            shape[:1] if name == "global_scale" else shape,
+            dtype,
+            first_row,
+            first_byte // dtype.itemsize,
+        )
+    return found
 
 
 def with_new_planes(view: View, like: Array) -> View:
+    """Each plane is an array of its own, since torch and safetensors store them apart."""
     return view.holding(
-        *(None if spec is None else empty(like, *spec) for spec in plane_specs(view))
+        **{name: empty(like, extent.shape, extent.dtype) for name, extent in extents(view).items()}
     )
 
 
-def _as_bytes(name: str, array: Array, dtype: DTypeLike) -> Array:
+def _as_bytes(name: str, array: Array, dtype: DType) -> Array:
     if array.dtype not in (np.uint8, dtype):
-        expected = dict.fromkeys(["uint8", np.dtype(dtype).name])
-        raise wrong_dtype(name, array.dtype, " or ".join(expected))
+        raise wrong_dtype(name, array.dtype, " or ".join(dict.fromkeys(["uint8", dtype.name])))
     return with_plain_strides(array).view(np.uint8)
 
 
 def take_codes(format: Format, codes: Values) -> Array:
-    array = as_array("codes", codes, axes=1)
-    if array.dtype.names == ("float4_e2m1fn_x2",) and format.element == _core.ELEMENT_E2M1:
+    array, entry = as_array("codes", codes, axes=1), format.entries[0]
+    if array.dtype.names == ("float4_e2m1fn_x2",) and entry == _core.ENTRY_E2M1:
         array = array.view(np.uint8)
-    if array.dtype == np.int8 and format.element == _core.ELEMENT_INT8 and not format.zero:
+    if array.dtype == np.int8 and format.is_integer and format.bits == 8 and not format.zero:
         return array.view(np.uint8) ^ 0x80  # two's complement to offset binary
-    return _as_bytes("codes", array, _CODE_DTYPES.get(format.element, np.uint8))
+    return _as_bytes("codes", array, _DTYPES[entry])
 
 
-def take_scales(format: Format, scales: Values) -> Array:
-    array = as_array("scales", scales)
-    if format.scale != _core.SCALE_FLOAT:
-        return _as_bytes("scales", array, _SCALE_DTYPES[format.scale])
-    if array.dtype in _SCALE_DTYPES.values():
-        return array.astype(np.float32)
-    return coefficients("scales", scales)
+def take_entries(name: str, entry: int, values: Values) -> Array:
+    """Take a plane that has an entry for each block or sub-block."""
+    if entry == _core.ENTRY_UNSIGNED:
+        return indices(name, values, np.uint8)
+    array = as_array(name, values)
+    if entry == _core.ENTRY_FLOAT:
+        is_small = array.dtype in (_DTYPES[_core.ENTRY_E4M3], _DTYPES[_core.ENTRY_E8M0])
+        return array.astype(np.float32) if is_small else coefficients(name, values)
+    if _DTYPES[entry] not in FLOATS:
+        return _as_bytes(name, array, _DTYPES[entry])
+    if array.dtype != _DTYPES[entry]:
+        raise wrong_dtype(name, array.dtype, _DTYPES[entry].name)
+    return array
 
 
 def take_g_idx(g_idx: Values, shape: Shape) -> NDArray[Any]:
@@ -147,39 +177,25 @@ def fit(name: str, array: Array, shape: Shape) -> Array:
     return with_plain_strides(array.reshape(shape))
 
 
-def _covering(cut: range, origin: int, block: int) -> slice:
-    """The entries that hold a range of elements, at `block` elements to an entry."""
-    if block == 0:
-        return slice(None)
-    phase = origin % block
-    return slice((phase + cut.start) // block, (phase + cut.stop - 1) // block + 1)
-
-
-def shard(view: View, format: Format, experts: range, rows: range, columns: range) -> View:
-    row_origin, column_origin = view.origin
-    some_experts = slice(experts.start, experts.stop)
-
-    def cut(plane: Array | None, *index: slice) -> Array | None:
-        return None if plane is None else plane[some_experts, *index]
-
-    if format.bits == 4:
-        code_columns = _covering(columns, column_origin, 2)
-    else:
-        code_columns = slice(columns.start * format.bits // 8, columns.stop * format.bits // 8)
-    block_rows = _covering(rows, row_origin, format.block_rows)
-    block_columns = _covering(columns, column_origin, format.block_columns)
-    g_idx = view.g_idx
-    if g_idx is not None:
-        block_columns = slice(None)  # any input may belong to any group
-        g_idx = (g_idx if g_idx.ndim == 1 else g_idx[some_experts])[
-            ..., columns.start : columns.stop
-        ]
-    return view._replace(
+def shard(view: View, experts: range, rows: range, columns: range) -> View:
+    """Cut each plane where nib_shard would, but as a slice, which keeps its memory alive."""
+    whole, some_experts = extents(view), slice(experts.start, experts.stop)
+    part = view._replace(
         shape=(len(experts), len(rows), len(columns)),
-        origin=(row_origin + rows.start, column_origin + columns.start),
-        g_idx=g_idx,
-        codes=cut(view.codes, slice(rows.start, rows.stop), code_columns),
-        scales=cut(view.scales, block_rows, block_columns),
-        zeros=cut(view.zeros, block_rows, block_columns),
-        global_scale=cut(view.global_scale),
+        origin=(view.origin[0] + rows.start, view.origin[1] + columns.start),
+    )
+    if view.g_idx is not None:
+        g_idx = view.g_idx if view.g_idx.ndim == 1 else view.g_idx[some_experts]
+        part = part._replace(
+            g_idx=g_idx[..., columns.start : columns.stop], groups=whole["scales"].shape[-1]
+        )
+
+    def cut(plane: Array, before: Extent, after: Extent) -> Array:
+        starts = after.first_row - before.first_row, after.first_column - before.first_column
+        within = (slice(at, at + n) for at, n in zip(starts, after.shape[1:], strict=False))
+        return plane[some_experts, *within]
+
+    kept = extents(part)
+    return part.holding(
+        **{name: cut(plane, whole[name], kept[name]) for name, plane in view.planes.items()}
     )

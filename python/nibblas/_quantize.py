@@ -36,10 +36,11 @@ def quantize(
     kind = describe(format)
     if kind.scale != _core.SCALE_FLOAT:
         if scale_dtype is not None:
-            raise ValueError(f"scale_dtype is {scale_dtype!r}, but {format!r} has no float scales")
+            reason = "fixes that of its scales" if kind.scale else "has no scales"
+            raise ValueError(f"scale_dtype is {scale_dtype!r}, but {format!r} {reason}")
         scale_dtype = np.float32
     elif scale_dtype is None:
-        scale_dtype = np.float32 if kind.element == _core.ELEMENT_E4M3 else source.dtype
+        scale_dtype = source.dtype if kind.is_integer else np.float32
 
     scales = FLOATS[float_dtype("scale_dtype", scale_dtype)]
     view = View(format, stack_shape(source.shape), scale_dtype=scales)

@@ -15,14 +15,12 @@ from ._arrays import (
     Values,
     as_array,
     beside,
-    coefficients,
     compact,
-    indices,
     public,
 )
 from ._devices import call, device_name
-from ._formats import describe
-from ._planes import View, fit
+from ._formats import Format, describe
+from ._planes import PLANES, View, fit
 from ._results import deliver, float_result
 from ._scalars import integer, integers
 
@@ -53,6 +51,8 @@ class Quantized:
         offsets: Float offsets, in place of `zeros`. They select the "-offset" format.
         g_idx: Act-order: each input's column of `scales`, [K] or [E, K]. It is kept on the host.
         global_scale: NVFP4's multiplier, a scalar or [E]. The default is 1.
+        sub_scales, minimums: Small integers, one per sub-block, that multiply its block's scale
+            and offset.
         origin: For a shard's arrays, the row and column where it began in the whole weight.
     """
 
@@ -69,6 +69,8 @@ class Quantized:
         offsets: Values | None = None,
         g_idx: Values | None = None,
         global_scale: Values | None = None,
+        sub_scales: Values | None = None,
+        minimums: Values | None = None,
         origin: Sequence[int] = (0, 0),
     ) -> None:
         if describe(format).zero == _core.ZERO_POINT and zeros is None and offsets is not None:
@@ -76,13 +78,17 @@ class Quantized:
         kind = describe(format)
         if kind.has_global_scale and global_scale is None:
             global_scale = 1.0
-        for name, value, needed in (
-            ("scales", scales, kind.scale != _core.SCALE_NONE),
-            ("zeros", zeros, kind.zero == _core.ZERO_POINT),
-            ("offsets", offsets, kind.zero == _core.ZERO_OFFSET),
-            ("global_scale", global_scale, kind.has_global_scale),
-        ):
-            if needed != (value is not None):
+        given = {
+            "scales": scales,
+            "zeros": zeros,
+            "offsets": offsets,
+            "global_scale": global_scale,
+            "sub_scales": sub_scales,
+            "minimums": minimums,
+        }
+        keywords = _keywords(kind)
+        for name, value in given.items():
+            if (needed := name in keywords) != (value is not None):
                 raise ValueError(f"format {format!r} {'needs' if needed else 'takes no'} {name}")
 
         shape = integers("shape", shape, lengths=(2, 3))
@@ -91,13 +97,7 @@ class Quantized:
             blocks = () if scales is None else as_array("scales", scales).shape
             groups = blocks[-1] if len(blocks) > 1 else 0
             view = view._replace(g_idx=_planes.take_g_idx(g_idx, shape), groups=groups)
-        code_shape, block_shape = _planes.plane_shapes(view)
-        view = view._replace(codes=fit("codes", _planes.take_codes(kind, codes), code_shape))
-        if scales is not None:
-            view = _with_blocks(view, block_shape, scales, zeros, offsets)
-        if global_scale is not None:
-            multipliers = _planes.take_global_scale(global_scale, view.shape[0], view.sample)
-            view = view._replace(global_scale=multipliers)
+        view = _with_arrays(view, kind, codes, {n: v for n, v in given.items() if v is not None})
         call(view.sample.device, _core.quantized_check, view)
         self._view = view
         self._stacked = len(shape) == 3
@@ -157,6 +157,16 @@ class Quantized:
         return self._public(self._view.zeros) if has_offsets else None
 
     @property
+    def sub_scales(self) -> Any:
+        """uint8, one per sub-block, that multiplies its block's scale; or None."""
+        return self._public(self._view.sub_scales)
+
+    @property
+    def minimums(self) -> Any:
+        """uint8, one per sub-block, that multiplies its block's offset; or None."""
+        return self._public(self._view.minimums)
+
+    @property
     def g_idx(self) -> Any:
         """A NumPy array of int32, [K] or [E, K], for act-order; or None."""
         g_idx = self._view.g_idx
@@ -194,7 +204,7 @@ class Quantized:
             expert = range(self._view.shape[0])[integer("an expert's index", cuts[0])]
             cuts[0] = slice(expert, expert + 1)
         ranges = map(as_range, cuts, self._view.shape)
-        return self._from_view(_planes.shard(self._view, describe(self.format), *ranges), stacked)
+        return self._from_view(_planes.shard(self._view, *ranges), stacked)
 
     def __repr__(self) -> str:
         return f"<nibblas.Quantized {self.format} {self.shape}>"
@@ -206,25 +216,32 @@ def require_quantized(function: str, weight: object) -> Quantized:
     return weight
 
 
-def _with_blocks(
-    view: View, shape: Shape, scales: Values, zeros: Values | None, offsets: Values | None
-) -> View:
-    """Add the arrays that have an entry for each block."""
+def _keywords(kind: Format) -> dict[str, tuple[str, int]]:
+    """The plane and the entry that each of a format's keyword arguments stands for."""
+    return {
+        "offsets" if plane == "zeros" and kind.zero == _core.ZERO_OFFSET else plane: (plane, entry)
+        for plane, entry in zip(PLANES, kind.entries, strict=True)
+        if entry
+    }
 
-    def plane(name: str, values: Values, array: Array) -> Array:
-        return fit(name, beside(view.sample, values, array), shape)
 
-    first, second = (
-        plane("scales", scales, _planes.take_scales(describe(view.format), scales)),
-        None,
-    )
-    if zeros is not None:
-        second = plane("zeros", zeros, indices("zeros", zeros, np.uint8))
-    if offsets is not None:
-        second = plane("offsets", offsets, coefficients("offsets", offsets))
-        if second.dtype != first.dtype:  # C has one dtype for both, and float32 holds all
-            first, second = compact(first, np.float32), compact(second, np.float32)
-    return view._replace(scales=first, zeros=second, scale_dtype=FLOATS.get(first.dtype, _core.F32))
+def _with_arrays(view: View, kind: Format, codes: Values, given: dict[str, Values]) -> View:
+    extents, keywords = _planes.extents(view), _keywords(kind)
+    first = fit("codes", _planes.take_codes(kind, codes), extents["codes"].shape)
+    planes, floats = {"codes": first}, []
+    for name, values in given.items():
+        plane, entry = keywords[name]
+        if plane == "global_scale":
+            planes[plane] = _planes.take_global_scale(values, view.shape[0], first)
+            continue
+        array = beside(first, values, _planes.take_entries(name, entry, values))
+        planes[plane] = fit(name, array, extents[plane].shape)
+        if entry == _core.ENTRY_FLOAT:
+            floats.append(plane)
+    if len({planes[plane].dtype for plane in floats}) > 1:  # C has one dtype, and float32 holds all
+        planes |= {plane: compact(planes[plane], np.float32) for plane in floats}
+    scale_dtype = FLOATS[planes[floats[0]].dtype] if floats else _core.F32
+    return view._replace(scale_dtype=scale_dtype).holding(**planes)
 
 
 def _one_per_axis(index: Index | tuple[Index, ...], axes: int) -> list[Index]:

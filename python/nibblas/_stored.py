@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import DType, Shape
-from ._planes import View, plane_specs
+from ._planes import PLANES, View, extents
 from ._quantized import as_range
 
 DTYPES: dict[str, DType] = {
@@ -30,7 +30,7 @@ DTYPES: dict[str, DType] = {
 Cut: TypeAlias = slice | None
 Part: TypeAlias = tuple[tuple[int, int], ...]  # a nib_part
 _Plane: TypeAlias = tuple[Any, int, int] | None  # a buffer, and its row and expert strides
-Borrowed: TypeAlias = tuple[tuple[str, Shape, Shape, int], int, bool, tuple[_Plane, ...]]
+Borrowed: TypeAlias = tuple[tuple[str, Shape, Shape, int], int, bool, _Plane, list[_Plane]]
 
 
 def shape_of(experts: int, rows: int, columns: int) -> Shape:
@@ -58,9 +58,11 @@ def _array(plane: _Plane, shape: Shape, dtype: DType) -> NDArray[Any] | None:
 
 def borrowed_view(borrowed: Borrowed) -> View:
     """Put arrays over the planes of a nib_quantized that C has filled in."""
-    head, groups, g_idx_per_expert, (g_idx, *planes) = borrowed
+    head, groups, g_idx_per_expert, g_idx, planes = borrowed
     experts, _, columns = head[1]
     g_idx_shape = (experts, columns) if g_idx_per_expert else (columns,)
     view = View(*head, g_idx=_array(g_idx, g_idx_shape, DTYPES["I32"]), groups=groups)
-    pairs = zip(planes, plane_specs(view), strict=True)
-    return view.holding(*(None if spec is None else _array(plane, *spec) for plane, spec in pairs))
+    lent = dict(zip(PLANES, planes, strict=True))
+    return view.holding(
+        **{name: _array(lent[name], at.shape, at.dtype) for name, at in extents(view).items()}
+    )

@@ -7,10 +7,6 @@
 
 enum { SCANNED_AT_ONCE = 16 << 20 }; // elements that stay resident while the largest is sought
 
-static bool is_scaled_whole(const nib_format *format) {
-    return format->has_global_scale || (format->scale == NIB_SCALE_FLOAT && !format->block_rows);
-}
-
 // N and K of the whole layer, with its axes as the piece takes them.
 static int64_t axis_length(const struct selection *piece, bool inputs) {
     const nib_tensor *tensor = piece->layer->tensors[NIB_CODES];
@@ -36,22 +32,12 @@ nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection 
     return NIB_OK;
 }
 
-static void carve(struct arena *arena, const nib_plane_sizes *sizes, nib_quantized *quantized) {
-    int64_t blocks = sizes->scale_rows * sizes->scale_columns;
-    quantized->codes.data = take(arena, quantized->rows, (size_t)sizes->code_row_bytes);
-    if (sizes->scale_bytes)
-        quantized->scales.data = take(arena, blocks, (size_t)sizes->scale_bytes);
-    if (sizes->zero_bytes) quantized->zeros.data = take(arena, blocks, (size_t)sizes->zero_bytes);
-}
-
 static nib_status make_planes(struct quantizer *quantizer, nib_quantized *quantized) {
     nib_plane_sizes sizes;
-    struct arena measured = {0};
+    struct buffer *planes = &quantizer->planes;
     TRY(nib_quantized_sizes(quantizer->context, quantized, &sizes));
-    carve(&measured, &sizes, quantized);
-    TRY(nib_grow(quantizer->context, &quantizer->planes, measured.used));
-    carve(&(struct arena){.memory = quantizer->planes.memory}, &sizes, quantized);
-    return NIB_OK;
+    TRY(nib_grow(quantizer->context, planes, sizes.placed_bytes));
+    return nib_quantized_place(quantizer->context, quantized, planes->memory, planes->bytes);
 }
 
 // The whole blocks that a range touches. A block of 0 is the whole axis.
@@ -76,9 +62,7 @@ nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selectio
     nib_quantized whole = {.format = quantizer->name,
                            .rows = floats.rows,
                            .columns = floats.columns,
-                           .scale_dtype = float_dtype(piece->layer),
-                           .global_scale =
-                               format->has_global_scale ? &quantizer->global_scale : NULL};
+                           .scale_dtype = float_dtype(piece->layer)};
     nib_quantize_options options = {.size = sizeof options,
                                     .rounding = quantizer->rounding,
                                     .largest =

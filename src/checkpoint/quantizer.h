@@ -9,7 +9,7 @@ struct quantizer {
     const char *name;
     nib_format format;
     nib_rounding rounding;
-    float largest, global_scale; // of the expert, for the formats that scale it as a whole
+    float largest; // of the expert, for the formats that scale it as a whole
     struct buffer floats, planes;
 };
 

@@ -125,22 +125,17 @@ static nib_status carve(nib_context *context, const struct selection *selection,
     nib_format format;
     TRY(nib_format_describe(context, quantized->format, &format));
     if (selection->act_order) {
-        quantized->g_idx = &(int32_t){0}; // sizing asks only whether there is one
+        static const int32_t SOME_ORDER = 0;
+        quantized->g_idx = &SOME_ORDER; // sizing asks only whether there is one
         quantized->g_idx_stride = quantized->columns;
         quantized->groups =
             format.block_columns ? divide_up(selection->layer->columns, format.block_columns) : 1;
     }
-    nib_status status = nib_quantized_sizes(context, quantized, sizes);
-    quantized->g_idx = NULL;
-    TRY(status);
+    TRY(nib_quantized_sizes(context, quantized, sizes));
+    void *planes = take(arena, 1, sizes->placed_bytes);
+    if (planes) TRY(nib_quantized_place(context, quantized, planes, sizes->placed_bytes));
     if (selection->act_order)
         quantized->g_idx = take(arena, experts * quantized->columns, sizeof(int32_t));
-    if (format.has_global_scale) quantized->global_scale = take(arena, experts, sizeof(float));
-    quantized->codes = take_plane(arena, experts, quantized->rows, sizes->code_row_bytes);
-    quantized->scales =
-        take_plane(arena, experts, sizes->scale_rows, sizes->scale_columns * sizes->scale_bytes);
-    quantized->zeros =
-        take_plane(arena, experts, sizes->scale_rows, sizes->scale_columns * sizes->zero_bytes);
     return NIB_OK;
 }
 
@@ -172,9 +167,16 @@ static nib_status find_act_order(nib_context *context, struct selection *selecti
     return NIB_OK;
 }
 
-static void copy_plane(const nib_plane *to, int64_t expert, const nib_plane *from, int64_t rows) {
-    for (int64_t row = 0; to->data && row < rows; row++)
-        memcpy(plane_row(to, expert, row), plane_row(from, 0, row), (size_t)to->row_bytes);
+static void copy_planes(struct gathered *stack, int64_t expert, const nib_quantized *member) {
+    FOR_EACH_ROLE (role) {
+        nib_plane_extent extent = stack->sizes.planes[role];
+        nib_plane from = nib_quantized_plane(member, role);
+        nib_plane to = {nib_quantized_plane(&stack->quantized, role).data, extent.row_bytes,
+                        extent.rows * extent.row_bytes};
+        nib_quantized_set_plane(&stack->quantized, role, to);
+        for (int64_t row = 0; from.data && row < extent.rows; row++)
+            memcpy(plane_row(&to, expert, row), plane_row(&from, 0, row), (size_t)extent.row_bytes);
+    }
 }
 
 static nib_status read_stack(nib_context *context, struct selection selection, struct buffer buffer,
@@ -189,10 +191,7 @@ static nib_status read_stack(nib_context *context, struct selection selection, s
         struct selection member = member_of(&selection, expert);
         nib_quantized from;
         TRY(read_own(context, &member, stack.one, &from));
-        copy_plane(&to->codes, expert, &from.codes, to->rows);
-        copy_plane(&to->scales, expert, &from.scales, stack.sizes.scale_rows);
-        copy_plane(&to->zeros, expert, &from.zeros, stack.sizes.scale_rows);
-        if (to->global_scale && from.global_scale) to->global_scale[expert] = *from.global_scale;
+        copy_planes(&stack, expert, &from);
         if (to->g_idx)
             memcpy((int32_t *)to->g_idx + expert * to->columns, from.g_idx,
                    (size_t)to->columns * sizeof(int32_t));

@@ -95,11 +95,6 @@ static inline int64_t words_for(const struct scheme *scheme, int64_t fields) {
 
 // ---- For moving data -------------------------------------------------------------------------
 
-// The zero point of a symmetric format.
-static inline uint8_t middle_code(const nib_format *format) {
-    return (uint8_t)(1 << (format->bits - 1));
-}
-
 // The top bit of each code in a byte.
 static inline uint8_t sign_bits(const nib_format *format) {
     return format->bits == 4 ? 0x88 : 0x80;

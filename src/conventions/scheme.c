@@ -44,7 +44,11 @@ static nib_status measure(nib_context *context, struct scheme *scheme) {
                            .rows = stored->rows,
                            .columns = stored->columns,
                            .scale_dtype = stored->scale_dtype};
-    return nib_check_view(context, &whole, VIEW_SHAPE, &scheme->whole);
+    TRY(nib_check_view(context, &whole, VIEW_SHAPE, &scheme->whole));
+    if (has_plain_planes(&scheme->whole.format)) return NIB_OK;
+    return FAIL(context, NIB_UNSUPPORTED,
+                "%s cannot hold %s, since it has no tensors for its planes", stored->convention,
+                stored->format);
 }
 
 static nib_status describe(nib_context *context, const struct convention *convention,

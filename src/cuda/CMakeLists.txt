@@ -1,14 +1,16 @@
 # These use only device.h, so a host compiler can build them too, against an emulator.
 set(sources
-  tiles_bf16.cu tiles_f16.cu context.cu dequantize.cu expand.cu experts.cu matmul.cu moe.cu pack.cu
-  permute.cu product.cu quantize.cu repeat_heads.cu route.cu slots.cu weight.cu)
+  sm80/tiles_bf16.cu sm80/tiles_f16.cu sm80/family.cu
+  common/context.cu common/dequantize.cu common/expand.cu common/experts.cu common/matmul.cu
+  common/moe.cu common/pack.cu common/permute.cu common/product.cu common/quantize.cu
+  common/repeat_heads.cu common/route.cu common/slots.cu common/weight.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY NIBBLAS_CUDA_SOURCES ${sources})
 if(NOT NIBBLAS_CUDA)
   return()
 endif()
 
-add_library(nibblas_cuda_objects OBJECT ${sources} cublas.cu runtime.cu)
+add_library(nibblas_cuda_objects OBJECT ${sources} common/cublas.cu common/runtime.cu)
 target_include_directories(nibblas_cuda_objects PRIVATE .. ../../include)
 set_target_properties(nibblas_cuda_objects PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
 # The quantizers' bytes need every rounding to be the one that the source asks for.

@@ -1,89 +1,79 @@
+// Finds a format by its name, and says how far it reaches.
 #include "format/format.h"
 
+#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-// A name that ends in '-' is a family: its block's width follows, as "g128" or "channel".
-static const struct {
-    const char *name;
-    nib_format format;
-} FORMATS[] = {
-    // clang-format off
-    //               element           bits scale            zero            block     global scale
-    {"mxfp4",       {NIB_ELEMENT_E2M1,  4,  NIB_SCALE_E8M0,  NIB_ZERO_NONE,  1,   32,  false}},
-    {"mxfp8",       {NIB_ELEMENT_E4M3,  8,  NIB_SCALE_E8M0,  NIB_ZERO_NONE,  1,   32,  false}},
-    {"nvfp4",       {NIB_ELEMENT_E2M1,  4,  NIB_SCALE_E4M3,  NIB_ZERO_NONE,  1,   16,  true}},
-    {"fp8-tensor",  {NIB_ELEMENT_E4M3,  8,  NIB_SCALE_FLOAT, NIB_ZERO_NONE,  0,   0,   false}},
-    {"fp8-channel", {NIB_ELEMENT_E4M3,  8,  NIB_SCALE_FLOAT, NIB_ZERO_NONE,  1,   0,   false}},
-    {"fp8-block",   {NIB_ELEMENT_E4M3,  8,  NIB_SCALE_FLOAT, NIB_ZERO_NONE,  128, 128, false}},
-    {"int4-",       {NIB_ELEMENT_INT4,  4,  NIB_SCALE_FLOAT, NIB_ZERO_NONE,  1,   0,   false}},
-    {"int8-",       {NIB_ELEMENT_INT8,  8,  NIB_SCALE_FLOAT, NIB_ZERO_NONE,  1,   0,   false}},
-    {"uint4-",      {NIB_ELEMENT_INT4,  4,  NIB_SCALE_FLOAT, NIB_ZERO_POINT, 1,   0,   false}},
-    {"uint8-",      {NIB_ELEMENT_INT8,  8,  NIB_SCALE_FLOAT, NIB_ZERO_POINT, 1,   0,   false}},
-    {"bf16",        {NIB_ELEMENT_BF16,  16, NIB_SCALE_NONE,  NIB_ZERO_NONE,  0,   0,   false}},
-    {"f16",         {NIB_ELEMENT_F16,   16, NIB_SCALE_NONE,  NIB_ZERO_NONE,  0,   0,   false}},
-    // clang-format on
-};
-
-static const char *const COMMON_NAMES[] = {
-    "mxfp4",
-    "nvfp4",
-    "int4-g32",
-    "int4-g128",
-    "int4-channel",
-    "uint4-g32",
-    "uint4-g128",
-    "uint4-g64-offset",
-    "mxfp8",
-    "fp8-tensor",
-    "fp8-channel",
-    "fp8-block",
-    "int8-g32",
-    "int8-g128",
-    "int8-channel",
-    "uint8-g32",
-    "uint8-g64-offset",
-    "bf16",
-    "f16",
-};
-
-static const char UNKNOWN[] = "expected mxfp4, mxfp8, nvfp4, fp8-tensor, fp8-channel, fp8-block, "
-                              "bf16, f16, or an integer format such as int4-g128, int8-channel, "
-                              "uint4-g32 or uint4-g64-offset";
+enum { DESCRIPTOR_COUNT = sizeof DESCRIPTORS / sizeof *DESCRIPTORS };
 
 const char *nib_format_at(size_t index) {
-    return index < sizeof COMMON_NAMES / sizeof *COMMON_NAMES ? COMMON_NAMES[index] : NULL;
+    static const char *const NAMES[] = {COMMON_FORMATS};
+    return index < sizeof NAMES / sizeof *NAMES ? NAMES[index] : NULL;
 }
 
-// What follows `prefix`, or NULL if the text does not begin with it.
-static const char *after(const char *text, const char *prefix) {
-    while (*prefix && *text == *prefix) text++, prefix++;
-    return *prefix ? NULL : text;
+static bool is_family(const struct descriptor *descriptor) {
+    return descriptor->name[strlen(descriptor->name) - 1] == '-';
 }
 
-static const char *parse_group(const char *text, nib_format *format) {
-    const char *rest = after(text, "channel");
-    if (text[0] == 'g' && text[1] >= '1' && text[1] <= '9') {
-        char *end = NULL;
-        format->block_columns = strtoll(text + 1, &end, 10);
-        if (format->block_columns > MOST_COLUMNS) return "the group size is over 2^24";
-        if (format->block_columns % UNIT) return "the group size is not a multiple of 16";
-        rest = end;
-    }
-    if (rest && format->zero == NIB_ZERO_POINT && strcmp(rest, "-offset") == 0) {
-        format->zero = NIB_ZERO_OFFSET;
-        return NULL;
-    }
-    return rest && !*rest ? NULL : UNKNOWN;
+// Reads "channel" as 0, or "g128" as 128. Returns what follows, or NULL if it is neither.
+static const char *read_group(const char *text, int64_t *group) {
+    static const char CHANNEL[] = "channel";
+    if (strncmp(text, CHANNEL, strlen(CHANNEL)) == 0) return text + strlen(CHANNEL);
+    if (text[0] != 'g' || text[1] < '1' || text[1] > '9') return NULL;
+    char *end = NULL;
+    *group = strtoll(text + 1, &end, 10);
+    return end;
 }
 
-const char *nib_format_parse(const char *name, nib_format *format) {
-    for (size_t i = 0; i < sizeof FORMATS / sizeof *FORMATS; i++) {
-        const char *rest = after(name, FORMATS[i].name);
-        if (!rest) continue;
-        *format = FORMATS[i].format;
-        if (rest[-1] == '-') return parse_group(rest, format);
-        if (!*rest) return NULL;
+static bool is_named(const struct descriptor *descriptor, const char *name, int64_t *group) {
+    size_t length = strlen(descriptor->name);
+    *group = 0;
+    if (strncmp(name, descriptor->name, length) != 0) return false;
+    const char *rest = is_family(descriptor) ? read_group(name + length, group) : name + length;
+    return rest && strcmp(rest, descriptor->ending) == 0;
+}
+
+static void list_names(char *problem, size_t bytes) {
+    size_t used = (size_t)snprintf(problem, bytes, "expected ");
+    for (int i = 0; i < DESCRIPTOR_COUNT && used < bytes; i++)
+        if (!is_family(&DESCRIPTORS[i]))
+            used += (size_t)snprintf(problem + used, bytes - used, "%s, ", DESCRIPTORS[i].name);
+    if (used < bytes)
+        (void)snprintf(problem + used, bytes - used,
+                       "or an integer format such as int4-g128, int8-channel, uint4-g32 or "
+                       "uint4-g64-offset");
+}
+
+bool nib_format_parse(const char *name, nib_format *format, enum rule_kind *rule, char *problem,
+                      size_t problem_bytes) {
+    for (int i = 0; i < DESCRIPTOR_COUNT; i++) {
+        int64_t group = 0;
+        if (!is_named(&DESCRIPTORS[i], name, &group)) continue;
+        if (group > MOST_COLUMNS || group % UNIT) {
+            (void)snprintf(problem, problem_bytes, "the group size is %s",
+                           group > MOST_COLUMNS ? "over 2^24" : "not a multiple of 16");
+            return false;
+        }
+        struct descriptor descriptor = DESCRIPTORS[i];
+        for (struct listed_plane *plane = descriptor.planes; group && plane->format.entry; plane++)
+            plane->format.block_columns = group;
+        *format = format_of(descriptor);
+        *rule = descriptor.rule;
+        return true;
     }
-    return UNKNOWN;
+    list_names(problem, problem_bytes);
+    return false;
+}
+
+float nib_reach_of(const struct view *view, nib_dtype source) {
+    const nib_format *format = &view->format;
+    nib_entry codes = format->planes[NIB_PLANE_CODES].entry;
+    if (codes == NIB_ENTRY_BF16 && source == NIB_F32) return nextafterf(0x1.FFp127f, 0);
+    if (source == NIB_F16) return INFINITY;
+    if (codes == NIB_ENTRY_F16) return nextafterf(65520, 0);
+    if (view->scale_type != SCALE_F16) return INFINITY;
+    if (format->zero == NIB_ZERO_OFFSET) return F16_LARGEST;
+    return F16_LARGEST * (float)(codes == NIB_ENTRY_UNSIGNED ? (1 << (format->bits - 1)) - 1 : 448);
 }

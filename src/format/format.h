@@ -1,10 +1,8 @@
-// The format table, and a quantized weight as the back ends see it once it has been checked.
+// What follows from a format, and a quantized weight as the back ends see it once it is checked.
 #ifndef NIB_FORMAT_FORMAT_H
 #define NIB_FORMAT_FORMAT_H
 
-#include "format/anywhere.h"
-
-#include <nibblas/nibblas.h>
+#include "format/descriptors.h"
 
 enum {
     FORMAT_NAME_BYTES = 32, // holds the longest name
@@ -20,31 +18,95 @@ enum {
 #define F16_LARGEST 65504.0f
 #define BF16_LARGEST 0x1.FEp127f
 
-// Returns NULL, or what is wrong with the name.
-const char *nib_format_parse(const char *name, nib_format *format);
+// If the name is no format's, this returns false and leaves a message in `problem`.
+bool nib_format_parse(const char *name, nib_format *format, enum rule_kind *rule, char *problem,
+                      size_t problem_bytes);
+
+#define FOR_EACH_ROLE(role)                                                                        \
+    for (nib_plane_role role = NIB_PLANE_CODES; role < NIB_PLANE_ROLES;                            \
+         role = (nib_plane_role)(role + 1))
+
+FOLDABLE bool has_plane(const nib_format *format, nib_plane_role role) {
+    return format->planes[role].entry != NIB_ENTRY_NONE;
+}
+
+// Whether the format has this plane, with an entry for each block or sub-block.
+FOLDABLE bool is_block_plane(const nib_format *format, nib_plane_role role) {
+    return has_plane(format, role) && format->planes[role].block_columns != 1 &&
+           role != NIB_PLANE_GLOBAL_SCALE;
+}
+
+FOLDABLE bool has_sub_blocks(const nib_format *format) {
+    return has_plane(format, NIB_PLANE_SUB_SCALES);
+}
+
+// A group is the inputs of an output that share one grid: a sub-block, or else a block. It is a
+// whole row if this is 0.
+FOLDABLE int64_t group_columns(const nib_format *format) {
+    return format->planes[has_sub_blocks(format) ? NIB_PLANE_SUB_SCALES : NIB_PLANE_SCALES]
+        .block_columns;
+}
+
+FOLDABLE int groups_per_block(const nib_format *format) {
+    return has_sub_blocks(format) ? (int)format->block_columns / (int)group_columns(format) : 1;
+}
+
+// The zero point of a symmetric integer format.
+FOLDABLE uint8_t middle_code(const nib_format *format) {
+    return (uint8_t)(1 << (format->bits - 1));
+}
+
+// Under act-order a group's inputs are scattered, so it needs a whole entry of each plane.
+FOLDABLE bool takes_act_order(const nib_format *format) {
+    return is_integer(format->element) && !has_sub_blocks(format);
+}
+
+// The safetensors conventions and the layouts know only codes, scales, zeros and a global scale,
+// and choose the dtype of float scales themselves.
+FOLDABLE bool has_plain_planes(const nib_format *format) {
+    return format->scale != NIB_SCALE_F16 && !has_sub_blocks(format) &&
+           !has_plane(format, NIB_PLANE_HIGH_BITS);
+}
+
+// Whether some scale depends on a whole expert.
+FOLDABLE bool is_scaled_whole(const nib_format *format) {
+    return format->has_global_scale || (format->scale && !format->block_rows);
+}
 
 // How a scale is stored. The float types have the values of nib_dtype.
 enum scale_type { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_E4M3, SCALE_NONE };
 
 ANYWHERE int dtype_bytes(nib_dtype dtype) { return dtype == NIB_F32 ? 4 : 2; }
 
-ANYWHERE bool is_integer(nib_element element) {
-    return element == NIB_ELEMENT_INT4 || element == NIB_ELEMENT_INT8;
-}
-
-// For the formats that are plain 16-bit floats.
-ANYWHERE nib_dtype element_dtype(nib_element element) {
-    return element == NIB_ELEMENT_F16 ? NIB_F16 : NIB_BF16;
-}
-
 struct view {
     nib_quantized arrays; // with every default filled in
     nib_format format;
     nib_plane_sizes sizes;
+    enum rule_kind rule;
     enum scale_type scale_type;
     // How far into its block the view begins; or into its byte, if blocks are not runs along K.
     int64_t row_phase, column_phase;
 };
+
+// The magnitude past which a view's floats would overflow, or infinity if no weight can pass it.
+float nib_reach_of(const struct view *view, nib_dtype source);
+
+// NULL for the global scale, which has no strides.
+ANYWHERE const nib_plane *strided_plane(const nib_quantized *arrays, nib_plane_role role) {
+    switch (role) {
+    case NIB_PLANE_CODES: return &arrays->codes;
+    case NIB_PLANE_SCALES: return &arrays->scales;
+    case NIB_PLANE_ZEROS: return &arrays->zeros;
+    case NIB_PLANE_SUB_SCALES: return &arrays->sub_scales;
+    case NIB_PLANE_MINIMUMS: return &arrays->minimums;
+    case NIB_PLANE_HIGH_BITS: return &arrays->high_bits;
+    default: return NULL;
+    }
+}
+
+ANYWHERE int entry_bytes(const struct view *view, nib_plane_role role) {
+    return view->sizes.planes[role].entry_bits / 8;
+}
 
 ANYWHERE uint8_t *plane_row(const nib_plane *plane, int64_t expert, int64_t row) {
     return (uint8_t *)plane->data + expert * plane->expert_bytes + row * plane->row_bytes;
@@ -62,9 +124,22 @@ ANYWHERE int64_t scale_column(const struct view *view, int64_t column) {
     return block_columns ? (view->column_phase + column) / block_columns : 0;
 }
 
-// 1 if the view's first code is a high nibble.
-ANYWHERE int first_nibble(const struct view *view) {
-    return view->format.bits == 4 && view->column_phase % 2;
+// The sub-blocks of the view's first block that lie before it.
+ANYWHERE int skipped_sub_blocks(const struct view *view) {
+    return has_sub_blocks(&view->format)
+               ? (int)view->column_phase / (int)group_columns(&view->format)
+               : 0;
+}
+
+// The codes in the view's first byte that lie before it.
+ANYWHERE int skipped_codes(const struct view *view) {
+    int bits = view->sizes.planes[NIB_PLANE_CODES].entry_bits;
+    return ((int)view->column_phase * bits & 7) / bits;
+}
+
+ANYWHERE int64_t group_count(const struct view *view) {
+    return has_sub_blocks(&view->format) ? view->sizes.planes[NIB_PLANE_SUB_SCALES].columns
+                                         : view->sizes.scale_columns;
 }
 
 ANYWHERE const int32_t *expert_g_idx(const struct view *view, int64_t expert) {

@@ -1,34 +1,87 @@
-// The one place that maps a format to its scale rule.
+// Quantizes a block by its format's scale rule. That has three steps, which a caller may also take
+// one at a time: choose_grid(), encode_value(), and decode_value() in format/codecs.h.
 #ifndef NIB_FORMAT_RULES_H
 #define NIB_FORMAT_RULES_H
 
-#include "format/float_blocks.h"
-#include "format/integer_blocks.h"
+#include "format/rules/fp8.h"
+#include "format/rules/integer.h"
+#include "format/rules/mx.h"
+#include "format/rules/nvfp4.h"
 
-// `largest` is the bits of an FP8 block's largest magnitude if `block` is only a part of it, and
-// otherwise NULL.
-INLINE void apply_scale_rule(const struct view *target, nib_dtype source_dtype,
-                             nib_rounding rounding, float global, const int32_t *largest,
-                             struct block *block) {
+// The caller sets `global` and `largest` where they apply.
+INLINE struct rule rule_for(const struct view *target, nib_dtype source, nib_rounding rounding) {
     const nib_format *format = &target->format;
     nib_dtype scale_dtype = target->arrays.scale_dtype;
-    bool search = rounding == NIB_ROUNDING_SEARCH;
-    if (is_integer(format->element)) {
-        struct integer_rule rule = {format->zero, (float)((1 << format->bits) - 1), scale_dtype,
-                                    scale_dtype == source_dtype ? scale_dtype : NIB_F32, search};
-        quantize_integers(&rule, block);
-    } else if (format->scale == NIB_SCALE_E4M3) {
-        quantize_nvfp4(rounding, global, block);
-    } else if (format->scale == NIB_SCALE_E8M0) {
-        if (format->element == NIB_ELEMENT_E2M1)
-            quantize_mx(E2M1, rounding, block);
-        else
-            quantize_mx(E4M3, rounding, block);
-    } else if (largest) {
-        quantize_fp8(scale_dtype, false, splat_int(*largest), block);
-    } else {
-        quantize_fp8(scale_dtype, search, largest_magnitude_bits(block), block);
+    return (struct rule){.kind = target->rule,
+                         .element = format->element,
+                         .zero = format->zero,
+                         .top = (float)((1 << format->bits) - 1),
+                         .rounding = rounding,
+                         .scale_dtype = scale_dtype,
+                         .arithmetic = scale_dtype == source ? scale_dtype : NIB_F32,
+                         .global = 1};
+}
+
+// It also sets the block's stored scale and zero.
+INLINE struct encoder choose_grid(const struct rule *rule, struct block *block) {
+    switch (rule->kind) {
+    case RULE_MX: return choose_mx_grid(rule, block);
+    case RULE_NVFP4: return choose_nvfp4_grid(rule, block);
+    case RULE_FP8: return choose_fp8_grid(rule, block);
+    default: return choose_integer_grid(rule, block);
     }
+}
+
+INLINE vint encode_value(const struct rule *rule, const struct encoder *encoder, vfloat value) {
+    if (rule->kind == RULE_INTEGER)
+        return encode_integer(encoder->arithmetic, encoder->grid, encoder->range, value);
+    value = rule->kind == RULE_FP8 ? value / encoder->grid.scale : value * encoder->reciprocal;
+    return pick(encoder->usable, encode_minifloat(minifloat_of(rule->element), value),
+                splat_int(0));
+}
+
+// ---- Whole blocks ----------------------------------------------------------------------------
+//
+// These restate as constants all that a loop over the values would otherwise branch on.
+
+INLINE void encode_block(const struct rule *rule, const struct encoder *encoder,
+                         struct block *block) {
+    FOR_EACH_VALUE (k, block) block->codes[k] = encode_value(rule, encoder, block->values[k]);
+}
+
+INLINE void quantize_floats(enum rule_kind kind, int element, struct rule rule,
+                            struct block *block) {
+    rule.kind = kind;
+    rule.element = element;
+    struct encoder encoder = choose_grid(&rule, block);
+    encode_block(&rule, &encoder, block);
+}
+
+INLINE void quantize_integers(struct rule rule, struct block *block) {
+    rule.kind = RULE_INTEGER;
+    struct encoder encoder = choose_grid(&rule, block);
+    if (encoder.range.is_vast) {
+        encode_block(&rule, &encoder, block);
+        return;
+    }
+    nib_dtype arithmetic = encoder.arithmetic;
+    UNROLLED_FOR (dtype, 3) {
+        encoder.arithmetic = (nib_dtype)dtype;
+        if (arithmetic == encoder.arithmetic) encode_block(&rule, &encoder, block);
+    }
+}
+
+INLINE void quantize_block(const struct rule *rule, struct block *block) {
+    if (rule->kind == RULE_INTEGER)
+        quantize_integers(*rule, block);
+    else if (rule->kind == RULE_NVFP4)
+        quantize_floats(RULE_NVFP4, NIB_ELEMENT_E2M1, *rule, block);
+    else if (rule->kind == RULE_FP8)
+        quantize_floats(RULE_FP8, NIB_ELEMENT_E4M3, *rule, block);
+    else if (rule->element == NIB_ELEMENT_E2M1)
+        quantize_floats(RULE_MX, NIB_ELEMENT_E2M1, *rule, block);
+    else
+        quantize_floats(RULE_MX, NIB_ELEMENT_E4M3, *rule, block);
 }
 
 #endif

@@ -235,8 +235,8 @@ nib_status nib_quantize_arranged(nib_context *context, const nib_matrix *weights
     struct quantize_call call;
     TRY(nib_begin_quantize(context, quantized, options, &call));
     TRY(check_layout(context, &call.view, true, code_layout, &quantized->codes,
-                     &call.arrangement.codes, &call.planes[CODES_REGION]));
+                     &call.arrangement.codes, &call.planes[NIB_PLANE_CODES]));
     TRY(check_layout(context, &call.view, false, scale_layout, &quantized->scales,
-                     &call.arrangement.scales, &call.planes[SCALES_REGION]));
+                     &call.arrangement.scales, &call.planes[NIB_PLANE_SCALES]));
     return nib_finish_quantize(context, weights, &call);
 }

@@ -1,3 +1,4 @@
+#include "format/planes.h"
 #include "layouts/marlin.h"
 
 // The plain side of a linear, with no data. Only whether there is a g_idx is read from it yet.
@@ -104,7 +105,8 @@ static nib_status take_plain(nib_context *context, const nib_linear *given, nib_
 
 static void take_arrays(struct arena *arena, const struct pairing *pairing, nib_linear *plain) {
     const nib_quantized *arrays = &pairing->view.arrays;
-    nib_take_planes(arena, &pairing->view, &plain->weight);
+    nib_place_planes(&pairing->view, take(arena, 1, pairing->view.sizes.placed_bytes),
+                     &plain->weight);
     if (has_act_order(pairing))
         plain->weight.g_idx = take(arena, arrays->experts * arrays->columns, sizeof(int32_t));
     if (plain->bias.rows) plain->bias.data = take(arena, arrays->experts * arrays->rows, 2);

@@ -24,7 +24,8 @@ static nib_status find_group(nib_context *context, struct pairing *pairing) {
     const nib_quantized *arrays = &view->arrays;
     pairing->group = view->format.block_columns;
     pairing->parts = 1;
-    if (view->format.bits == 16 || view->format.zero == NIB_ZERO_OFFSET)
+    if (!view->format.scale || view->format.zero == NIB_ZERO_OFFSET ||
+        !has_plain_planes(&view->format))
         return FAIL(context, NIB_UNSUPPORTED, "Marlin has no form of %s", arrays->format);
     if (view->column_phase)
         return FAIL(context, NIB_UNSUPPORTED,

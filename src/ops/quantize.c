@@ -42,7 +42,7 @@ static nib_status check_rounding(nib_context *context, const struct view *view,
                                  nib_rounding rounding) {
     REQUIRE(context, (unsigned)rounding < COUNT(ROUNDING_NAMES), "unknown rounding %d",
             (int)rounding);
-    bool mx = view->format.scale == NIB_SCALE_E8M0;
+    bool mx = view->rule == RULE_MX;
     REQUIRE(context, mx || rounding == NIB_ROUNDING_DEFAULT || rounding == NIB_ROUNDING_SEARCH,
             "rounding \"%s\" is for mxfp4 and mxfp8, not %s", ROUNDING_NAMES[rounding],
             view->arrays.format);
@@ -65,10 +65,8 @@ static nib_status check_global_scale(nib_context *context, const struct view *vi
 static nib_status check_largest(nib_context *context, const struct view *view,
                                 const nib_quantize_options *options) {
     if (!options->largest) return NIB_OK;
-    const nib_format *format = &view->format;
-    REQUIRE(context,
-            format->has_global_scale || (format->scale == NIB_SCALE_FLOAT && !format->block_rows),
-            "largest is for nvfp4 and fp8-tensor, not %s", view->arrays.format);
+    REQUIRE(context, is_scaled_whole(&view->format), "largest is for nvfp4 and fp8-tensor, not %s",
+            view->arrays.format);
     REQUIRE(context, !options->global_scale, "largest and global_scale are both given");
     for (int64_t expert = 0; expert < readable(context, options->largest, view->arrays.experts);
          expert++)

@@ -1,4 +1,5 @@
 // Sizing, allocating and sharding plain arrays.
+#include "format/planes.h"
 #include "ops/view.h"
 
 nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
@@ -17,37 +18,32 @@ nib_status nib_quantized_check(nib_context *context, const nib_quantized *quanti
     return nib_check_view(context, quantized, VIEW_CONTENTS, &view);
 }
 
-static nib_plane take_plane(struct arena *arena, int64_t rows, int64_t row_bytes) {
-    return (nib_plane){.data = row_bytes ? take(arena, rows, (size_t)row_bytes) : NULL};
-}
-
-void nib_take_planes(struct arena *arena, const struct view *view, nib_quantized *quantized) {
-    const nib_plane_sizes *sizes = &view->sizes;
-    int64_t experts = view->arrays.experts, scale_rows = experts * sizes->scale_rows;
-    quantized->codes = take_plane(arena, experts * view->arrays.rows, sizes->code_row_bytes);
-    quantized->scales = take_plane(arena, scale_rows, sizes->scale_columns * sizes->scale_bytes);
-    quantized->zeros = take_plane(arena, scale_rows, sizes->scale_columns * sizes->zero_bytes);
-    quantized->global_scale =
-        view->format.has_global_scale ? take(arena, experts, sizeof(float)) : NULL;
+nib_status nib_quantized_place(nib_context *context, nib_quantized *quantized, void *memory,
+                               size_t bytes) {
+    REQUIRE_CONTEXT(context);
+    REQUIRE_POINTER(context, memory);
+    struct view view;
+    TRY(nib_check_view(context, quantized, VIEW_SHAPE, &view));
+    REQUIRE(context, bytes >= view.sizes.placed_bytes, "bytes is %zu, but the planes need %zu",
+            bytes, view.sizes.placed_bytes);
+    REQUIRE(context, (uintptr_t)memory % sizeof(float) == 0,
+            "memory is %p, which is not aligned for a float", memory);
+    nib_place_planes(&view, memory, quantized);
+    return NIB_OK;
 }
 
 nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized) {
-    REQUIRE_CONTEXT(context);
-    struct view view;
-    TRY(nib_check_view(context, quantized, VIEW_SHAPE, &view));
-    struct arena measured = {0};
-    nib_take_planes(&measured, &view, &(nib_quantized){0});
+    nib_plane_sizes sizes;
     void *memory = NULL;
-    TRY(nib_allocate(context, measured.used, &memory));
-    nib_take_planes(&(struct arena){.memory = memory}, &view, quantized);
-    return NIB_OK;
+    TRY(nib_quantized_sizes(context, quantized, &sizes));
+    TRY(nib_allocate(context, sizes.placed_bytes, &memory));
+    return nib_quantized_place(context, quantized, memory, sizes.placed_bytes);
 }
 
 void nib_quantized_release(nib_context *context, nib_quantized *quantized) {
     if (!context || !quantized || !quantized->codes.data) return;
     context->allocator.release(context->allocator.state, quantized->codes.data);
-    quantized->codes = quantized->scales = quantized->zeros = (nib_plane){0};
-    quantized->global_scale = NULL;
+    FOR_EACH_ROLE (role) nib_quantized_set_plane(quantized, role, (nib_plane){0});
 }
 
 static nib_status check_range(nib_context *context, const char *name, nib_range range,
@@ -56,10 +52,6 @@ static nib_status check_range(nib_context *context, const char *name, nib_range 
             "%s %" PRId64 " to %" PRId64 " are not a part of the weight's %" PRId64, name,
             range.begin, range.end, size);
     return NIB_OK;
-}
-
-static void advance(nib_plane *plane, int64_t row, int64_t bytes) {
-    if (plane->data) plane->data = plane_row(plane, 0, row) + bytes;
 }
 
 nib_status nib_shard(nib_context *context, const nib_quantized *whole, nib_range rows,
@@ -71,18 +63,22 @@ nib_status nib_shard(nib_context *context, const nib_quantized *whole, nib_range
     TRY(check_range(context, "rows", rows, whole->rows));
     TRY(check_range(context, "columns", columns, whole->columns));
 
-    // Under act-order any input may use any group, so the shard keeps every column of scales.
-    int64_t row = scale_row(&view, rows.begin);
-    int64_t column = whole->g_idx ? 0 : scale_column(&view, columns.begin);
-    *shard = view.arrays;
-    advance(&shard->codes, rows.begin,
-            (first_nibble(&view) + columns.begin) * view.format.bits / 8);
-    advance(&shard->scales, row, column * view.sizes.scale_bytes);
-    advance(&shard->zeros, row, column * view.sizes.zero_bytes);
-    if (shard->g_idx) shard->g_idx += columns.begin;
-    shard->rows = rows.end - rows.begin;
-    shard->columns = columns.end - columns.begin;
-    shard->row_origin += rows.begin;
-    shard->column_origin += columns.begin;
+    struct view part = view;
+    nib_quantized *arrays = &part.arrays;
+    arrays->rows = rows.end - rows.begin;
+    arrays->columns = columns.end - columns.begin;
+    arrays->row_origin += rows.begin;
+    arrays->column_origin += columns.begin;
+    if (arrays->g_idx) arrays->g_idx += columns.begin;
+    (void)nib_measure_view(&part); // which is no larger than the whole
+    FOR_EACH_ROLE (role) {
+        nib_plane plane = nib_quantized_plane(arrays, role);
+        nib_plane_extent from = view.sizes.planes[role], to = part.sizes.planes[role];
+        if (!plane.data) continue;
+        plane.data =
+            plane_row(&plane, 0, to.first_row - from.first_row) + (to.first_byte - from.first_byte);
+        nib_quantized_set_plane(arrays, role, plane);
+    }
+    *shard = *arrays;
     return NIB_OK;
 }

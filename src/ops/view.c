@@ -1,19 +1,25 @@
 #include "ops/view.h"
 
-nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format) {
-    REQUIRE_CONTEXT(context);
+#include "format/planes.h"
+
+static nib_status find_format(nib_context *context, const char *name, nib_format *format,
+                              enum rule_kind *rule) {
     REQUIRE(context, name, "the format's name is NULL");
     REQUIRE_POINTER(context, format);
-    nib_format parsed;
-    const char *problem = nib_format_parse(name, &parsed);
-    REQUIRE(context, !problem, "unknown format \"%.64s\": %s", name, problem);
-    *format = parsed;
+    char problem[MESSAGE_BYTES - 96];
+    REQUIRE(context, nib_format_parse(name, format, rule, problem, sizeof problem),
+            "unknown format \"%.64s\": %s", name, problem);
     return NIB_OK;
+}
+
+nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format) {
+    REQUIRE_CONTEXT(context);
+    return find_format(context, name, format, &(enum rule_kind){RULE_NONE});
 }
 
 static nib_status check_fields(nib_context *context, struct view *view) {
     nib_quantized *arrays = &view->arrays;
-    TRY(nib_format_describe(context, arrays->format, &view->format));
+    TRY(find_format(context, arrays->format, &view->format, &view->rule));
     if (!arrays->experts) arrays->experts = 1;
     TRY(nib_check_count(context, "rows", arrays->rows, 1, MOST_ROWS));
     TRY(nib_check_count(context, "columns", arrays->columns, 1, MOST_COLUMNS));
@@ -22,62 +28,13 @@ static nib_status check_fields(nib_context *context, struct view *view) {
     TRY(nib_check_count(context, "column_origin", arrays->column_origin, 0, INT64_MAX / 2));
     TRY(nib_check_dtype(context, "scale_dtype", arrays->scale_dtype));
     if (!arrays->g_idx) return NIB_OK;
-    if (!is_integer(view->format.element))
-        return FAIL(context, NIB_UNSUPPORTED, "g_idx is for integer formats, not %s",
-                    arrays->format);
+    if (!takes_act_order(&view->format))
+        return FAIL(context, NIB_UNSUPPORTED, "g_idx is for integer formats%s, not %s",
+                    has_sub_blocks(&view->format) ? " without sub-blocks" : "", arrays->format);
     TRY(nib_check_count(context, "groups", arrays->groups, 0, MOST_COLUMNS));
     if (arrays->g_idx_stride)
         TRY(nib_check_count(context, "g_idx_stride", arrays->g_idx_stride, arrays->columns,
                             INT64_MAX / 4 / MOST_EXPERTS));
-    return NIB_OK;
-}
-
-static void find_phases(struct view *view) {
-    const nib_quantized *arrays = &view->arrays;
-    const nib_format *format = &view->format;
-    bool has_runs = format->block_columns && !arrays->g_idx;
-    int64_t codes_per_byte = format->bits == 4 ? 2 : 1;
-    view->row_phase = format->block_rows ? arrays->row_origin % format->block_rows : 0;
-    view->column_phase =
-        arrays->column_origin % (has_runs ? format->block_columns : codes_per_byte);
-}
-
-static enum scale_type scale_type_of(const struct view *view) {
-    switch (view->format.scale) {
-    case NIB_SCALE_FLOAT: return (enum scale_type)view->arrays.scale_dtype;
-    case NIB_SCALE_E8M0: return SCALE_E8M0;
-    case NIB_SCALE_E4M3: return SCALE_E4M3;
-    default: return SCALE_NONE;
-    }
-}
-
-static nib_status measure(nib_context *context, struct view *view) {
-    nib_quantized *arrays = &view->arrays;
-    const nib_format *format = &view->format;
-    nib_plane_sizes *sizes = &view->sizes;
-    int64_t float_bytes = dtype_bytes(arrays->scale_dtype);
-    sizes->code_row_bytes = divide_up((first_nibble(view) + arrays->columns) * format->bits, 8);
-    sizes->scale_rows = scale_row(view, arrays->rows - 1) + 1;
-    sizes->scale_columns = scale_column(view, arrays->columns - 1) + 1;
-    if (arrays->g_idx) {
-        int64_t width = format->block_columns ? format->block_columns : arrays->columns;
-        if (!arrays->groups) arrays->groups = divide_up(arrays->columns, width);
-        sizes->scale_columns = arrays->groups;
-    }
-    sizes->scale_bytes =
-        format->scale == NIB_SCALE_FLOAT ? float_bytes : format->scale != NIB_SCALE_NONE;
-    sizes->zero_bytes =
-        format->zero == NIB_ZERO_OFFSET ? float_bytes : format->zero != NIB_ZERO_NONE;
-
-    int64_t expert_bytes =
-        arrays->rows * sizes->code_row_bytes +
-        sizes->scale_rows * sizes->scale_columns * (sizes->scale_bytes + sizes->zero_bytes) +
-        (format->has_global_scale ? 4 : 0);
-    REQUIRE(context,
-            checked_multiply_add(arrays->experts, expert_bytes, 0, &sizes->total_bytes) &&
-                sizes->total_bytes < INT64_MAX / 16,
-            "the size of %" PRId64 " x %" PRId64 " x %" PRId64 " weights overflows",
-            arrays->experts, arrays->rows, arrays->columns);
     return NIB_OK;
 }
 
@@ -94,12 +51,16 @@ static nib_status check_g_idx(nib_context *context, const struct view *view) {
     return NIB_OK;
 }
 
-static nib_status check_plane(nib_context *context, const struct view *view, const char *name,
-                              nib_plane *plane, int64_t rows, int64_t row_bytes) {
-    if (!row_bytes) {
-        REQUIRE(context, !plane->data, "%s is given, but %s has none", name, view->arrays.format);
+static nib_status check_plane(nib_context *context, struct view *view, nib_plane_role role) {
+    const char *name = nib_plane_name(role);
+    nib_plane *plane = (nib_plane *)strided_plane(&view->arrays, role);
+    if (!has_plane(&view->format, role)) {
+        REQUIRE(context, !nib_quantized_plane(&view->arrays, role).data,
+                "%s is given, but %s has none", name, view->arrays.format);
         return NIB_OK;
     }
+    if (!plane) return NIB_OK; // a global scale may be left out
+    int64_t rows = view->sizes.planes[role].rows, row_bytes = view->sizes.planes[role].row_bytes;
     REQUIRE(context, plane->data, "%s.data is NULL, but %s needs it", name, view->arrays.format);
     if (!plane->row_bytes) plane->row_bytes = row_bytes;
     REQUIRE(context, plane->row_bytes >= row_bytes,
@@ -120,32 +81,36 @@ static nib_status check_plane(nib_context *context, const struct view *view, con
 }
 
 static nib_status check_planes(nib_context *context, struct view *view) {
-    nib_quantized *arrays = &view->arrays;
-    const nib_plane_sizes *sizes = &view->sizes;
-    TRY(check_plane(context, view, "codes", &arrays->codes, arrays->rows, sizes->code_row_bytes));
-    TRY(check_plane(context, view, "scales", &arrays->scales, sizes->scale_rows,
-                    sizes->scale_columns * sizes->scale_bytes));
-    TRY(check_plane(context, view, "zeros", &arrays->zeros, sizes->scale_rows,
-                    sizes->scale_columns * sizes->zero_bytes));
-    REQUIRE(context, view->format.has_global_scale || !arrays->global_scale,
-            "global_scale is given, but %s has none", arrays->format);
+    FOR_EACH_ROLE (role) TRY(check_plane(context, view, role));
     return NIB_OK;
 }
 
-static nib_status check_zero_points(nib_context *context, const struct view *view) {
-    int64_t experts = readable(context, view->arrays.zeros.data, view->arrays.experts);
-    for (int64_t expert = 0; expert < experts; expert++)
-        for (int64_t row = 0; row < view->arrays.rows; row++) {
-            const uint8_t *zeros = plane_row(&view->arrays.zeros, expert, row);
+// For a plane of small integers that take a byte each.
+static nib_status check_entries(nib_context *context, const struct view *view,
+                                nib_plane_role role) {
+    nib_plane plane = nib_quantized_plane(&view->arrays, role);
+    nib_plane_extent extent = view->sizes.planes[role];
+    int bits = view->format.planes[role].bits;
+    if (extent.entry != NIB_ENTRY_UNSIGNED || bits == extent.entry_bits) return NIB_OK;
+    for (int64_t expert = 0; expert < readable(context, plane.data, view->arrays.experts); expert++)
+        for (int64_t row = 0; row < extent.rows; row++) {
+            const uint8_t *entries = plane_row(&plane, expert, row);
             uint8_t largest = 0;
-            for (int64_t g = 0; g < view->sizes.scale_columns; g++)
-                largest = zeros[g] > largest ? zeros[g] : largest;
-            REQUIRE(context, largest >> view->format.bits == 0,
-                    "zeros holds %d in row %" PRId64 " of expert %" PRId64
-                    "; a 4-bit zero point is at most 15",
-                    largest, row, expert);
+            for (int64_t i = 0; i < extent.columns; i++)
+                largest = entries[i] > largest ? entries[i] : largest;
+            REQUIRE(context, largest >> bits == 0,
+                    "%s holds %d in row %" PRId64 " of expert %" PRId64
+                    "; an entry of %d bits is at most %d",
+                    nib_plane_name(role), largest, row, expert, bits, (1 << bits) - 1);
         }
     return NIB_OK;
+}
+
+// A program that sets the fields one by one may know nothing of those after `groups`.
+static void clear_unused_planes(struct view *view) {
+    FOR_EACH_ROLE (role)
+        if (role > NIB_PLANE_GLOBAL_SCALE && !has_plane(&view->format, role))
+            nib_quantized_set_plane(&view->arrays, role, (nib_plane){0});
 }
 
 nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum view_depth depth,
@@ -153,13 +118,14 @@ nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum
     REQUIRE(context, given, "the quantized weight is NULL");
     *view = (struct view){.arrays = *given};
     TRY(check_fields(context, view));
-    view->scale_type = scale_type_of(view);
-    find_phases(view);
-    TRY(measure(context, view));
+    clear_unused_planes(view);
+    REQUIRE(context, nib_measure_view(view),
+            "the size of %" PRId64 " x %" PRId64 " x %" PRId64 " weights overflows",
+            view->arrays.experts, given->rows, given->columns);
     if (depth >= VIEW_GROUPS && given->g_idx) TRY(check_g_idx(context, view));
     if (depth >= VIEW_PLANES) TRY(check_planes(context, view));
-    if (depth >= VIEW_CONTENTS && view->format.zero == NIB_ZERO_POINT && view->format.bits == 4)
-        TRY(check_zero_points(context, view));
+    if (depth < VIEW_CONTENTS) return NIB_OK;
+    FOR_EACH_ROLE (role) TRY(check_entries(context, view, role));
     return NIB_OK;
 }
 
@@ -170,26 +136,22 @@ nib_status nib_check_unwritten_view(nib_context *context, const nib_quantized *g
 }
 
 // Experts that are not evenly spaced rows count as solid from the first row to the last.
-static struct region plane_region(const char *name, const nib_plane *plane, int64_t experts,
-                                  int64_t rows, int64_t row_bytes) {
-    if (!row_bytes) return (struct region){.name = name};
-    if (experts == 1 || plane->expert_bytes == rows * plane->row_bytes)
-        return (struct region){name, plane->data, experts * rows, row_bytes, plane->row_bytes};
-    return (struct region){name, plane->data, experts, (rows - 1) * plane->row_bytes + row_bytes,
-                           plane->expert_bytes};
+static struct region plane_region(const struct view *view, nib_plane_role role) {
+    const char *name = nib_plane_name(role);
+    nib_plane plane = nib_quantized_plane(&view->arrays, role);
+    int64_t experts = view->arrays.experts;
+    int64_t rows = view->sizes.planes[role].rows, row_bytes = view->sizes.planes[role].row_bytes;
+    if (!plane.data) return (struct region){.name = name};
+    if (experts == 1 || plane.expert_bytes == rows * plane.row_bytes)
+        return (struct region){name, plane.data, experts * rows, row_bytes, plane.row_bytes};
+    return (struct region){name, plane.data, experts, (rows - 1) * plane.row_bytes + row_bytes,
+                           plane.expert_bytes};
 }
 
 void nib_view_regions(const struct view *view, struct region regions[VIEW_REGIONS]) {
     const nib_quantized *arrays = &view->arrays;
-    const nib_plane_sizes *sizes = &view->sizes;
     int64_t experts = arrays->experts;
-    regions[CODES_REGION] =
-        plane_region("codes", &arrays->codes, experts, arrays->rows, sizes->code_row_bytes);
-    regions[SCALES_REGION] = plane_region("scales", &arrays->scales, experts, sizes->scale_rows,
-                                          sizes->scale_columns * sizes->scale_bytes);
-    regions[ZEROS_REGION] = plane_region("zeros", &arrays->zeros, experts, sizes->scale_rows,
-                                         sizes->scale_columns * sizes->zero_bytes);
-    regions[GLOBAL_SCALE_REGION] = array_region("global_scale", arrays->global_scale, experts * 4);
+    FOR_EACH_ROLE (role) regions[role] = plane_region(view, role);
     int64_t indices = arrays->g_idx ? (experts - 1) * arrays->g_idx_stride + arrays->columns : 0;
     regions[G_IDX_REGION] = array_region("g_idx", arrays->g_idx, indices * 4);
 }

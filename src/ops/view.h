@@ -10,7 +10,7 @@ enum view_depth {
     VIEW_SHAPE,    // the format and the sizes
     VIEW_GROUPS,   // the values of g_idx
     VIEW_PLANES,   // the pointers and strides
-    VIEW_CONTENTS, // the values of the zero points
+    VIEW_CONTENTS, // the values of zero points, sub-scales and minimums
 };
 
 nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum view_depth depth,
@@ -20,10 +20,8 @@ nib_status nib_check_view(nib_context *context, const nib_quantized *given, enum
 nib_status nib_check_unwritten_view(nib_context *context, const nib_quantized *given,
                                     struct view *view);
 
-// Points a view's planes into an arena. The codes come first, so their pointer is the arena's.
-void nib_take_planes(struct arena *arena, const struct view *view, nib_quantized *quantized);
-
-enum { CODES_REGION, SCALES_REGION, ZEROS_REGION, GLOBAL_SCALE_REGION, G_IDX_REGION, VIEW_REGIONS };
+// A region for each plane, by its role, and then one for g_idx.
+enum { G_IDX_REGION = NIB_PLANE_ROLES, VIEW_REGIONS };
 
 void nib_view_regions(const struct view *view, struct region regions[VIEW_REGIONS]);
 

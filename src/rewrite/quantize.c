@@ -54,12 +54,9 @@ static nib_status find_largest(struct worker *worker, struct piece *piece) {
 static nib_status take_planes(struct worker *worker, nib_quantized *quantized) {
     nib_plane_sizes sizes;
     TRY(nib_quantized_sizes(worker->context, quantized, &sizes));
-    int64_t scales = sizes.scale_rows * sizes.scale_columns;
-    NEED(quantized->codes.data = nib_worker_take(worker, quantized->rows * sizes.code_row_bytes));
-    NEED(quantized->scales.data = nib_worker_take(worker, scales * sizes.scale_bytes));
-    if (sizes.zero_bytes)
-        NEED(quantized->zeros.data = nib_worker_take(worker, scales * sizes.zero_bytes));
-    return NIB_OK;
+    void *memory = nib_worker_take(worker, (int64_t)sizes.placed_bytes);
+    NEED(memory);
+    return nib_quantized_place(worker->context, quantized, memory, sizes.placed_bytes);
 }
 
 static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
@@ -69,10 +66,9 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     nib_matrix floats;
     TRY(read_piece(worker, piece, &part, &floats));
 
-    float global_scale = 1, largest = 0;
+    float largest = 0;
     nib_quantized quantized = {target->stored.format, floats.rows, floats.columns,
                                .scale_dtype = floats.dtype};
-    if (target->format.has_global_scale) quantized.global_scale = &global_scale;
     TRY(take_planes(worker, &quantized));
     nib_quantize_options options = {.size = sizeof options, .rounding = quantizing->rounding};
     if (quantizing->largest) {
@@ -136,7 +132,7 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
 
         bool is_global = target->format.has_global_scale;
         bool shares = is_global && i > 0 && same(choices[i].fusion, choices[i - 1].fusion);
-        if (!shares && (is_global || target->format.block_rows == 0))
+        if (!shares && is_scaled_whole(&target->format))
             NEED(largest = nib_pool_take(&job->pool, 1, sizeof *largest));
         quantizing->rounding = rounding;
         quantizing->largest = largest;

@@ -1,5 +1,5 @@
-// Activation and scoring functions, over the vocabulary of format/codecs.h. They are our own, from
-// fused multiply-adds and divisions alone, so that they give the same bits on every processor.
+// Activation and scoring functions, over the vocabulary of format/arithmetic.h. They are our own,
+// from fused multiply-adds and divisions alone, so that they give the same bits on every processor.
 #ifndef NIB_RUNTIME_ACTIVATIONS_H
 #define NIB_RUNTIME_ACTIVATIONS_H
 

@@ -1,7 +1,7 @@
 // cublas.cu, which the emulator leaves out, against the real cuBLASLt as far as that goes without a
 // card. The library builds the descriptors, and the calls that need a device are replaced by ones
 // that read them back and multiply as the manual says.
-#include "cuda/cublas.cu" // NOLINT(bugprone-suspicious-include)
+#include "cuda/common/cublas.cu" // NOLINT(bugprone-suspicious-include)
 #include "emulator/halves.h"
 
 #include <cstdio>

@@ -8,7 +8,7 @@ from .. import _core
 from .._arrays import Array, Like, Shape, Values, detached, empty, floats, matrix, public
 from .._devices import call
 from .._formats import describe
-from .._planes import View, plane_shapes
+from .._planes import View, extents
 from .._quantize import take_given_scale, take_rounding
 from .._quantized import stack_shape
 from .._scalars import integer, text
@@ -54,9 +54,9 @@ def quantize_arranged(
     if kind.scale not in (_core.SCALE_E8M0, _core.SCALE_E4M3):
         raise ValueError(f"format is {format!r}, but must be mxfp4, mxfp8 or nvfp4")
     given = take_given_scale(global_scale, view, source)
-    code_shape, block_shape = plane_shapes(view)
-    new_codes = _new_plane(source, "codes", codes, code_shape)
-    new_scales = _new_plane(source, "scales", scales, block_shape)
+    plain = extents(view)
+    new_codes = _new_plane(source, "codes", codes, plain["codes"].shape)
+    new_scales = _new_plane(source, "scales", scales, plain["scales"].shape)
     factor = (
         empty(source, source.shape[:-2], np.dtype(np.float32)) if kind.has_global_scale else None
     )

@@ -20,6 +20,16 @@ static inline int64_t quantizer_window(const struct view *target) {
     return smaller(round_up(256, width), columns);
 }
 
+// Values and entries wait in scratch, a vector each, with room to be transposed in place.
+static inline int64_t waiting_vectors(int64_t count) { return round_up(count, UNIT) + UNIT; }
+
+// A rule sets a block's zero even where none is stored.
+static inline int64_t waiting_entries(const struct view *target, nib_plane_role role) {
+    if (role == NIB_PLANE_ZEROS) role = NIB_PLANE_SCALES;
+    if (!is_block_plane(&target->format, role)) return 0;
+    return waiting_vectors(target->sizes.planes[role].columns);
+}
+
 struct quantize_kernels {
     // These two are given scratch of the size that their driver reserves for a worker.
     void (*quantize_rows)(const struct quantize_job *job, int64_t expert, int64_t first_row,

@@ -61,21 +61,10 @@ static void merge_maxima(void *argument, int worker) {
     }
 }
 
-// The magnitude past which a format's floats would overflow, or infinity if no weight can pass it.
-static float reach_of(const struct view *view, nib_dtype source) {
-    const nib_format *format = &view->format;
-    if (format->element == NIB_ELEMENT_BF16 && source == NIB_F32) return nextafterf(0x1.FFp127f, 0);
-    if (source == NIB_F16) return INFINITY;
-    if (format->element == NIB_ELEMENT_F16) return nextafterf(65520, 0);
-    if (view->scale_type != SCALE_F16) return INFINITY;
-    if (format->zero == NIB_ZERO_OFFSET) return F16_LARGEST;
-    return F16_LARGEST * (float)(is_integer(format->element) ? (1 << (format->bits - 1)) - 1 : 448);
-}
-
 // Where it takes a pass, that has room for a maximum to each band at the start of the scratch.
 static nib_status check_reach(nib_context *context, const nib_matrix *weights,
                               const struct view *view, const float *given) {
-    float reach = reach_of(view, weights->dtype), largest = 0;
+    float reach = nib_reach_of(view, weights->dtype), largest = 0;
     if (isinf(reach)) return NIB_OK;
     int64_t bands = divide_up(view->arrays.rows, context->tier->lanes), bits = 0;
     struct maxima maxima = {weights, context->scratch, bands, 1, true};
@@ -85,10 +74,10 @@ static nib_status check_reach(nib_context *context, const nib_matrix *weights,
     memcpy(&largest, &(int32_t){(int32_t)bits}, sizeof largest);
     for (int64_t i = 0; given && i < view->arrays.experts; i++) largest = fmaxf(largest, given[i]);
     if (largest <= reach) return NIB_OK;
-    bool has_scales = view->format.scale != NIB_SCALE_NONE;
+    bool may_choose = view->format.scale == NIB_SCALE_FLOAT;
     return FAIL(context, NIB_UNSUPPORTED, "the weights reach %g, but %s%s holds at most %g%s",
-                (double)largest, view->arrays.format, has_scales ? " with f16 scales" : "",
-                (double)reach, has_scales ? "; choose bf16 or f32 as the scale dtype" : "");
+                (double)largest, view->arrays.format, may_choose ? " with f16 scales" : "",
+                (double)reach, may_choose ? "; choose bf16 or f32 as the scale dtype" : "");
 }
 
 static void quantize_band(const struct sweep *sweep, int64_t expert, int64_t band, void *scratch) {
@@ -164,8 +153,8 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             .finite_only = target->format.has_global_scale};
 
     struct quantize_job job = {weights, target, options->rounding, NULL, NULL};
-    int64_t vectors =
-        quantizer_window(target) + 2 * target->sizes.scale_columns + 6 * (int64_t)UNIT;
+    int64_t vectors = waiting_vectors(quantizer_window(target));
+    FOR_EACH_ROLE (role) vectors += waiting_entries(target, role);
     struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,
                           NULL};
     struct arranging_job arranging;

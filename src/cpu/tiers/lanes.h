@@ -49,11 +49,6 @@ INLINE float least_magnitude(vint least) {
     return as_float(splat_int(1 - largest_lane(-least)))[0];
 }
 
-INLINE int element_bits(int element) {
-    if (element == NIB_ELEMENT_E2M1 || element == NIB_ELEMENT_INT4) return 4;
-    return element == NIB_ELEMENT_INT8 || element == NIB_ELEMENT_E4M3 ? 8 : 16;
-}
-
 // Integer codes decode as unsigned, and so too large by this.
 INLINE int32_t code_offset(int element) {
     return element == NIB_ELEMENT_E2M1 ? 12 : 1 << (element_bits(element) - 1);

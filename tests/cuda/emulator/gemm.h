@@ -2,7 +2,7 @@
 #ifndef TESTS_CUDA_EMULATOR_GEMM_H
 #define TESTS_CUDA_EMULATOR_GEMM_H
 
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 
 namespace emulator {
 

@@ -11,8 +11,8 @@ using namespace emulator;
 // ---- Threads -----------------------------------------------------------------------------------
 
 int thread_index() { return current_thread(); }
-extent block_index() { return current_block(); }
-extent grid_size() { return current_grid()->shape.grid; }
+dimensions block_index() { return current_block(); }
+dimensions grid_size() { return current_grid()->shape.grid; }
 void sync_block() { barrier(false); }
 bool sync_block_or(bool vote) { return barrier(vote); }
 

@@ -56,7 +56,7 @@ void queue_for_library(const char *call, const void *stream, std::function<void(
 }
 
 void check_launch(const void *kernel, const launch_shape &shape, size_t parameter_bytes) {
-    const extent &size = shape.grid;
+    const dimensions &size = shape.grid;
     if (!size.x || !size.y || !size.z || size.x > MOST_GRID_X || size.y > MOST_GRID_Y_OR_Z ||
         size.z > MOST_GRID_Y_OR_Z)
         fault("a grid of %u x %u x %u blocks", size.x, size.y, size.z);

@@ -30,7 +30,7 @@ order the_order;
 std::minstd_rand chance; // NOLINT(bugprone-random-generator-seed,bugprone-throwing-static-*)
 
 const grid *the_grid;
-extent block;
+dimensions block;
 int running;
 warp warps[MOST_WARPS];
 uint32_t ready_warps;
@@ -90,7 +90,7 @@ void serve() {
 }
 
 void run_block(uint32_t index) {
-    const extent &blocks = the_grid->shape.grid;
+    const dimensions &blocks = the_grid->shape.grid;
     block = {index % blocks.x, index / blocks.x % blocks.y, index / blocks.x / blocks.y};
     for (int i = 0; i < warp_count(); i++) {
         warps[i].ready = EVERY_LANE;
@@ -107,7 +107,7 @@ void run_block(uint32_t index) {
 void set_order(order chosen) { the_order = chosen; }
 
 void run_grid(const grid &launched) {
-    const extent &size = launched.shape.grid;
+    const dimensions &size = launched.shape.grid;
     std::vector<uint32_t> blocks(size_t(size.x) * size.y * size.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     if (the_order == order::DESCENDING) std::reverse(blocks.begin(), blocks.end());
@@ -138,7 +138,7 @@ void fault(const char *format, ...) {
 }
 
 const grid *current_grid() { return the_grid; }
-extent current_block() { return block; }
+dimensions current_block() { return block; }
 int current_thread() { return running; }
 
 bool is_own_stack(const void *address) {

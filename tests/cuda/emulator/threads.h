@@ -2,7 +2,7 @@
 #ifndef TESTS_CUDA_EMULATOR_THREADS_H
 #define TESTS_CUDA_EMULATOR_THREADS_H
 
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 
 namespace emulator {
 
@@ -28,7 +28,7 @@ void run_grid(const grid &launched);
 // ---- For the thread that is running ------------------------------------------------------------
 
 const grid *current_grid(); // null outside a kernel
-extent current_block();
+dimensions current_block();
 int current_thread();
 bool is_own_stack(const void *address);
 

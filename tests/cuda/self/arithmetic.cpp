@@ -1,5 +1,5 @@
 // The emulator's arithmetic, against the command's own f16 and bf16 and some worked examples.
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 
 extern "C" {
 #include "matrix.h"

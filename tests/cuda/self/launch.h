@@ -2,7 +2,7 @@
 #ifndef TESTS_CUDA_SELF_LAUNCH_H
 #define TESTS_CUDA_SELF_LAUNCH_H
 
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 #include "machine.h"
 
 using kernel = void(uint32_t *global);

@@ -70,7 +70,7 @@ INLINE vint gather_word(int bits, const struct view *piece, const vint *words,
                         const int32_t *inputs) {
     vint word = {0};
     UNROLLED_FOR (i, 32 / bits) {
-        int64_t input = smaller(inputs[i], piece->arrays.columns - 1) + first_nibble(piece);
+        int64_t input = smaller(inputs[i], piece->arrays.columns - 1) + skipped_codes(piece);
         word |= shift_left(field(words, input, bits), code_shift(bits, i));
     }
     return word;

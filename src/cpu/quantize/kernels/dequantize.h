@@ -16,7 +16,7 @@ static void expand_headers(const struct view *source, int64_t expert, int64_t ro
     const nib_quantized *arrays = &source->arrays;
     int64_t count = source->sizes.scale_columns;
     const uint8_t *stored = plane_row(&arrays->scales, expert, scale_row(source, row));
-    if (source->format.scale == NIB_SCALE_FLOAT) {
+    if (source->scale_type <= SCALE_BF16) {
         convert(scales, NIB_F32, stored, arrays->scale_dtype, count);
     } else {
         for (int64_t g = 0; g < count; g += LANES) {
@@ -34,7 +34,7 @@ static void expand_headers(const struct view *source, int64_t expert, int64_t ro
     for (int64_t g = 0; g < count; g += LANES)
         *(vfloat *)(zeros + g) = to_float(source->format.zero == NIB_ZERO_POINT
                                               ? widen_clipped(stored + g, count - g)
-                                              : splat_int(code_offset(source->format.element)));
+                                              : splat_int(middle_code(&source->format)));
 }
 
 // One code per byte.
@@ -46,7 +46,7 @@ static const uint8_t *spread_codes(const struct view *source, const uint8_t *cod
         vint pairs = widen_clipped(codes + i, bytes - i);
         store_halves(spread + 2 * i, (pairs | shift_left(pairs, 4)) & 0x0F0F);
     }
-    return spread + first_nibble(source);
+    return spread + skipped_codes(source);
 }
 
 struct row_source {
@@ -59,24 +59,22 @@ struct row_source {
 
 INLINE vfloat dequantize_vector(int element, const struct row_source *row, int64_t group, int64_t k,
                                 int64_t count) {
-    vint codes = widen_clipped(row->codes + k, count);
     vfloat scale = splat(row->scales[group]);
-    if (element == NIB_ELEMENT_E4M3) return decode_e4m3(codes) * scale;
-    if (element == NIB_ELEMENT_E2M1)
-        return decode_minifloat(E2M1, codes) * scale * row->global_scale;
-    vfloat zero = splat(row->zeros[group]);
-    if (row->g_idx) {
+    vfloat zero = splat(is_integer(element) ? row->zeros[group] : 0);
+    if (is_integer(element) && row->g_idx) {
         vint groups = load_clipped(row->g_idx + k, count * 4);
         scale = as_float(gather(row->scales, groups));
         zero = as_float(gather(row->zeros, groups));
     }
-    return row->offsets ? fused(to_float(codes), scale, zero) : (to_float(codes) - zero) * scale;
+    return decode_value(element, row->offsets, widen_clipped(row->codes + k, count),
+                        (struct grid){scale, zero, zero}) *
+           row->global_scale;
 }
 
 INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *source,
                           struct row_source row, uint8_t *target) {
-    int64_t columns = source->arrays.columns, width = source->format.block_columns;
-    int64_t end = width && !row.g_idx ? width - source->column_phase : columns;
+    int64_t columns = source->arrays.columns, width = group_columns(&source->format);
+    int64_t end = width && !row.g_idx ? width - source->column_phase % width : columns;
     for (int64_t group = 0, k = 0; k < columns; group++, k = end, end += width) {
         end = smaller(end, columns);
         for (; k + LANES <= end; k += LANES)
@@ -110,12 +108,15 @@ static void dequantize_row(const struct view *source, int64_t expert, int64_t ro
     };
     UNROLLED_FOR (dtype, 3) {
         if (weights->dtype != (nib_dtype)dtype) continue;
-        if (is_integer(element))
-            dequantize_as(NIB_ELEMENT_INT8, dtype, source, parts, target);
-        else if (element == NIB_ELEMENT_E2M1)
-            dequantize_as(NIB_ELEMENT_E2M1, dtype, source, parts, target);
-        else
-            dequantize_as(NIB_ELEMENT_E4M3, dtype, source, parts, target);
+        UNROLLED_FOR (known, ELEMENTS) {
+            if (is_plain_float(known) || element != (nib_element)known) continue;
+            if (!is_integer(known) && parts.global_scale != 1) {
+                dequantize_as(known, dtype, source, parts, target);
+                continue;
+            }
+            parts.global_scale = 1; // as a constant
+            dequantize_as(known, dtype, source, parts, target);
+        }
     }
 }
 

@@ -105,17 +105,12 @@ static void store_plane(const nib_plane *plane, struct window window, int64_t bi
     }
 }
 
-INLINE void quantize_block(const struct quantize_job *job, struct window window,
-                           int64_t scale_column, struct block *block) {
-    const struct view *target = job->target;
-    const int32_t *largest = job->block_maxima;
-    if (largest) {
-        int64_t row =
-            window.expert * target->sizes.scale_rows + scale_row(target, window.first_row);
-        largest += row * target->sizes.scale_columns + scale_column;
-    }
-    apply_scale_rule(target, job->weights->dtype, job->rounding,
-                     global_scale(target, window.expert), largest, block);
+// NULL unless blocks span rows.
+INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, int64_t row) {
+    const nib_plane_sizes *sizes = &job->target->sizes;
+    if (!job->block_maxima) return NULL;
+    return job->block_maxima +
+           (expert * sizes->scale_rows + scale_row(job->target, row)) * sizes->scale_columns;
 }
 
 static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
@@ -124,8 +119,14 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
     const nib_quantized *arrays = &target->arrays;
     int64_t span = quantizer_window(target);
     int64_t width = target->format.block_columns ? target->format.block_columns : span;
-    vint *values = scratch, *scales = values + round_up(span, UNIT) + LANES;
-    vint *zeros = scales + round_up(target->sizes.scale_columns, UNIT) + LANES;
+    vint *values = scratch, *entries[NIB_PLANE_ROLES], *end = values + waiting_vectors(span);
+    FOR_EACH_ROLE (role) {
+        entries[role] = end;
+        end += waiting_entries(target, role);
+    }
+    struct rule rule = rule_for(target, job->weights->dtype, job->rounding);
+    rule.global = global_scale(target, expert);
+    const int32_t *maxima = maxima_of(job, expert, first_row);
 
     struct next_rows next = rows_after(job, expert, first_row);
     struct window window = {expert, first_row, smaller(LANES, arrays->rows - first_row), 0, 0};
@@ -141,9 +142,10 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
                                   .count = smaller(width, window.columns - k),
                                   .codes = values + k};
             if (!is_one_block(job)) prefetch_share_of(job, &next, block.count);
-            quantize_block(job, window, column, &block);
-            scales[column] = block.scale;
-            zeros[column] = block.zero;
+            rule.largest = maxima ? maxima + column : NULL;
+            quantize_block(&rule, &block);
+            entries[NIB_PLANE_SCALES][column] = block.scale;
+            entries[NIB_PLANE_ZEROS][column] = block.zero;
         }
         store_plane(&arrays->codes, window, target->format.bits, values);
     }
@@ -152,10 +154,13 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
     int64_t block_rows = target->format.block_rows;
     if (block_rows ? first_row % block_rows != 0 : first_row != 0) return;
     window = (struct window){expert, scale_row(target, first_row),
-                             block_rows == 1 ? window.rows : 1, 0, target->sizes.scale_columns};
-    store_plane(&arrays->scales, window, 8 * target->sizes.scale_bytes, scales);
-    if (target->sizes.zero_bytes)
-        store_plane(&arrays->zeros, window, 8 * target->sizes.zero_bytes, zeros);
+                             block_rows == 1 ? window.rows : 1, 0, 0};
+    FOR_EACH_ROLE (role) {
+        if (!is_block_plane(&target->format, role)) continue;
+        window.columns = target->sizes.planes[role].columns;
+        store_plane(strided_plane(arrays, role), window, target->sizes.planes[role].entry_bits,
+                    entries[role]);
+    }
 }
 
 #endif

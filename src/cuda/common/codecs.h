@@ -1,0 +1,73 @@
+// The formats as the product's kernels see them, derived from the descriptors as this is compiled.
+#ifndef NIB_CUDA_COMMON_CODECS_H
+#define NIB_CUDA_COMMON_CODECS_H
+
+#include "format/format.h"
+
+// What a kernel knows of a format at compile time. Formats that agree in it share their kernels.
+struct codec {
+    nib_element element;
+    int bits;
+    nib_scale_kind scale; // NIB_SCALE_FLOAT for any float
+    bool offsets;
+    int span;     // the units under one header; 0 if it is the weight's to say
+    int sub_span; // the units of a sub-block, or 0
+
+    constexpr bool operator==(const codec &) const = default;
+};
+
+static constexpr bool has_byte_scales(const nib_format &format) {
+    return format.scale == NIB_SCALE_E8M0 || format.scale == NIB_SCALE_E4M3;
+}
+
+static constexpr codec codec_for(const nib_format &format) {
+    return {format.element,
+            format.bits,
+            format.scale == NIB_SCALE_F16 ? NIB_SCALE_FLOAT : format.scale,
+            format.zero == NIB_ZERO_OFFSET,
+            has_byte_scales(format) ? (int)format.block_columns / UNIT : 0,
+            has_sub_blocks(&format) ? (int)group_columns(&format) / UNIT : 0};
+}
+
+// The pairings of planes that decode.h can read.
+static constexpr bool has_decoder(const nib_format &format) {
+    nib_entry codes = format.planes[NIB_PLANE_CODES].entry;
+    if (has_plane(&format, NIB_PLANE_HIGH_BITS) || format.bits % 4) return false;
+    if (has_sub_blocks(&format) &&
+        !(format.zero == NIB_ZERO_OFFSET && has_plane(&format, NIB_PLANE_MINIMUMS)))
+        return false;
+    if (codes == NIB_ENTRY_UNSIGNED) return format.scale && !has_byte_scales(format);
+    if (format.zero) return false;
+    if (codes == NIB_ENTRY_E2M1) return has_byte_scales(format);
+    if (codes == NIB_ENTRY_E4M3) return format.scale && format.scale != NIB_SCALE_E4M3;
+    return is_plain_float(format.element) && !format.scale;
+}
+
+struct codec_list {
+    codec codecs[sizeof DESCRIPTORS / sizeof *DESCRIPTORS];
+    int count;
+
+    // -1 if no kernel reads the format.
+    constexpr int index_of(const nib_format &format) const {
+        for (int i = 0; has_decoder(format) && i < count; i++)
+            if (codecs[i] == codec_for(format)) return i;
+        return -1;
+    }
+
+    constexpr codec operator[](int index) const { return codecs[index]; }
+};
+
+static constexpr codec_list list_codecs() {
+    codec_list list = {};
+    for (const descriptor &row : DESCRIPTORS) {
+        nib_format format = format_of(row);
+        if (has_decoder(format) && list.index_of(format) < 0)
+            list.codecs[list.count++] = codec_for(format);
+    }
+    return list;
+}
+
+static constexpr codec_list CODEC = list_codecs();
+constexpr int CODECS = CODEC.count;
+
+#endif

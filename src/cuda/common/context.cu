@@ -1,0 +1,155 @@
+#include "cuda/common/product.h"
+#include "runtime/options.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+constexpr int LEAST_CAPABILITY = 80;
+
+static void close_gpu(nib_context *context) {
+    queue work = open_queue(context);
+    if (context->gpu->cublas) nib_cublas_close(context->gpu->cublas);
+    if (context->gpu->counters)
+        context->allocator.release(context->allocator.state, context->gpu->counters);
+    (void)close_queue(work);
+    free(context->gpu);
+}
+
+static const backend CUDA_BACKEND = {
+    .name = "cuda",
+    .on_host = false,
+    .quantize = nib_cuda_quantize,
+    .dequantize = nib_cuda_dequantize,
+    .plan_weight = nib_cuda_plan_weight,
+    .build_weight = nib_cuda_build_weight,
+    .has_same_groups = nib_cuda_has_same_groups,
+    .pack = nib_cuda_pack,
+    .matmul = nib_cuda_matmul,
+    .matmul_experts = nib_cuda_matmul_experts,
+    .moe = nib_cuda_moe,
+    .matmul_scratch = nib_cuda_matmul_scratch,
+    .experts_scratch = nib_cuda_experts_scratch,
+    .moe_scratch = nib_cuda_moe_scratch,
+    .route = nib_cuda_route,
+    .repeat_heads = nib_cuda_repeat_heads,
+    .permute = nib_cuda_permute,
+    .reserve_for_pack = nullptr,
+    .release_handle = nib_cuda_release_handle,
+    .close = close_gpu,
+};
+
+// The state is the device's number, since a weight may outlive its context.
+template <typename Action> static void on_device(void *state, Action action) {
+    int previous = 0;
+    if (nib_device_select((int)(intptr_t)state, &previous)) return;
+    action();
+    (void)nib_device_select(previous, &previous);
+}
+
+static void *allocate_by_default(void *state, size_t bytes, size_t) {
+    void *memory = nullptr;
+    on_device(state, [&] { memory = nib_device_allocate(bytes); });
+    return memory;
+}
+
+static void release_by_default(void *state, void *memory) {
+    on_device(state, [&] { nib_device_release(memory); });
+}
+
+static nib_status check_device(nib_context *context, int device, device_traits *traits) {
+    REQUIRE(context, device >= 0, "device is %d; it must be at least 0", device);
+    if (const char *problem = nib_device_describe(device, traits))
+        return FAIL(context, NIB_UNSUPPORTED, "CUDA device %d is not available: %s", device,
+                    problem);
+    if (traits->capability >= LEAST_CAPABILITY) return NIB_OK;
+    return FAIL(context, NIB_UNSUPPORTED,
+                "CUDA device %d has compute capability %d.%d; nibblas needs 8.0 or later", device,
+                traits->capability / 10, traits->capability % 10);
+}
+
+// It waits for the counters to be cleared, so that any stream may come next.
+static nib_status start_gpu(nib_context *context, bool with_cublas) {
+    gpu *state = context->gpu;
+    const nib_allocator &allocator = context->allocator;
+    state->counters = (counters *)allocator.allocate(allocator.state, sizeof(counters), CACHE_LINE);
+    if (!state->counters)
+        return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate %zu bytes on CUDA device %d",
+                    sizeof(counters), context->device);
+    queue work = open_queue(context);
+    fill(work, state->counters, 0, sizeof(counters));
+    if (!work.problem) work.problem = nib_device_wait(state->stream);
+    if (!work.problem && with_cublas) state->cublas = nib_cublas_open();
+    return close_queue(work);
+}
+
+// Turns a CPU context into a GPU's, or leaves it as it was.
+static nib_status move_to_gpu(nib_context *context, const nib_cuda_options *given) {
+    nib_cuda_options options;
+    device_traits traits;
+    TRY(read_options(context, given, &options, sizeof options));
+    TRY(check_allocator(context, &options.allocator));
+    TRY(check_device(context, options.device, &traits));
+
+    nib_context moved = *context;
+    moved.backend = &CUDA_BACKEND;
+    moved.tier = nullptr;
+    moved.device = options.device;
+    moved.allocator = options.allocator;
+    if (!moved.allocator.allocate) // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        moved.allocator = {allocate_by_default, release_by_default, (void *)(intptr_t)moved.device};
+    moved.gpu = (gpu *)malloc(sizeof(gpu));
+    if (!moved.gpu) return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate a CUDA context");
+    *moved.gpu = {.stream = options.stream,
+                  .traits = traits,
+                  .family = nib_cuda_sm80_family(),
+                  .forced_tile = -1};
+    nib_status status = start_gpu(&moved, !options.without_cublas);
+    if (status == NIB_OK) {
+        *context = moved;
+    } else {
+        memcpy(context->message, moved.message, MESSAGE_BYTES);
+        close_gpu(&moved);
+    }
+    return status;
+}
+
+nib_status nib_cuda_context_create(const nib_cuda_options *options, nib_context **context) {
+    nib_context_options host = {.size = sizeof host, .threads = 1, .isa = "portable"};
+    TRY(nib_context_create(&host, context));
+    return move_to_gpu(*context, options);
+}
+
+static nib_status check_on_gpu(nib_context *context) {
+    REQUIRE_CONTEXT(context);
+    REQUIRE(context, context->gpu, "the context's back end is %s, not cuda",
+            context->backend->name);
+    return NIB_OK;
+}
+
+nib_status nib_cuda_set_stream(nib_context *context, void *stream) {
+    TRY(check_on_gpu(context));
+    context->gpu->stream = stream;
+    return NIB_OK;
+}
+
+const char *nib_cuda_tile_at(size_t index) { return nib_cuda_sm80_family()->tile_name(index); }
+
+nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuning) {
+    TRY(check_on_gpu(context));
+    nib_cuda_tuning chosen;
+    TRY(read_options(context, tuning, &chosen, sizeof chosen));
+    int tile = -1;
+    for (int i = 0; const char *name = context->gpu->family->tile_name(i); i++)
+        if (chosen.tile && strcmp(chosen.tile, name) == 0) tile = i;
+    REQUIRE(context, tile >= 0 || !chosen.tile, "unknown tile \"%.64s\"; see nib_cuda_tile_at",
+            chosen.tile);
+    REQUIRE(context, chosen.splits >= 0 && chosen.splits <= MOST_SPLITS,
+            "splits is %d; expected 0 to %d", chosen.splits, MOST_SPLITS);
+    REQUIRE(context, chosen.cublas_rows >= 0 && chosen.strip_outputs >= 0 && chosen.chunk_rows >= 0,
+            "cublas_rows is %" PRId64 ", strip_outputs %" PRId64 " and chunk_rows %" PRId64
+            "; none may be negative",
+            chosen.cublas_rows, chosen.strip_outputs, chosen.chunk_rows);
+    context->gpu->tuning = chosen;
+    context->gpu->forced_tile = tile;
+    return NIB_OK;
+}

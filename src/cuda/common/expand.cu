@@ -1,0 +1,106 @@
+// For many rows: expands a strip of the weight at a time, and hands the product to cuBLASLt.
+#include "cuda/common/decode.h"
+#include "cuda/common/product.h"
+
+constexpr int THREADS = 256, ROW_BYTES = STEP * 2 + 16, WARP_BYTES = PANEL * ROW_BYTES;
+
+struct strip_job {
+    packed weight;
+    int64_t first_panel, panels;
+    uint16_t *strip; // [output][position]
+};
+
+// A warp decodes a step of a panel. It passes through shared memory to leave in whole lines.
+template <int CODEC_INDEX, nib_dtype DTYPE>
+static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
+    using format = decoder<CODEC_INDEX, DTYPE, false>;
+    const packed &weight = job.weight;
+    int64_t item = global_thread(THREADS) / WARP;
+    if (item >= job.panels * weight.steps) return;
+    int step = (int)((uint32_t)item % weight.steps), lane = lane_index();
+    int64_t strip_panel = (uint32_t)item / weight.steps, panel = job.first_panel + strip_panel;
+
+    words4 codes[format::BITS / 4];
+    UNROLLED_FOR (i, format::BITS / 4)
+        codes[i] = load_streaming(codes_at(weight, format::BITS, panel, step) + i * WARP);
+    const output_note *note = weight.notes + panel * PANEL + lane / 4;
+    const float multipliers[2] = {note[0].multiplier, note[8].multiplier};
+    group_state groups[2];
+    format::start(note, groups);
+    uint8_t *rows = shared_memory() + warp_index() * WARP_BYTES;
+    UNROLLED_FOR (unit, STEP_UNITS) {
+        int header = header_of(weight, step * STEP_UNITS + unit);
+        format::read_header(weight, header_at(weight, panel, header),
+                            unit_in_header(weight, step * STEP_UNITS + unit), groups);
+        words4 pairs = format::fragment(groups, codes, unit);
+        UNROLLED_FOR (r, 4) {
+            float scale = groups[r % 2].scale * multipliers[r % 2];
+            uint32_t *row = (uint32_t *)(rows + (lane / 4 + r % 2 * 8) * ROW_BYTES);
+            row[unit * 8 + r / 2 * 4 + lane % 4] =
+                pair_from_floats(DTYPE, half_of(DTYPE, pairs.word[r], 0) * scale,
+                                 half_of(DTYPE, pairs.word[r], 1) * scale);
+        }
+    }
+    sync_warp();
+    UNROLLED_FOR (pass, PANEL / 4) {
+        int row = pass * 4 + lane / 8;
+        uint16_t *target = job.strip + (strip_panel * PANEL + row) * positions_of(weight);
+        ((words4 *)(target + step * STEP))[lane % 8] =
+            ((const words4 *)(rows + row * ROW_BYTES))[lane % 8];
+    }
+}
+
+typedef void strip_kernel(strip_job job);
+
+template <int INDEX = 0> static strip_kernel *expander_for(int codec, nib_dtype dtype) {
+    if constexpr (INDEX + 1 < CODECS)
+        if (codec != INDEX) return expander_for<INDEX + 1>(codec, dtype);
+    return dtype == NIB_F16 ? expand_steps<INDEX, NIB_F16> : expand_steps<INDEX, NIB_BF16>;
+}
+
+static bool suits_cublas(const tile_job &job) {
+    const nib_matrix &x = job.x.matrix, &y = job.y.matrix;
+    return (y.dtype == x.dtype || y.dtype == NIB_F32) && has_aligned_rows(x) &&
+           has_aligned_rows(y) &&
+           (!job.bias.data || (job.bias.dtype == y.dtype && is_aligned<words4>(job.bias.data)));
+}
+
+bool nib_cuda_multiply_expanded(queue &work, const tile_job &job, strip_space space) {
+    if (!suits_cublas(job)) return false;
+    const packed &weight = job.weight;
+    const nib_matrix &x = job.x.matrix, &y = job.y.matrix;
+    int64_t most_panels = strip_panels(work.gpu, weight);
+    for (int64_t panel = 0; panel < weight.panels; panel += most_panels) {
+        int64_t panels = smaller(most_panels, weight.panels - panel), first = panel * PANEL;
+        launch(work, expander_for(weight.codec, x.dtype),
+               threads_for(panels * weight.steps * WARP, THREADS, THREADS / WARP * WARP_BYTES),
+               strip_job{weight, panel, panels, (uint16_t *)space.weights});
+        gemm problem = {
+            .dtype = x.dtype,
+            .y_dtype = y.dtype,
+            .rows = job.rows.count,
+            .outputs = smaller(panels * PANEL, weight.rows - first),
+            .inputs = x.columns,
+            .x = x.data,
+            .w = space.weights,
+            .bias = job.bias.data ? matrix_at(&job.bias, 0, first) : nullptr,
+            .y = matrix_at(&y, 0, first),
+            .x_stride = x.stride,
+            .w_stride = positions_of(weight),
+            .y_stride = y.stride,
+            .workspace = space.workspace,
+            .workspace_bytes = space.workspace_bytes,
+        };
+        if (work.problem || !nib_cublas_multiply(work.gpu->cublas, &problem, work.gpu->stream))
+            return false;
+    }
+    // Only the device knows which outputs overflowed or flushed in f16. Usually none did, and
+    // every block of this launch returns at once.
+    if (x.dtype == NIB_F16 && !is_f16(CODEC[weight.codec].element)) {
+        tile_job repair = job;
+        repair.only_unfit = true;
+        repair.partial_sums = nullptr;
+        work.gpu->family->multiply(work, repair);
+    }
+    return true;
+}

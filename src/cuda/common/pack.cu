@@ -1,0 +1,141 @@
+// Packs a piece of plain arrays into its place in a weight.
+#include "cuda/common/planes.h"
+#include "cuda/common/weight.h"
+
+constexpr int THREADS = 128;
+
+struct piece_job {
+    view piece;
+    packed weight;
+    int64_t first_expert, first_row;
+    int64_t first_panel, panels; // that the piece touches
+};
+
+// A piece may end inside a panel, so the codes of other outputs are kept.
+template <int BITS> static KERNEL(THREADS, 1) pack_codes(PARAMETER piece_job job) {
+    const packed &weight = job.weight;
+    int64_t item = global_thread(THREADS) / WARP;
+    int step = (int)(item % weight.steps);
+    int64_t panel = job.first_panel + item / weight.steps % job.panels;
+    int64_t expert = item / weight.steps / job.panels, target_expert = job.first_expert + expert;
+    if (expert >= job.piece.arrays.experts) return;
+
+    words4 *target = codes_at(weight, BITS, target_expert * weight.panels + panel, step);
+    words4 words[BITS / 4];
+    UNROLLED_FOR (i, BITS / 4) words[i] = target[i * WARP];
+    UNROLLED_FOR (side, 2) {
+        int64_t row = panel * PANEL + lane_index() / 4 + 8 * side - job.first_row;
+        if (row < 0 || row >= job.piece.arrays.rows) continue;
+        const uint8_t *codes = plane_row(&job.piece.arrays.codes, expert, row);
+        UNROLLED_FOR (eighth, 2 * STEP_UNITS) {
+            code_place place = place_of(BITS, eighth / 2, eighth % 2 * 2 + side);
+            uint32_t &word = words[place.word / 4].word[place.word % 4];
+            UNROLLED_FOR (half, 2) {
+                int position = step * STEP + 8 * eighth + lane_index() % 4 * 2 + half;
+                int input = input_at(weight, target_expert, position);
+                uint32_t code = input < 0 ? 0 : code_at(job.piece, BITS, codes, input);
+                int shift = place.shift + 16 * half;
+                word = (word & ~(((1u << BITS) - 1) << shift)) | code << shift;
+            }
+        }
+    }
+    UNROLLED_FOR (i, BITS / 4) target[i * WARP] = words[i];
+}
+
+// `expert` and `row` count within the piece. Headers that serve only padding repeat a group.
+INLINE stored_group group_for(const piece_job &job, int64_t expert, int64_t row, int header,
+                              int sub_block) {
+    const packed &weight = job.weight;
+    const view &piece = job.piece;
+    int group = header * groups_per_block(&piece.format) + sub_block - skipped_sub_blocks(&piece);
+    if (weight.orders)
+        group =
+            weight.group_of[order_of(weight, job.first_expert + expert) * weight.headers + header];
+    return load_group(piece, expert, row, min_int(max_int(group, 0), (int)group_count(&piece) - 1));
+}
+
+static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_job job) {
+    const packed &weight = job.weight;
+    int64_t item = global_thread(THREADS), rows = job.piece.arrays.rows;
+    int header = (int)(item % weight.headers);
+    int64_t row = item / weight.headers % rows, expert = item / weight.headers / rows;
+    if (expert >= job.piece.arrays.experts) return;
+
+    int64_t output = job.first_row + row;
+    int place = (int)(output % 8 * 2 + output % PANEL / 8);
+    int zero_bytes = (int)job.piece.sizes.zero_bytes;
+    uint8_t *target =
+        header_at(weight, (job.first_expert + expert) * weight.panels + output / PANEL, header);
+    stored_group stored = group_for(job, expert, row, header, 0);
+    store_entry(target + place * weight.scale_bytes, weight.scale_bytes, stored.scale);
+    store_entry(target + PANEL * weight.scale_bytes + place * zero_bytes, zero_bytes, stored.zero);
+    if (!has_sub_blocks(&job.piece.format)) return;
+    target += PANEL * (weight.scale_bytes + zero_bytes) + place;
+    for (int i = 0; i < groups_per_block(&job.piece.format); i++, target += SUB_HEADER_BYTES) {
+        stored = group_for(job, expert, row, header, i);
+        target[0] = (uint8_t)stored.sub_scale;
+        target[PANEL] = (uint8_t)stored.minimum;
+    }
+}
+
+// Below this, f16's subnormals would cost a unit more than a quarter of the error bound.
+constexpr float LEAST_F16_UNIT = 0x1p-13f, LARGEST_F16 = 65504;
+
+// A warp reads one output. The product's decoders take every code and scale for a finite number.
+static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_job job) {
+    const packed &weight = job.weight;
+    const nib_format &format = job.piece.format;
+    int64_t item = global_thread(THREADS) / WARP;
+    int64_t row = item % job.piece.arrays.rows, expert = item / job.piece.arrays.rows;
+    if (expert >= job.piece.arrays.experts) return;
+
+    const uint8_t *codes = plane_row(&job.piece.arrays.codes, expert, row);
+    float global = global_scale(&job.piece, expert);
+    int32_t largest = 0, broken = false, unfit = false;
+    for (int unit = lane_index(); unit < weight.steps * STEP_UNITS; unit += WARP) {
+        int sub_block = has_sub_blocks(&format)
+                            ? unit_in_header(weight, unit) * UNIT / (int)group_columns(&format)
+                            : 0;
+        stored_group stored = group_for(job, expert, row, header_of(weight, unit), sub_block);
+        grid group = decode_group(job.piece, stored);
+        bool unusable =
+            !is_finite(group.scale) || !is_finite(group.offset) || is_out_of_range(format, stored);
+        int32_t top = 0;
+        for (int position = unit * UNIT; position < (unit + 1) * UNIT; position++) {
+            int input = input_at(weight, job.first_expert + expert, position);
+            if (input < 0) continue;
+            float value =
+                value_of(format, group, global, code_at(job.piece, format.bits, codes, input));
+            top = max_int(top, magnitude_bits(value));
+            broken |= unusable || is_nan(value);
+        }
+        unfit |= top && (as_float(top) < LEAST_F16_UNIT || as_float(top) > LARGEST_F16);
+        largest = max_int(largest, top);
+    }
+    output_note note = {
+        warp_max(broken) ? not_a_number() : global,
+        (int16_t)f16_shift_for(as_float(warp_max(largest))),
+        (int16_t)(!warp_max(unfit) || is_f16(format.element)),
+    };
+    int64_t first_output = (job.first_expert + expert) * weight.panels * PANEL + job.first_row;
+    if (lane_index() == 0) weight.notes[first_output + row] = note;
+}
+
+nib_status nib_cuda_pack(nib_context *context, const pack_job *given) {
+    const packed &weight = packed_of(given->weight);
+    int64_t experts = given->piece->arrays.experts, rows = given->piece->arrays.rows;
+    piece_job job = {*given->piece,
+                     weight,
+                     given->first_expert,
+                     given->first_row,
+                     given->first_row / PANEL,
+                     divide_up(given->first_row % PANEL + rows, PANEL)};
+    queue work = open_queue(context);
+    void (*const PACKERS[])(piece_job) = {pack_codes<4>, pack_codes<8>, pack_codes<16>};
+    launch(work, PACKERS[weight.bits / 8],
+           threads_for(experts * job.panels * weight.steps * WARP, THREADS), job);
+    if (weight.header_bytes)
+        launch(work, pack_headers, threads_for(experts * rows * weight.headers, THREADS), job);
+    launch(work, note_outputs, threads_for(experts * rows * WARP, THREADS), job);
+    return close_queue(work);
+}

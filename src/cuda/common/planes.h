@@ -1,0 +1,81 @@
+// A kernel's access to plain arrays. It goes by bytes, since planes may have any stride.
+#ifndef NIB_CUDA_COMMON_PLANES_H
+#define NIB_CUDA_COMMON_PLANES_H
+
+#include "cuda/common/gpu.h"
+
+// Entries are of 0 to 4 bytes.
+INLINE uint32_t load_entry(const uint8_t *entry, int bytes) {
+    uint32_t bits = 0;
+    UNROLLED_FOR (i, 4) {
+        if (i < bytes) bits |= (uint32_t)entry[i] << 8 * i;
+    }
+    return bits;
+}
+
+INLINE void store_entry(uint8_t *entry, int bytes, uint32_t bits) {
+    UNROLLED_FOR (i, 4) {
+        if (i < bytes) entry[i] = (uint8_t)(bits >> 8 * i);
+    }
+}
+
+INLINE uint32_t code_at(const view &source, int bits, const uint8_t *row, int column) {
+    if (bits == 16) return load_entry(row + 2 * column, 2);
+    if (bits == 8) return row[column];
+    int bit = ((int)source.column_phase * bits & 7) + column * bits;
+    return row[bit >> 3] >> (bit & 7) & ((1 << bits) - 1);
+}
+
+// `absent` stands in where the format has no such plane.
+INLINE uint32_t load_plane_entry(const view &source, nib_plane_role role, int64_t expert,
+                                 int64_t row, int64_t column, uint32_t absent) {
+    int bytes = entry_bytes(&source, role);
+    if (!bytes) return absent;
+    return load_entry(plane_row(strided_plane(&source.arrays, role), expert, row) + column * bytes,
+                      bytes);
+}
+
+// A group's entries, as they are stored.
+struct stored_group {
+    uint32_t scale, zero, sub_scale, minimum;
+};
+
+INLINE stored_group load_group(const view &source, int64_t expert, int64_t row, int group) {
+    int block = group;
+    if (has_sub_blocks(&source.format))
+        block = (skipped_sub_blocks(&source) + group) / groups_per_block(&source.format);
+    row = scale_row(&source, row);
+    return {load_plane_entry(source, NIB_PLANE_SCALES, expert, row, block, 0),
+            load_plane_entry(source, NIB_PLANE_ZEROS, expert, row, block,
+                             1u << (source.format.bits - 1)),
+            load_plane_entry(source, NIB_PLANE_SUB_SCALES, expert, row, group, 1),
+            load_plane_entry(source, NIB_PLANE_MINIMUMS, expert, row, group, 1)};
+}
+
+// Whether an integer has more bits than its plane allows, which only the device can see.
+INLINE bool is_out_of_range(const nib_format &format, stored_group stored) {
+    auto exceeds = [&](nib_plane_role role, uint32_t entry) {
+        return format.planes[role].entry == NIB_ENTRY_UNSIGNED && entry >> format.planes[role].bits;
+    };
+    return exceeds(NIB_PLANE_ZEROS, stored.zero) ||
+           exceeds(NIB_PLANE_SUB_SCALES, stored.sub_scale) ||
+           exceeds(NIB_PLANE_MINIMUMS, stored.minimum);
+}
+
+INLINE grid decode_group(const view &source, stored_group stored) {
+    nib_dtype dtype = source.arrays.scale_dtype;
+    grid block = {1, (float)stored.zero, 0};
+    if (source.scale_type == SCALE_E8M0) block.scale = decode_e8m0((vint)stored.scale);
+    if (source.scale_type == SCALE_E4M3) block.scale = decode_e4m3((vint)stored.scale);
+    if (source.scale_type <= SCALE_BF16) block.scale = float_from_bits(dtype, stored.scale);
+    if (source.format.zero == NIB_ZERO_OFFSET) block.offset = float_from_bits(dtype, stored.zero);
+    return sub_block_grid(block, (vint)stored.sub_scale, (vint)stored.minimum);
+}
+
+// The exact product, rounded once.
+INLINE float value_of(const nib_format &format, grid group, float global, uint32_t code) {
+    if (!format.scale) return half_of(element_dtype(format.element), code, 0);
+    return decode_value(format.element, format.zero == NIB_ZERO_OFFSET, (vint)code, group) * global;
+}
+
+#endif

@@ -1,0 +1,104 @@
+// The packed form of a weight on a GPU.
+//
+// Inputs lie at positions along K, where each group is whole units of 16. A panel of 16 outputs
+// times a unit is the A operand of one mma. Codes are stored in the order of its fragments, so that
+// a lane's share of a step of 4 units is one 16-byte load at 4 bits, two at 8 and four at 16:
+//
+//     codes    [expert][panel][step][load][lane]
+//     headers  [expert][panel][header] of 16 scales, then 16 zeros, and then for each
+//              sub-block 16 sub-scales and 16 minimums
+//
+// A header serves `span` units. Outputs g and g + 8 are neighbours in it, as one lane holds both.
+#ifndef NIB_CUDA_COMMON_WEIGHT_H
+#define NIB_CUDA_COMMON_WEIGHT_H
+
+#include "cuda/common/codecs.h"
+#include "cuda/common/gpu.h"
+
+constexpr int PANEL = 16, STEP_UNITS = 4, STEP = STEP_UNITS * UNIT;
+constexpr int SUB_HEADER_BYTES = 2 * PANEL;
+
+// What packing found out about an output.
+struct alignas(8) output_note {
+    float multiplier;  // its global scale, or NaN if it holds a NaN or is not filled
+    int16_t f16_shift; // of bf16 weights: they are raised by this power of two to become f16
+    int16_t fits_f16;  // whether its values, scales applied, are accurate in f16
+};
+
+struct packed {
+    int codec, bits;
+    enum scale_type scale_type;
+    bool has_zero_points;
+    int scale_bytes, header_bytes;
+    int64_t rows;
+    int experts, columns, panels, steps;
+    int headers, span, phase;             // unit u has header (phase + u) / span of its panel
+    uint32_t span_reciprocal, span_shift; // that division as a product and a shift
+    int lead;   // input k lies at position lead + k, unless it is reordered
+    int orders; // 0 without act-order, 1 if experts share it, else one each
+    bool reordered;
+
+    words4 *codes;
+    uint8_t *header_data;
+    output_note *notes; // [expert][panel][output]
+    int32_t *input_at;  // [order][position]; -1 for padding
+    int32_t *group_of;  // [order][header]: its column in the source's scales
+};
+
+// The handle, which is host memory.
+struct gpu_weight {
+    nib_weight common;
+    packed arrays;
+    int32_t *g_idx; // [order][K], to check pieces against
+};
+
+static inline const packed &packed_of(const nib_weight *weight) {
+    return ((const gpu_weight *)weight)->arrays;
+}
+
+ANYWHERE int positions_of(const packed &weight) { return weight.steps * STEP; }
+
+ANYWHERE int64_t order_of(const packed &weight, int64_t expert) {
+    return weight.orders > 1 ? expert : 0;
+}
+
+// -1 for padding.
+INLINE int input_at(const packed &weight, int64_t expert, int position) {
+    if (weight.reordered)
+        return weight.input_at[order_of(weight, expert) * positions_of(weight) + position];
+    int input = position - weight.lead;
+    return input >= 0 && input < weight.columns ? input : -1;
+}
+
+INLINE int header_of(const packed &weight, int unit) {
+    return (int)((uint64_t)(uint32_t)(weight.phase + unit) * weight.span_reciprocal >>
+                 weight.span_shift);
+}
+
+// The units of its header's span that come before this one.
+INLINE int unit_in_header(const packed &weight, int unit) {
+    return weight.phase + unit - header_of(weight, unit) * weight.span;
+}
+
+// Panels are counted through all experts.
+INLINE words4 *codes_at(const packed &weight, int bits, int64_t panel, int step) {
+    return weight.codes + (panel * weight.steps + step) * (bits / 4 * WARP) + lane_index();
+}
+
+INLINE uint8_t *header_at(const packed &weight, int64_t panel, int header) {
+    return weight.header_data + (panel * weight.headers + header) * weight.header_bytes;
+}
+
+// Register r of a lane's A fragment holds output lane / 4 + 8 (r % 2), at inputs
+// 2 (lane % 4) + 8 (r / 2) and the next. Their codes lie 16 bits apart, at this place among the
+// lane's words of a step.
+struct code_place {
+    int word, shift;
+};
+
+INLINE code_place place_of(int bits, int unit, int r) {
+    int per_half = 16 / bits;
+    return {unit * (bits / 4) + r / per_half, r % per_half * bits};
+}
+
+#endif

@@ -1,0 +1,83 @@
+// The descriptor of every format. docs/adding-a-format.md explains how to add one.
+#ifndef NIB_FORMAT_DESCRIPTORS_H
+#define NIB_FORMAT_DESCRIPTORS_H
+
+#include "format/element.h"
+
+// How a block's grid is chosen. Each has a file in format/rules.
+enum rule_kind { RULE_NONE, RULE_MX, RULE_NVFP4, RULE_FP8, RULE_INTEGER };
+
+struct listed_plane {
+    nib_plane_role role;
+    nib_plane_format format;
+};
+
+// A name that ends in '-' is a family. The width of its blocks follows, as "g128" or "channel", and
+// then any `ending`.
+struct descriptor {
+    const char *name, *ending;
+    nib_element element;
+    enum rule_kind rule;
+    struct listed_plane planes[NIB_PLANE_ROLES]; // besides the codes, which the element settles
+};
+
+// clang-format off
+#define PLANE(role, entry, bits, rows, columns)                                                    \
+    {NIB_PLANE_##role, {NIB_ENTRY_##entry, bits, rows, columns}}
+#define NO_PLANE PLANE(CODES, NONE, 0, 0, 0)
+
+static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
+    {"mxfp4",       "",        NIB_ELEMENT_E2M1, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
+    {"mxfp8",       "",        NIB_ELEMENT_E4M3, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
+    {"nvfp4",       "",        NIB_ELEMENT_E2M1, RULE_NVFP4,   {PLANE(SCALES, E4M3, 8, 1, 16),
+                                                                PLANE(GLOBAL_SCALE, F32, 32, 0, 0)}},
+    {"fp8-tensor",  "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 0, 0)}},
+    {"fp8-channel", "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 1, 0)}},
+    {"fp8-block",   "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 128, 128)}},
+    {"int4-",       "",        NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0)}},
+    {"int8-",       "",        NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0)}},
+    {"uint4-",      "",        NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
+                                                                PLANE(ZEROS, UNSIGNED, 4, 1, 0)}},
+    {"uint8-",      "",        NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
+                                                                PLANE(ZEROS, UNSIGNED, 8, 1, 0)}},
+    {"uint4-",      "-offset", NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
+                                                                PLANE(ZEROS, FLOAT, 0, 1, 0)}},
+    {"uint8-",      "-offset", NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
+                                                                PLANE(ZEROS, FLOAT, 0, 1, 0)}},
+    {"bf16",        "",        NIB_ELEMENT_BF16, RULE_NONE,    {NO_PLANE}},
+    {"f16",         "",        NIB_ELEMENT_F16,  RULE_NONE,    {NO_PLANE}},
+};
+
+// What nib_format_at lists, and so what `nibblas check` and the tests run.
+#define COMMON_FORMATS                                                                             \
+    "mxfp4", "nvfp4", "int4-g32", "int4-g128", "int4-channel", "uint4-g32", "uint4-g128",          \
+    "uint4-g64-offset", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block", "int8-g32",             \
+    "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16"
+// clang-format on
+
+#undef PLANE
+#undef NO_PLANE
+
+// A family's blocks are left as whole rows.
+FOLDABLE nib_format format_of(struct descriptor descriptor) {
+    struct element element = element_of(descriptor.element);
+    nib_plane_format codes = {element.entry, element.bits, 1, 1};
+    nib_format format = {
+        descriptor.element, element.bits, NIB_SCALE_NONE, NIB_ZERO_NONE, 0, 0, false, {codes}};
+    for (const struct listed_plane *plane = descriptor.planes; plane->format.entry; plane++)
+        format.planes[plane->role] = plane->format;
+
+    nib_plane_format scales = format.planes[NIB_PLANE_SCALES];
+    nib_entry zeros = format.planes[NIB_PLANE_ZEROS].entry;
+    if (scales.entry == NIB_ENTRY_E8M0) format.scale = NIB_SCALE_E8M0;
+    if (scales.entry == NIB_ENTRY_E4M3) format.scale = NIB_SCALE_E4M3;
+    if (scales.entry == NIB_ENTRY_FLOAT) format.scale = NIB_SCALE_FLOAT;
+    if (scales.entry == NIB_ENTRY_F16) format.scale = NIB_SCALE_F16;
+    if (zeros) format.zero = zeros == NIB_ENTRY_UNSIGNED ? NIB_ZERO_POINT : NIB_ZERO_OFFSET;
+    format.block_rows = scales.block_rows;
+    format.block_columns = scales.block_columns;
+    format.has_global_scale = format.planes[NIB_PLANE_GLOBAL_SCALE].entry != NIB_ENTRY_NONE;
+    return format;
+}
+
+#endif

@@ -1,0 +1,45 @@
+// What is known of each element. The code for each kind is in format/elements.
+#ifndef NIB_FORMAT_ELEMENT_H
+#define NIB_FORMAT_ELEMENT_H
+
+#include "format/anywhere.h"
+
+#include <nibblas/nibblas.h>
+
+enum { ELEMENTS = NIB_ELEMENT_F16 + 1 };
+
+struct element {
+    nib_entry entry;
+    int bits;
+    bool has_codebook; // see format/elements/codebook.h
+};
+
+FOLDABLE struct element element_row(nib_entry entry, int bits, bool has_codebook) {
+    struct element row = {entry, bits, has_codebook};
+    return row;
+}
+
+FOLDABLE struct element element_of(int element) {
+    switch (element) {
+    case NIB_ELEMENT_E2M1: return element_row(NIB_ENTRY_E2M1, 4, true);
+    case NIB_ELEMENT_INT4: return element_row(NIB_ENTRY_UNSIGNED, 4, false);
+    case NIB_ELEMENT_INT8: return element_row(NIB_ENTRY_UNSIGNED, 8, false);
+    case NIB_ELEMENT_E4M3: return element_row(NIB_ENTRY_E4M3, 8, false);
+    case NIB_ELEMENT_BF16: return element_row(NIB_ENTRY_BF16, 16, false);
+    case NIB_ELEMENT_F16: return element_row(NIB_ENTRY_F16, 16, false);
+    default: return element_row(NIB_ENTRY_NONE, 0, false);
+    }
+}
+
+FOLDABLE int element_bits(int element) { return element_of(element).bits; }
+FOLDABLE bool is_integer(int element) { return element_of(element).entry == NIB_ENTRY_UNSIGNED; }
+FOLDABLE bool has_codebook(int element) { return element_of(element).has_codebook; }
+
+// Whether it is a plain 16-bit float, which takes no scale.
+FOLDABLE bool is_plain_float(int element) { return element_bits(element) == 16; }
+
+FOLDABLE bool is_f16(int element) { return element_of(element).entry == NIB_ENTRY_F16; }
+FOLDABLE bool is_bf16(int element) { return element_of(element).entry == NIB_ENTRY_BF16; }
+FOLDABLE nib_dtype element_dtype(int element) { return is_f16(element) ? NIB_F16 : NIB_BF16; }
+
+#endif
