@@ -6,8 +6,6 @@ function(nibblas_publish target name)
     set_target_properties(${target}${suffix} PROPERTIES
                           EXPORT_NAME ${name}${suffix} OUTPUT_NAME ${target})
   endforeach()
-  # Before 1.0, a minor release may change the ABI.
-  set_target_properties(${target} PROPERTIES
-                        VERSION ${PROJECT_VERSION}
-                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  # Raise it whenever a public struct grows, so that a program built earlier never loads this one.
+  set_target_properties(${target} PROPERTIES SOVERSION 2)
 endfunction()
