@@ -21,7 +21,7 @@ NIB_API int bench_kind_for(const char *isa, const char *format, bool fast) {
     if (nib_context_create(NULL, &context) == NIB_OK)
         nib_format_describe(context, format, &described);
     nib_context_destroy(context);
-    return (int)ceiling_kind_for(isa, described.element, fast ? NIB_FAST : NIB_ACCURATE);
+    return (int)ceiling_kind_for(isa, &described, fast ? NIB_FAST : NIB_ACCURATE);
 }
 
 NIB_API double bench_multiply_rate(const char *isa, int kind, int threads) {

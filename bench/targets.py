@@ -60,6 +60,8 @@ DENSE = (
     #      formats               precision   yardstick          1 row       4-64  512 rows
     Target("mxfp4|u?int4-g32.*", "fast",     GGML, "int4-g32",  read(0.85), 2.4,  2.7),
     Target("mxfp4|u?int4-g32.*", "accurate", GGML, "int4-g32",  1.45,       1.3,  1.45),
+    Target(r"q\d_k",             "fast",     GGML, "int4-g32",  read(0.85), 2.4,  2.7),
+    Target(r"q\d_k",             "accurate", GGML, "int4-g32",  1.45,       1.3,  1.45),
     Target("u?int4-.*",          "fast",     ORT,  "int4-g128", read(0.80), 2.0,  2.4),
     Target("u?int4-.*",          "accurate", ORT,  "int4-g128", 1.35,       1.1,  1.35),
     Target("nvfp4",              "fast",     GGML, None,        read(0.80), 6.0,  8.0),

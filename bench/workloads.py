@@ -77,7 +77,7 @@ def checked_outputs(outputs: int) -> Array:
 
 
 def planes_of(weight: nibblas.Quantized) -> dict[str, Any]:
-    names = "codes", "scales", "zeros", "offsets", "global_scale"
+    names = "codes", "scales", "zeros", "offsets", "global_scale", "sub_scales", "minimums"
     return {name: plane for name in names if (plane := getattr(weight, name)) is not None}
 
 

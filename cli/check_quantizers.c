@@ -14,8 +14,8 @@ enum { ROUNDINGS_OF_EVERY_FORMAT = 2 };
 
 // Well above what any rule leaves on Gaussian weights, and far below what a wrong code would.
 static double tolerable_error(const nib_format *format) {
-    if (format->bits == 4) return 0.25;
-    return format->bits == 8 ? 0.05 : 0.003;
+    if (format->scale == NIB_SCALE_NONE) return 0.003;
+    return fmax(ldexp(4, -format->bits), 0.05);
 }
 
 static double error_of(const struct layer *layer, const nib_matrix *weights) {
@@ -81,7 +81,7 @@ void check_quantizers(struct check *check) {
             gaussian_matrix(&check->seed, (nib_dtype)dtype, (int64_t)EXPERTS * ROWS, COLUMNS, 1);
         for (size_t i = 0; i < rules; i++) check_rounding(check, &weights, ROUNDINGS[i], true);
         add_extremes(&weights);
-        bool would_overflow = format.element == NIB_ELEMENT_F16 && dtype != NIB_F16; // refused
+        bool would_overflow = has_f16_range(&format) && dtype != NIB_F16; // refused
         for (size_t i = 0; i < rules && !would_overflow; i++)
             check_rounding(check, &weights, ROUNDINGS[i], false);
         free(weights.data);

@@ -7,7 +7,8 @@ static const char *const ELEMENTS[] = {
 static const char *const SCALES[] = {[NIB_SCALE_NONE] = NULL,
                                      [NIB_SCALE_E8M0] = "e8m0",
                                      [NIB_SCALE_E4M3] = "e4m3",
-                                     [NIB_SCALE_FLOAT] = "float"};
+                                     [NIB_SCALE_FLOAT] = "float",
+                                     [NIB_SCALE_F16] = "f16"};
 static const char *const ZEROS[] = {
     [NIB_ZERO_NONE] = NULL, [NIB_ZERO_POINT] = "zero point", [NIB_ZERO_OFFSET] = "offset"};
 
@@ -24,6 +25,9 @@ static void print_format(const char *name, const nib_format *format) {
         if (ZEROS[format->zero]) printf(" and %s", ZEROS[format->zero]);
         printf(" per %s", describe_block(format).text);
     }
+    nib_plane_format sub_scales = format->planes[NIB_PLANE_SUB_SCALES];
+    if (sub_scales.entry)
+        printf(", times %d-bit integers per %" PRId64, sub_scales.bits, sub_scales.block_columns);
     printf("%s\n", format->has_global_scale ? ", and a global scale" : "");
 }
 
@@ -64,6 +68,9 @@ static void write_info(nib_context *context) {
         json_string(&json, "zero", ZEROS[format.zero]);
         json_integer(&json, "block_rows", format.block_rows);
         json_integer(&json, "block_columns", format.block_columns);
+        if (format.planes[NIB_PLANE_SUB_SCALES].entry)
+            json_integer(&json, "sub_block_columns",
+                         format.planes[NIB_PLANE_SUB_SCALES].block_columns);
         json_boolean(&json, "global_scale", format.has_global_scale);
         json_close(&json, '}');
     }

@@ -9,7 +9,15 @@
 enum { BYTE_CODES = 256, E8M0_BIAS = 127, E8M0_NAN = 0xFF, E4M3_NAN = 0x7F };
 
 bool is_integer(const nib_format *format) {
-    return format->element == NIB_ELEMENT_INT4 || format->element == NIB_ELEMENT_INT8;
+    return format->planes[NIB_PLANE_CODES].entry == NIB_ENTRY_UNSIGNED;
+}
+
+bool has_sub_blocks(const nib_format *format) {
+    return format->planes[NIB_PLANE_SUB_SCALES].entry != NIB_ENTRY_NONE;
+}
+
+bool has_f16_range(const nib_format *format) {
+    return format->planes[NIB_PLANE_CODES].entry == NIB_ENTRY_F16 || format->scale == NIB_SCALE_F16;
 }
 
 struct layer new_layer(nib_context *context, const char *format, const nib_matrix *weights,
@@ -42,43 +50,34 @@ struct layer shard_layer(nib_context *context, const struct layer *whole, nib_ra
     return shard;
 }
 
-static bool same_bytes(const void *a, const void *b, int64_t bytes) {
-    return bytes == 0 || memcmp(a, b, (size_t)bytes) == 0;
-}
-
 bool same_planes(const struct layer *a, const struct layer *b) {
-    const nib_quantized *left = &a->quantized;
-    const nib_quantized *right = &b->quantized;
-    int64_t code_bytes = left->experts * left->rows * a->sizes.code_row_bytes;
-    int64_t blocks = left->experts * a->sizes.scale_rows * a->sizes.scale_columns;
-    int64_t global_scales = a->format.has_global_scale ? left->experts : 0;
-    return same_bytes(left->codes.data, right->codes.data, code_bytes) &&
-           same_bytes(left->scales.data, right->scales.data, blocks * a->sizes.scale_bytes) &&
-           same_bytes(left->zeros.data, right->zeros.data, blocks * a->sizes.zero_bytes) &&
-           same_bytes(left->global_scale, right->global_scale, global_scales * 4);
+    for (int role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane_extent extent = a->sizes.planes[role];
+        size_t bytes = (size_t)(a->quantized.experts * extent.rows * extent.row_bytes);
+        if (bytes &&
+            memcmp(nib_quantized_plane(&a->quantized, (nib_plane_role)role).data,
+                   nib_quantized_plane(&b->quantized, (nib_plane_role)role).data, bytes) != 0)
+            return false;
+    }
+    return true;
 }
 
-static double code_value(nib_element element, unsigned code) {
-    if (element == NIB_ELEMENT_E2M1) return small_float(code % 16, 2, 1);
-    if (element == NIB_ELEMENT_E4M3)
-        return (code & E4M3_NAN) == E4M3_NAN ? NAN : small_float(code, 4, 3);
-    return code;
+static double byte_value(nib_entry entry, unsigned byte) {
+    switch (entry) {
+    case NIB_ENTRY_E2M1: return small_float(byte % 16, 2, 1);
+    case NIB_ENTRY_E4M3: return (byte & E4M3_NAN) == E4M3_NAN ? NAN : small_float(byte, 4, 3);
+    case NIB_ENTRY_E8M0: return byte == E8M0_NAN ? NAN : ldexp(1, (int)byte - E8M0_BIAS);
+    default: return byte;
+    }
 }
 
-// For the elements of up to 8 bits.
-static const double *code_values(nib_element element) {
-    static double tables[NIB_ELEMENT_E4M3 + 1][BYTE_CODES];
-    if (tables[element][1] == 0)
-        for (unsigned code = 0; code < BYTE_CODES; code++)
-            tables[element][code] = code_value(element, code);
-    return tables[element];
-}
-
-static const uint8_t *plane_row(const nib_plane *plane, int64_t rows, int64_t compact_row_bytes,
-                                int64_t expert, int64_t row) {
-    int64_t row_bytes = plane->row_bytes ? plane->row_bytes : compact_row_bytes;
-    int64_t expert_bytes = plane->expert_bytes ? plane->expert_bytes : rows * row_bytes;
-    return (const uint8_t *)plane->data + expert * expert_bytes + row * row_bytes;
+// For the entries of up to 8 bits.
+static const double *byte_values(nib_entry entry) {
+    static double tables[NIB_ENTRY_FLOAT][BYTE_CODES];
+    if (tables[entry][1] == 0)
+        for (unsigned byte = 0; byte < BYTE_CODES; byte++)
+            tables[entry][byte] = byte_value(entry, byte);
+    return tables[entry];
 }
 
 // Counts from the block that holds the origin. A length of 0 is the whole axis.
@@ -86,77 +85,82 @@ static int64_t block_index(int64_t origin, int64_t position, int64_t length) {
     return length ? (origin + position) / length - origin / length : 0;
 }
 
+// The row of a plane that serves one output.
+struct entries {
+    const uint8_t *data; // NULL if there is no such plane
+    nib_plane_extent extent;
+    int64_t block_columns;
+};
+
+static struct entries entries_for(const struct layer *layer, nib_plane_role role, int64_t expert,
+                                  int64_t output) {
+    nib_plane plane = nib_quantized_plane(&layer->quantized, role);
+    nib_plane_format format = layer->format.planes[role];
+    nib_plane_extent extent = layer->sizes.planes[role];
+    if (!extent.entry || !plane.data) return (struct entries){0};
+    int64_t row = block_index(layer->quantized.row_origin, output, format.block_rows);
+    int64_t row_bytes = plane.row_bytes ? plane.row_bytes : extent.row_bytes;
+    int64_t expert_bytes = plane.expert_bytes ? plane.expert_bytes : extent.rows * row_bytes;
+    return (struct entries){(const uint8_t *)plane.data + expert * expert_bytes + row * row_bytes,
+                            extent, format.block_columns};
+}
+
+static double entry_at(const struct entries *entries, int64_t index) {
+    nib_entry entry = entries->extent.entry;
+    int bits = entries->extent.entry_bits;
+    if (bits > 8) {
+        nib_dtype dtype = bits == 32 ? NIB_F32 : entry == NIB_ENTRY_F16 ? NIB_F16 : NIB_BF16;
+        return load_float(entries->data, dtype, index);
+    }
+    uint64_t bit = (uint64_t)index * (uint64_t)bits;
+    return byte_values(entry)[entries->data[bit / 8] >> bit % 8 & ((1 << bits) - 1)];
+}
+
 // A weight is (code - zero) * scale + offset.
-struct block {
+struct grid {
     double zero, scale, offset;
 };
 
-static struct block decode_block(const struct layer *layer, int64_t expert, int64_t row,
-                                 int64_t column) {
+static struct grid grid_at(const struct layer *layer, const struct entries planes[NIB_PLANE_ROLES],
+                           int64_t expert, int64_t k) {
     const nib_quantized *quantized = &layer->quantized;
     const nib_format *format = &layer->format;
-    const nib_plane_sizes *sizes = &layer->sizes;
-    const uint8_t *scales = plane_row(&quantized->scales, sizes->scale_rows,
-                                      sizes->scale_columns * sizes->scale_bytes, expert, row);
-    struct block block = {0};
-    if (format->scale == NIB_SCALE_E8M0)
-        block.scale = scales[column] == E8M0_NAN ? NAN : ldexp(1, scales[column] - E8M0_BIAS);
-    else if (format->scale == NIB_SCALE_E4M3)
-        block.scale = code_values(NIB_ELEMENT_E4M3)[scales[column]];
-    else
-        block.scale = load_float(scales, quantized->scale_dtype, column);
-    if (quantized->global_scale) block.scale *= quantized->global_scale[expert];
-
-    if (format->zero == NIB_ZERO_NONE) {
-        block.zero = is_integer(format) ? 1 << (format->bits - 1) : 0;
-        return block;
+    double at[NIB_PLANE_ROLES];
+    for (int role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++) {
+        int64_t column = quantized->g_idx
+                             ? quantized->g_idx[expert * quantized->g_idx_stride + k]
+                             : block_index(quantized->column_origin, k, planes[role].block_columns);
+        at[role] = planes[role].data ? entry_at(&planes[role], column) : 1;
     }
-    const uint8_t *zeros = plane_row(&quantized->zeros, sizes->scale_rows,
-                                     sizes->scale_columns * sizes->zero_bytes, expert, row);
-    if (format->zero == NIB_ZERO_POINT)
-        block.zero = zeros[column];
-    else
-        block.offset = load_float(zeros, quantized->scale_dtype, column);
-    return block;
-}
-
-static void decode_codes(const struct layer *layer, const uint8_t *codes, double *values) {
-    int64_t columns = layer->quantized.columns;
-    if (layer->format.bits == 16) {
-        nib_dtype dtype = layer->format.element == NIB_ELEMENT_F16 ? NIB_F16 : NIB_BF16;
-        for (int64_t k = 0; k < columns; k++) values[k] = load_float(codes, dtype, k);
-        return;
-    }
-    const double *table = code_values(layer->format.element);
-    if (layer->format.bits == 8) {
-        for (int64_t k = 0; k < columns; k++) values[k] = table[codes[k]];
-        return;
-    }
-    uint64_t nibble = (uint64_t)layer->quantized.column_origin % 2;
-    for (int64_t k = 0; k < columns; k++, nibble++)
-        values[k] = table[codes[nibble / 2] >> nibble % 2 * 4 & 15];
+    struct grid grid = {.scale = at[NIB_PLANE_SCALES] * at[NIB_PLANE_SUB_SCALES] *
+                                 at[NIB_PLANE_GLOBAL_SCALE]};
+    if (format->zero == NIB_ZERO_OFFSET)
+        grid.offset = at[NIB_PLANE_ZEROS] * at[NIB_PLANE_MINIMUMS];
+    else if (is_integer(format))
+        grid.zero = format->zero ? at[NIB_PLANE_ZEROS] : 1 << (format->bits - 1);
+    return grid;
 }
 
 void decode_row(const struct layer *layer, int64_t expert, int64_t row, double *values) {
     const nib_quantized *quantized = &layer->quantized;
     int64_t columns = quantized->columns;
-    int64_t row_bytes = layer->sizes.code_row_bytes;
-    decode_codes(layer, plane_row(&quantized->codes, quantized->rows, row_bytes, expert, row),
-                 values);
+    struct entries planes[NIB_PLANE_ROLES];
+    for (int role = 0; role < NIB_PLANE_ROLES; role++)
+        planes[role] = entries_for(layer, (nib_plane_role)role, expert, row);
+    const struct entries *codes = &planes[NIB_PLANE_CODES];
+    int bits = codes->extent.entry_bits;
+    int64_t skipped = bits < 8 ? quantized->column_origin % (8 / bits) : 0;
+    for (int64_t k = 0; k < columns; k++) values[k] = entry_at(codes, skipped + k);
     if (layer->format.scale == NIB_SCALE_NONE) return;
 
-    int64_t block_row = block_index(quantized->row_origin, row, layer->format.block_rows);
-    int64_t length = layer->format.block_columns;
+    bool is_divided = has_sub_blocks(&layer->format);
+    int64_t length = planes[is_divided ? NIB_PLANE_SUB_SCALES : NIB_PLANE_SCALES].block_columns;
     for (int64_t k = 0; k < columns;) {
-        int64_t column = block_index(quantized->column_origin, k, length);
         int64_t end = length ? k + length - (quantized->column_origin + k) % length : columns;
-        if (quantized->g_idx) {
-            column = quantized->g_idx[expert * quantized->g_idx_stride + k];
-            end = k + 1;
-        }
-        struct block block = decode_block(layer, expert, block_row, column);
+        if (quantized->g_idx) end = k + 1;
+        struct grid grid = grid_at(layer, planes, expert, k);
         for (end = end < columns ? end : columns; k < end; k++)
-            values[k] = (values[k] - block.zero) * block.scale + block.offset;
+            values[k] = (values[k] - grid.zero) * grid.scale + grid.offset;
     }
 }
 

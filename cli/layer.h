@@ -21,6 +21,10 @@ struct layer shard_layer(nib_context *context, const struct layer *whole, nib_ra
                          nib_range columns);
 
 bool is_integer(const nib_format *format);
+bool has_sub_blocks(const nib_format *format);
+
+// Whether its codes or scales are always f16, so that it refuses vast weights and loses tiny ones.
+bool has_f16_range(const nib_format *format);
 
 // Whether the layers, of one format and shape, hold the same bytes.
 bool same_planes(const struct layer *a, const struct layer *b);

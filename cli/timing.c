@@ -94,9 +94,9 @@ static void count_work(const struct problem *problem, int64_t tokens, struct tim
     }
 }
 
-static void find_ceiling(const struct machine *machine, nib_element element,
+static void find_ceiling(const struct machine *machine, const nib_format *format,
                          nib_precision precision, double read_rate, struct timing *timing) {
-    ceiling_kind kind = ceiling_kind_for(nib_isa(machine->context), element, precision);
+    ceiling_kind kind = ceiling_kind_for(nib_isa(machine->context), format, precision);
     double multiply_rate = machine->multiply_rates[kind];
     double reading = timing->bytes / read_rate;
     double multiplying = multiply_rate > 0 ? timing->operations / multiply_rate : 0;
@@ -132,7 +132,7 @@ struct timing time_problem(const struct machine *machine, const struct problem *
         .seconds = median(seconds, rounds),
     };
     count_work(problem, tokens, &timing);
-    find_ceiling(machine, problem->layers[0].format.element, precision, median(read_rates, rounds),
+    find_ceiling(machine, &problem->layers[0].format, precision, median(read_rates, rounds),
                  &timing);
     return timing;
 }

@@ -18,7 +18,7 @@ typedef enum ceiling_kind {
 const char *ceiling_kind_name(ceiling_kind kind);
 
 // What the tier's kernels multiply with, for weights of this element in this precision.
-ceiling_kind ceiling_kind_for(const char *isa, nib_element element, nib_precision precision);
+ceiling_kind ceiling_kind_for(const char *isa, const nib_format *format, nib_precision precision);
 
 // Operations per second, two for each multiply-add, with the instructions of a tier that this
 // machine runs. Zero where it is unknown, as for "portable". Takes about 10 ms.

@@ -91,13 +91,14 @@ static bool multiplies_bf16(const tier *chosen) {
 
 const char *ceiling_kind_name(ceiling_kind kind) { return KINDS[kind].name; }
 
-ceiling_kind ceiling_kind_for(const char *isa, nib_element element, nib_precision precision) {
-    bool nibble = element == NIB_ELEMENT_E2M1 || element == NIB_ELEMENT_INT4;
+ceiling_kind ceiling_kind_for(const char *isa, const nib_format *format, nib_precision precision) {
+    nib_entry codes = format->planes[NIB_PLANE_CODES].entry;
+    bool narrow = format->bits < 8;
     bool as_bf16 =
-        precision == NIB_FAST && element != NIB_ELEMENT_F16 && multiplies_bf16(find_tier(isa));
-    if (!nibble && element != NIB_ELEMENT_INT8) return as_bf16 ? CEILING_BF16 : CEILING_F32;
+        precision == NIB_FAST && codes != NIB_ENTRY_F16 && multiplies_bf16(find_tier(isa));
+    if (!narrow && codes != NIB_ENTRY_UNSIGNED) return as_bf16 ? CEILING_BF16 : CEILING_F32;
     if (precision == NIB_ACCURATE) return CEILING_INT16;
-    return !nibble && find_tier(isa)->int8_products_saturate ? CEILING_INT16 : CEILING_INT8;
+    return !narrow && find_tier(isa)->int8_products_saturate ? CEILING_INT16 : CEILING_INT8;
 }
 
 double ceiling_multiply_rate(const char *isa, ceiling_kind kind, int threads) {

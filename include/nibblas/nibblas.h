@@ -117,6 +117,7 @@ typedef struct nib_matrix {
 //   uint4-G, uint8-G                 (code - zero) * scale
 //   uint4-G-offset, uint8-G-offset   code * scale + offset
 //   bf16, f16
+//   q4_k                             code * scale * sub-scale + offset * minimum, as in GGUF
 //
 // where G is "channel", or "g" and a multiple of 16, as in "int4-g128".
 

@@ -47,9 +47,9 @@ INLINE vfloat round_to_dtype(nib_dtype dtype, vfloat value) {
 // ---- Codes -----------------------------------------------------------------------------------
 
 // The exact value on a grid, rounded once. Any global scale is still to be applied.
-INLINE vfloat decode_value(int element, bool has_offset, vint code, struct grid grid) {
-    if (is_integer(element)) return integer_value(has_offset, code, grid);
-    return minifloat_value(element, code) * grid.scale;
+INLINE vfloat decode_value(nib_entry entry, bool has_offset, vint code, struct grid grid) {
+    if (entry == NIB_ENTRY_UNSIGNED) return integer_value(has_offset, code, grid);
+    return minifloat_value(entry, code) * grid.scale;
 }
 
 // Both products are exact.

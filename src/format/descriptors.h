@@ -5,7 +5,7 @@
 #include "format/element.h"
 
 // How a block's grid is chosen. Each has a file in format/rules.
-enum rule_kind { RULE_NONE, RULE_MX, RULE_NVFP4, RULE_FP8, RULE_INTEGER };
+enum rule_kind { RULE_NONE, RULE_MX, RULE_NVFP4, RULE_FP8, RULE_INTEGER, RULE_SUB_BLOCKS };
 
 struct listed_plane {
     nib_plane_role role;
@@ -44,6 +44,11 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
                                                                 PLANE(ZEROS, FLOAT, 0, 1, 0)}},
     {"uint8-",      "-offset", NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
                                                                 PLANE(ZEROS, FLOAT, 0, 1, 0)}},
+    {"q4_k",        "",        NIB_ELEMENT_INT4, RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(ZEROS, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, UNSIGNED, 6, 1, 32),
+                                                                PLANE(MINIMUMS, UNSIGNED, 6, 1, 32)}},
     {"bf16",        "",        NIB_ELEMENT_BF16, RULE_NONE,    {NO_PLANE}},
     {"f16",         "",        NIB_ELEMENT_F16,  RULE_NONE,    {NO_PLANE}},
 };
@@ -52,7 +57,7 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
 #define COMMON_FORMATS                                                                             \
     "mxfp4", "nvfp4", "int4-g32", "int4-g128", "int4-channel", "uint4-g32", "uint4-g128",          \
     "uint4-g64-offset", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block", "int8-g32",             \
-    "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16"
+    "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16", "q4_k"
 // clang-format on
 
 #undef PLANE

@@ -51,6 +51,10 @@ FOLDABLE int groups_per_block(const nib_format *format) {
     return has_sub_blocks(format) ? (int)format->block_columns / (int)group_columns(format) : 1;
 }
 
+FOLDABLE int largest_entry(const nib_format *format, nib_plane_role role) {
+    return (1 << format->planes[role].bits) - 1;
+}
+
 // The zero point of a symmetric integer format.
 FOLDABLE uint8_t middle_code(const nib_format *format) {
     return (uint8_t)(1 << (format->bits - 1));

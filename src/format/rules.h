@@ -7,6 +7,7 @@
 #include "format/rules/integer.h"
 #include "format/rules/mx.h"
 #include "format/rules/nvfp4.h"
+#include "format/rules/sub_blocks.h"
 
 // The caller sets `global` and `largest` where they apply.
 INLINE struct rule rule_for(const struct view *target, nib_dtype source, nib_rounding rounding) {
@@ -22,7 +23,8 @@ INLINE struct rule rule_for(const struct view *target, nib_dtype source, nib_rou
                          .global = 1};
 }
 
-// It also sets the block's stored scale and zero.
+// It also sets the block's stored scale and zero. With sub-blocks this step comes in two parts,
+// choose_block_grid() and choose_sub_block_grid().
 INLINE struct encoder choose_grid(const struct rule *rule, struct block *block) {
     switch (rule->kind) {
     case RULE_MX: return choose_mx_grid(rule, block);
@@ -33,7 +35,7 @@ INLINE struct encoder choose_grid(const struct rule *rule, struct block *block) 
 }
 
 INLINE vint encode_value(const struct rule *rule, const struct encoder *encoder, vfloat value) {
-    if (rule->kind == RULE_INTEGER)
+    if (rule->kind == RULE_INTEGER || rule->kind == RULE_SUB_BLOCKS)
         return encode_integer(encoder->arithmetic, encoder->grid, encoder->range, value);
     value = rule->kind == RULE_FP8 ? value / encoder->grid.scale : value * encoder->reciprocal;
     return pick(encoder->usable, encode_minifloat(minifloat_of(rule->element), value),
@@ -71,6 +73,19 @@ INLINE void quantize_integers(struct rule rule, struct block *block) {
     }
 }
 
+INLINE void quantize_sub_blocks(struct rule rule, const nib_format *format, struct block *block) {
+    rule.kind = RULE_SUB_BLOCKS;
+    struct sub_block_shape shape = sub_block_shape_of(format);
+    struct free_fits fits = {0};
+    struct grid whole = choose_block_grid(&rule, shape, block, &fits);
+    for (int i = 0, k = 0; k < block->count; i++) {
+        struct encoder encoder = choose_sub_block_grid(&rule, shape, block, i, whole, &fits);
+        for (int end = k + (int)sub_block_of(block, shape.width, i).count; k < end; k++)
+            block->codes[k] = encode_value(&rule, &encoder, block->values[k]);
+    }
+}
+
+// For a format without sub-blocks. Back ends keep the two apart, since those take more registers.
 INLINE void quantize_block(const struct rule *rule, struct block *block) {
     if (rule->kind == RULE_INTEGER)
         quantize_integers(*rule, block);

@@ -83,9 +83,10 @@ static void check_quantize(struct tail tail) {
 
     // Bytes that were not written would differ between planes full of 0xFF and of 0.
     uint64_t bits = digest_quantized(0, &made);
-    const nib_plane planes[] = {made.codes, made.scales, made.zeros};
-    for (size_t i = 0; i < COUNT(planes) && planes[i].data; i++)
-        memset(planes[i].data, 0, made.experts * planes[i].expert_bytes);
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(&made, role);
+        if (plane.data) memset(plane.data, 0, made.experts * plane.expert_bytes);
+    }
     OK(nib_quantize(context, &floats, &made, &options));
     assert_int_equal(digest_quantized(0, &made), bits);
 
@@ -180,9 +181,10 @@ static nib_plane spread_plane(nib_plane compact, int64_t experts) {
 
 static nib_quantized spread_quantized(nib_quantized compact) {
     nib_quantized far = compact;
-    far.codes = spread_plane(compact.codes, far.experts);
-    far.scales = spread_plane(compact.scales, far.experts);
-    far.zeros = spread_plane(compact.zeros, far.experts);
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++)
+        if (role != NIB_PLANE_GLOBAL_SCALE)
+            nib_quantized_set_plane(&far, role,
+                                    spread_plane(nib_quantized_plane(&compact, role), far.experts));
     if (compact.g_idx) {
         nib_matrix g_idx = {(void *)compact.g_idx, NIB_F32, far.experts, far.columns, 0};
         g_idx = spread_matrix(g_idx);

@@ -57,9 +57,9 @@ static void shards_at_odd_cuts(void **state) {
 
         set_case("%s, a shard of a shard with default strides", whole.format);
         nib_quantized compact = whole;
-        compact.codes = (nib_plane){.data = whole.codes.data};
-        compact.scales = (nib_plane){.data = whole.scales.data};
-        compact.zeros = (nib_plane){.data = whole.zeros.data};
+        for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++)
+            nib_quantized_set_plane(&compact, role,
+                                    (nib_plane){.data = nib_quantized_plane(&whole, role).data});
         nib_quantized shard = shard_of(&compact, (nib_range){101, 140}, (nib_range){13, 280});
         OK(nib_shard(context, &shard, (nib_range){20, 35}, (nib_range){101, 200}, &shard));
         assert_shard_holds(&shard,
@@ -77,10 +77,11 @@ static const nib_range PIECES[] = {{37, 70}, {0, 1}, {129, 131}, {1, 37}, {70, 1
 
 static nib_quantized piece_of(const nib_quantized *whole, int64_t expert, nib_range rows) {
     nib_quantized piece = shard_of(whole, rows, (nib_range){0, whole->columns});
-    nib_plane *const planes[] = {&piece.codes, &piece.scales, &piece.zeros};
-    for (size_t i = 0; i < COUNT(planes) && planes[i]->data; i++)
-        planes[i]->data = (char *)planes[i]->data + expert * planes[i]->expert_bytes;
-    if (piece.global_scale) piece.global_scale += expert;
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(&piece, role);
+        if (plane.data) plane.data = (char *)plane.data + expert * plane.expert_bytes;
+        nib_quantized_set_plane(&piece, role, plane);
+    }
     if (piece.g_idx) piece.g_idx += expert * piece.g_idx_stride;
     piece.experts = 1;
     return piece;
@@ -88,8 +89,8 @@ static nib_quantized piece_of(const nib_quantized *whole, int64_t expert, nib_ra
 
 // In the caller's memory, which is exactly as large as asked for, from a view with no planes.
 static nib_weight *new_empty_weight(nib_quantized like) {
-    like.codes = like.scales = like.zeros = (nib_plane){0};
-    like.global_scale = NULL;
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++)
+        nib_quantized_set_plane(&like, role, (nib_plane){0});
     nib_pack_options options = {.size = sizeof options};
     OK(nib_packed_size(context, &like, 1, &options.memory_bytes));
     options.memory = new_buffer((int64_t)options.memory_bytes, 1);
@@ -194,6 +195,47 @@ static void packing_adds_at_most_a_twentieth(void **state) {
     }
 }
 
+// Into a buffer of exactly the size asked for, which the planes must neither leave nor share.
+static void planes_can_be_placed_in_the_callers_memory(void **state) {
+    nib_matrix floats = random_matrix(NIB_F32, 3 * 5, 301);
+    for (size_t i = 0; nib_format_at(i); i++) {
+        set_case("%s", nib_format_at(i));
+        nib_quantized placed = {nib_format_at(i), 5, 301, 3};
+        nib_quantized apart = new_quantized((struct variant){.format = placed.format}, 3, 5, 301);
+        nib_plane_sizes sizes;
+        OK(nib_quantized_sizes(context, &placed, &sizes));
+        size_t bytes = sizes.placed_bytes;
+        char *memory = new_buffer((int64_t)bytes, 4);
+        assert_int_equal(nib_quantized_place(context, &placed, memory, bytes - 1),
+                         NIB_INVALID_ARGUMENT);
+        assert_int_equal(nib_quantized_place(context, &placed, memory + 1, bytes),
+                         NIB_INVALID_ARGUMENT);
+        OK(nib_quantized_place(context, &placed, memory, bytes));
+        OK(nib_quantize(context, &floats, &placed, NULL));
+        OK(nib_quantize(context, &floats, &apart, NULL));
+        for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+            nib_plane wanted = nib_quantized_plane(&apart, role);
+            assert_int_equal(sizes.planes[role].row_bytes, wanted.row_bytes);
+            assert_int_equal(sizes.planes[role].rows * wanted.row_bytes, wanted.expert_bytes);
+            if (wanted.data)
+                assert_memory_equal(nib_quantized_plane(&placed, role).data, wanted.data,
+                                    3 * wanted.expert_bytes);
+        }
+    }
+}
+
+// A program that was written before those fields existed may have left anything in them.
+static void later_planes_are_ignored_unless_the_format_has_them(void **state) {
+    nib_quantized weight = random_quantized((struct variant){.format = "uint4-g32"}, 1, 40, 100);
+    const double *values = decode(&weight);
+    size_t known = offsetof(nib_quantized, sub_scales);
+    memset((char *)&weight + known, 0xA5, sizeof weight - known);
+    nib_range rows = {3, 40}, columns = {7, 99};
+    OK(nib_quantized_check(context, &weight));
+    nib_quantized shard = shard_of(&weight, rows, columns);
+    assert_shard_holds(&shard, cut(values, &weight, rows, columns));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(shards_at_odd_cuts),
@@ -202,6 +244,8 @@ int main(void) {
         TEST(unfilled_outputs_are_nan),
         TEST(a_weight_keeps_nothing_of_its_source_or_context),
         TEST(packing_adds_at_most_a_twentieth),
+        TEST(planes_can_be_placed_in_the_callers_memory),
+        TEST(later_planes_are_ignored_unless_the_format_has_them),
     };
     return RUN_ON_EVERY_TIER(tests);
 }

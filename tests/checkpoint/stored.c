@@ -33,11 +33,11 @@ nib_quantized import_part(const nib_stored *stored, const nib_part *part) {
 }
 
 nib_quantized expert_of(nib_quantized weight, int64_t expert) {
-    nib_plane *planes[] = {&weight.codes, &weight.scales, &weight.zeros};
-    for (size_t i = 0; i < COUNT(planes); i++)
-        if (planes[i]->data)
-            planes[i]->data = (char *)planes[i]->data + expert * planes[i]->expert_bytes;
-    if (weight.global_scale) weight.global_scale += expert;
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(&weight, role);
+        if (plane.data) plane.data = (char *)plane.data + expert * plane.expert_bytes;
+        nib_quantized_set_plane(&weight, role, plane);
+    }
     if (weight.g_idx) weight.g_idx += expert * weight.g_idx_stride;
     weight.experts = 1;
     return weight;

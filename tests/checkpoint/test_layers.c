@@ -136,8 +136,8 @@ static nib_matrix transposed(const nib_matrix *floats, int64_t experts) {
 }
 
 static void parts_of_floats_quantize_as_the_whole_would(void **state) {
-    static const char *const FORMATS[] = {"nvfp4",     "fp8-tensor",   "fp8-block",
-                                          "uint4-g32", "int8-channel", "bf16"};
+    static const char *const FORMATS[] = {"nvfp4",        "fp8-tensor", "fp8-block", "uint4-g32",
+                                          "int8-channel", "bf16",       "q4_k"};
     for (size_t i = 0; i < COUNT(FORMATS); i++) {
         set_case("%s", FORMATS[i]);
         nib_matrix floats = random_matrix(i % 3, 2 * 150, COLUMNS),

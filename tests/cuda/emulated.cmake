@@ -47,6 +47,7 @@ function(add_emulator_test name)
 endfunction()
 
 add_emulator_test(arithmetic gpu_support)
+add_emulator_test(formats emulated_kernels nibblas::nibblas)
 add_emulator_test(faults)
 set_tests_properties(emulator_faults PROPERTIES ENVIRONMENT ASAN_OPTIONS=symbolize=0)
 

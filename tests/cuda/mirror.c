@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_KEPT = 4096, UNWRITTEN = 0xFF, PLANES = 3 };
+enum { MOST_KEPT = 4096, UNWRITTEN = 0xFF };
 
 static struct {
     void *memory;
@@ -115,60 +115,38 @@ nib_routing routing_to_device(const nib_routing *host) {
 
 // ---- Quantized weights -------------------------------------------------------------------------
 
-// One plane, as it lies in a compact layer.
-struct plane {
-    char *host;
-    int64_t rows, row_bytes, element; // rows are per expert
-};
-
-static struct plane plane_of(const struct layer *layer, int index) {
-    const nib_quantized *host = &layer->quantized;
-    const nib_plane_sizes *sizes = &layer->sizes;
-    if (index == 0)
-        return (struct plane){host->codes.data, host->rows, sizes->code_row_bytes,
-                              (layer->format.bits + 7) / 8};
-    int64_t element = index == 1 ? sizes->scale_bytes : sizes->zero_bytes;
-    return (struct plane){index == 1 ? host->scales.data : host->zeros.data, sizes->scale_rows,
-                          sizes->scale_columns * element, element};
-}
-
-static size_t global_scale_bytes(const struct layer *layer) {
-    return layer->format.has_global_scale ? (size_t)layer->quantized.experts * sizeof(float) : 0;
-}
-
 nib_quantized new_device_planes(const struct layer *layer, enum layout layout) {
     nib_quantized device = layer->quantized;
-    nib_plane *planes[PLANES] = {&device.codes, &device.scales, &device.zeros};
-    for (int i = 0; i < PLANES; i++) {
-        struct plane plane = plane_of(layer, i);
-        if (!plane.element) continue;
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane_extent extent = layer->sizes.planes[role];
+        if (!extent.entry) continue;
         struct rows rows =
-            new_rows(device.experts * plane.rows, plane.row_bytes, plane.element, layout);
-        *planes[i] = (nib_plane){rows.device, rows.stride, plane.rows * rows.stride};
+            new_rows(device.experts * extent.rows, extent.row_bytes, (extent.entry_bits + 7) / 8,
+                     role == NIB_PLANE_GLOBAL_SCALE ? COMPACT : layout);
+        nib_quantized_set_plane(&device, role,
+                                (nib_plane){rows.device, rows.stride, extent.rows * rows.stride});
     }
-    if (device.global_scale) device.global_scale = new_on_device(global_scale_bytes(layer));
     return device;
 }
 
 static void copy_planes(const nib_quantized *device, const struct layer *layer, bool to_the_host) {
-    const nib_plane *planes[PLANES] = {&device->codes, &device->scales, &device->zeros};
-    for (int i = 0; i < PLANES; i++) {
-        struct plane plane = plane_of(layer, i);
-        struct rows rows = {planes[i]->data, device->experts * plane.rows, plane.row_bytes,
-                            planes[i]->row_bytes ? planes[i]->row_bytes : plane.row_bytes};
-        if (plane.element && to_the_host) read_rows(rows, plane.host);
-        if (plane.element && !to_the_host) write_rows(rows, plane.host);
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(device, role);
+        nib_plane_extent extent = layer->sizes.planes[role];
+        char *host = nib_quantized_plane(&layer->quantized, role).data;
+        struct rows rows = {plane.data, device->experts * extent.rows, extent.row_bytes,
+                            plane.row_bytes ? plane.row_bytes : extent.row_bytes};
+        if (extent.entry && to_the_host) read_rows(rows, host);
+        if (extent.entry && !to_the_host) write_rows(rows, host);
     }
 }
 
 nib_quantized planes_to_device(const struct layer *layer, enum layout layout) {
     nib_quantized device = new_device_planes(layer, layout);
     copy_planes(&device, layer, false);
-    copy_to_device(device.global_scale, layer->quantized.global_scale, global_scale_bytes(layer));
     return device;
 }
 
 void planes_to_host(const nib_quantized *device, const struct layer *layer) {
     copy_planes(device, layer, true);
-    copy_to_host(layer->quantized.global_scale, device->global_scale, global_scale_bytes(layer));
 }

@@ -23,6 +23,7 @@ class Spec(NamedTuple):
     scale: np.dtype | None  # None for float scales
     block: tuple[int, int] | None
     zero: str | None = None  # the attribute that holds it
+    sub_block: int | None = None  # inputs under one 6-bit sub-scale and minimum
 
 
 SPECS = {
@@ -32,6 +33,7 @@ SPECS = {
     "fp8-tensor": Spec(8, E4M3, None, (WHOLE_AXIS, WHOLE_AXIS)),
     "fp8-channel": Spec(8, E4M3, None, (1, WHOLE_AXIS)),
     "fp8-block": Spec(8, E4M3, None, (128, 128)),
+    "q4_k": Spec(4, None, np.dtype(np.float16), (1, 256), "offsets", 32),
     "bf16": Spec(16, BF16, None, None),
     "f16": Spec(16, np.dtype(np.float16), None, None),
 }
@@ -67,7 +69,7 @@ def unpacked_codes(q):
 def decode(q):
     """The exact values of a whole weight, from its arrays."""
     assert q.origin == (0, 0)
-    bits, element, scale_dtype, block, zero = spec(q.format)
+    bits, element, scale_dtype, block, zero, sub_block = spec(q.format)
     codes = unpacked_codes(q)
     values = wide(codes if element is None else codes.view(element))
     if block is None:
@@ -84,7 +86,11 @@ def decode(q):
     elif element is None and zero is None:
         values -= 2 ** (bits - 1)
     values *= per_element(q.scales if scale_dtype is None else q.scales.view(scale_dtype))
-    if zero == "offsets":
+    if sub_block:
+        sub_blocks = np.arange(q.shape[-1]) // sub_block
+        values *= q.sub_scales[..., sub_blocks]
+        values += per_element(q.offsets) * q.minimums[..., sub_blocks]
+    elif zero == "offsets":
         values += per_element(q.offsets)
     if q.global_scale is not None:
         values *= wide(q.global_scale)[..., None, None]

@@ -11,7 +11,7 @@ FORMATS = nibblas.formats()
 # One format for each way of decoding.
 KINDS = [
     *["mxfp4", "nvfp4", "mxfp8", "fp8-block", "bf16", "f16", "int4-g32", "uint4-g128"],
-    *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset"],
+    *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset", "q4_k"],
 ]
 INTEGER_KINDS = [format for format in KINDS if "int" in format]
 WITH_ACT_ORDER = [(format, False) for format in KINDS] + [
@@ -35,9 +35,20 @@ def shuffled_groups(rng, format, shape):
     return rng.permuted(np.broadcast_to(groups, shape), axis=-1)
 
 
+def random_sub_blocks(rng, scales, shape):
+    """As in real layers, each sub-block's zero is near the middle of its 4-bit codes."""
+    sub_scales = rng.integers(64, size=shape, dtype=np.uint8)
+    return {
+        "scales": (scales / 36).astype(np.float16),
+        "offsets": (scales / 36 * -9).astype(np.float16),
+        "sub_scales": sub_scales,
+        "minimums": np.rint(sub_scales * rng.uniform(0.75, 1, shape)).astype(np.uint8),
+    }
+
+
 def random_arrays(rng, format, shape, scale_dtype=np.float16):
     """The arrays of a weight with every code and varied scales, which keeps |y| near |x|."""
-    bits, element, scale, block, zero = spec(format)
+    bits, element, scale, block, zero, sub_block = spec(format)
     *experts, rows, columns = shape
     if block is None:
         return {"codes": (gaussian(rng, shape) / columns**0.5).astype(element).view(np.uint8)}
@@ -49,6 +60,8 @@ def random_arrays(rng, format, shape, scale_dtype=np.float16):
     blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
     typical_code = {E2M1: 3, E4M3: 100, None: 2**bits / 3}[element]
     scales = 2 ** rng.uniform(-1.5, 1, blocks) / (typical_code * columns**0.5)
+    if sub_block:
+        return arrays | random_sub_blocks(rng, scales, (*blocks[:-1], -(-columns // sub_block)))
     if scale == E4M3:
         arrays["global_scale"] = (scales.max() / rng.uniform(100, 448, experts)).astype(np.float32)
         scales /= arrays["global_scale"][..., None, None]
@@ -81,7 +94,7 @@ def from_codes(format, codes, **arrays):
 
 def with_zeros(rng, format, shape, where, act_order=False):
     """A random weight that is exactly zero in some columns, or wherever a 2-D mask says."""
-    bits, element, _, block, zero = spec(format)
+    bits, element, _, block, zero, sub_block = spec(format)
     q = random_weight(rng, format, shape)
     codes, arrays = reference.unpacked_codes(q), arrays_of(q)
     if block is None:
@@ -97,6 +110,8 @@ def with_zeros(rng, format, shape, where, act_order=False):
         zero_code = q.zeros[..., groups]
     elif zero == "offsets":
         arrays["offsets"], zero_code = q.scales * -4, 4
+        if sub_block:
+            arrays["minimums"] = q.sub_scales
     else:
         zero_code = 2 ** (bits - 1) if element is None else 0
     return from_codes(format, np.where(where, zero_code, codes), **arrays)
@@ -108,7 +123,16 @@ def random_routing(rng, tokens, experts, top_k):
 
 
 def arrays_of(q):
-    names = ["codes", "scales", "zeros", "offsets", "g_idx", "global_scale"]
+    names = [
+        "codes",
+        "scales",
+        "zeros",
+        "offsets",
+        "g_idx",
+        "global_scale",
+        "sub_scales",
+        "minimums",
+    ]
     return {name: getattr(q, name) for name in names if getattr(q, name) is not None}
 
 

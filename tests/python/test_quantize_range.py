@@ -8,7 +8,7 @@ from samples import FORMATS
 import nibblas
 
 pytestmark = pytest.mark.usefixtures("isa")
-SCALED = [format for format in FORMATS if spec(format).block]
+SCALED = [f for f in FORMATS if spec(f).block and spec(f).scale != np.float16]
 FLOAT_SCALED = [format for format in SCALED if spec(format).scale is None]
 LARGEST = {np.dtype(np.float32): float(np.finfo(np.float32).max), BF16: 255 * 2.0**120}
 

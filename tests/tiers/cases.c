@@ -96,14 +96,15 @@ static void *random_codes(const nib_format *format, int64_t rows, int64_t row_by
 
 static void *random_scales(const nib_format *format, nib_dtype dtype, int64_t rows, int64_t columns,
                            bool extreme) {
-    if (format->scale == NIB_SCALE_FLOAT)
+    if (format->scale == NIB_SCALE_F16) dtype = NIB_F16;
+    if (format->scale == NIB_SCALE_FLOAT || format->scale == NIB_SCALE_F16)
         return random_matrix(dtype, rows, columns, ORDINARY, extreme ? ANY_BITS : ORDINARY).data;
     if (extreme) return random_bytes(rows * columns, 0, one_in(3) ? 2 : UINT8_MAX);
     return random_bytes(rows * columns, format->scale == NIB_SCALE_E8M0 ? 120 : 0, 126);
 }
 
 static bool is_integer(const nib_format *format) {
-    return format->element == NIB_ELEMENT_INT4 || format->element == NIB_ELEMENT_INT8;
+    return format->planes[NIB_PLANE_CODES].entry == NIB_ENTRY_UNSIGNED;
 }
 
 // A shard is drawn by giving the weight an origin.
@@ -111,7 +112,8 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     nib_format format;
     nib_plane_sizes sizes;
     if (nib_format_describe(context, q.format, &format) != NIB_OK) abort();
-    if (is_integer(&format) && format.block_columns && one_in(4)) {
+    bool is_divided = format.planes[NIB_PLANE_SUB_SCALES].entry;
+    if (is_integer(&format) && format.block_columns && !is_divided && one_in(4)) {
         int32_t *g_idx = take_bytes((size_t)q.columns * sizeof *g_idx);
         q.groups = (q.columns + format.block_columns - 1) / format.block_columns;
         for (int64_t k = 0; k < q.columns; k++) g_idx[k] = (int32_t)random_below(q.groups);
@@ -126,8 +128,12 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     q.codes.data = random_codes(&format, q.experts * q.rows, sizes.code_row_bytes, extreme);
     if (format.scale != NIB_SCALE_NONE)
         q.scales.data = random_scales(&format, q.scale_dtype, rows, columns, extreme);
-    if (format.zero == NIB_ZERO_POINT)
-        q.zeros.data = random_bytes(rows * columns, 0, (1 << format.bits) - 1);
+    for (nib_plane_role role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++)
+        if (format.planes[role].entry == NIB_ENTRY_UNSIGNED)
+            nib_quantized_set_plane(
+                &q, role,
+                (nib_plane){.data = random_bytes(rows * sizes.planes[role].row_bytes, 0,
+                                                 (1 << format.planes[role].bits) - 1)});
     if (format.zero == NIB_ZERO_OFFSET)
         q.zeros.data = random_scales(&format, q.scale_dtype, rows, columns, extreme);
     if (format.has_global_scale)

@@ -71,23 +71,21 @@ static void dequantize(const struct test_case *test, nib_context *tier, void *re
     MUST(test, tier, nib_dequantize(tier, &test->weight, &weights));
 }
 
+// No format takes more than three floats for a weight, or pads a plane by more than a cache line.
+static size_t room_for_planes(const struct test_case *test) {
+    return 3 * (size_t)(test->x.rows * test->x.columns) * sizeof(float) +
+           (size_t)NIB_PLANE_ROLES * 64;
+}
+
 // The case's activations serve as weights. Whether they are refused counts as part of the result.
 static void quantize(const struct test_case *test, nib_context *tier, void *result) {
-    size_t plane = (size_t)(test->x.rows * test->x.columns) * sizeof(float);
-    uint8_t *planes = (uint8_t *)result + 2 * sizeof(float);
-    nib_quantized target = {test->weight.format,
-                            test->x.rows,
-                            test->x.columns,
-                            .codes = {.data = planes},
-                            .scales = {.data = planes + plane},
-                            .zeros = {.data = planes + 2 * plane},
-                            .scale_dtype = test->weight.scale_dtype,
-                            .global_scale = test->weight.global_scale ? (float *)result + 1 : NULL};
-    if (!test->weight.scales.data) target.scales.data = NULL;
-    if (!test->weight.zeros.data) target.zeros.data = NULL;
+    nib_quantized target = {test->weight.format, test->x.rows, test->x.columns,
+                            .scale_dtype = test->weight.scale_dtype};
+    size_t bytes = room_for_planes(test);
+    MUST(test, tier, nib_quantized_place(tier, &target, result, bytes));
     nib_quantize_options options = {.size = sizeof options, .rounding = test->rounding};
     nib_status status = nib_quantize(tier, &test->x, &target, &options);
-    if (status != NIB_OK) memset(result, UNWRITTEN, 3 * plane + 2 * sizeof(float));
+    if (status != NIB_OK) memset(result, UNWRITTEN, bytes);
     require(status == NIB_OK || test->extreme, test, tier, nib_last_error(tier));
 }
 
@@ -142,7 +140,7 @@ static void check(const struct test_case *test) {
     size_t outputs = (size_t)test->weight.rows, entry = sizeof(float);
     require_same_bytes(test, multiply_accurately, rows * outputs * entry, "the product differs");
     require_same_bytes(test, dequantize, outputs * inputs * entry, "dequantizing differs");
-    require_same_bytes(test, quantize, (3 * rows * inputs + 2) * entry, "quantizing differs");
+    require_same_bytes(test, quantize, room_for_planes(test), "quantizing differs");
     if (test->gate_up.format)
         require_same_bytes(test, mix_experts, rows * inputs * entry, "the MoE layer differs");
     if (test->extreme) return;

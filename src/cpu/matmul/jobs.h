@@ -29,12 +29,30 @@ enum form {
     FORMS
 };
 
-// Kernels read a nib_element, or weights that have been widened: decoded ahead into their form.
-enum { WIDENED = NIB_ELEMENT_F16 + 1, SOURCES };
+// Kernels read a nib_element, or weights that have been widened: decoded ahead into their form. An
+// element in sub-blocks has kernels of its own, which read a second header.
+enum {
+    WIDENED = ELEMENTS,
+    IN_SUB_BLOCKS,
+    INT4_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT4,
+    SOURCES = IN_SUB_BLOCKS + ELEMENTS,
+};
 
-// E2M1 counts, since twice its values are integers.
-static inline bool has_integer_values(int element) {
-    return element == NIB_ELEMENT_E2M1 || is_integer((nib_element)element);
+static inline int source_of(const nib_format *format) {
+    return (has_sub_blocks(format) ? IN_SUB_BLOCKS : 0) + (int)format->element;
+}
+
+static inline int without_sub_blocks(int source) {
+    return source >= IN_SUB_BLOCKS ? source - IN_SUB_BLOCKS : source;
+}
+
+// A codebook counts, since its values are multiples of one number.
+FOLDABLE bool has_integer_values(int element) {
+    return is_integer(element) || has_codebook(element);
+}
+
+FOLDABLE bool is_byte_integer(int element) {
+    return is_integer(element) && element_bits(element) == 8;
 }
 
 static inline bool is_float_form(enum form form) { return form >= FORM_FLOATS; }
@@ -80,7 +98,8 @@ static inline uint8_t *segment_input(struct tile_input input, enum form form,
 
 // Where one input's weights lie in a panel.
 struct input_place {
-    uint32_t codes, header; // as in its segment, but `codes` is of the word that holds it
+    uint32_t word;          // the byte offset of the word that holds it
+    uint32_t codes, header; // as in its segment
     int32_t shift;
 };
 

@@ -15,7 +15,7 @@ static struct sweep pack_sweep(const struct pack_job *job) {
     int64_t width = panel_width(tier);
     int64_t panels = divide_up(job->first_row % width + piece->arrays.rows, width);
     // The longest plane of `lanes` rows, with a lead and whole units and vectors.
-    int64_t row_bytes = larger(piece->sizes.code_row_bytes, piece->sizes.scale_columns * 4) + 128;
+    int64_t row_bytes = larger(piece->sizes.code_row_bytes, group_count(piece) * 4) + 128;
     return (struct sweep){pack_panel, tier, piece, job, panels, row_bytes * tier->lanes, NULL};
 }
 

@@ -75,7 +75,7 @@ static inline struct plan plan_batch(const struct run *run, struct batch batch) 
         .layout = layout_of(weight, batch.expert, run->product->precision),
         .batch = batch,
         .form = form,
-        .source = widens ? WIDENED : element,
+        .source = widens ? WIDENED : source_of(&weight->common.format),
         .tiles = tiles,
         .short_rows = batch.rows / tiles,
         .tall_tiles = batch.rows % tiles,

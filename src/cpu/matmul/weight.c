@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cpu/matmul/margins.h"
+#include "format/act_order.h"
 #include "runtime/arena.h"
 
 #include <math.h>
@@ -22,16 +23,13 @@ static int64_t lead_of(const struct view *source) {
 }
 
 static void count_positions(const struct view *source, int64_t expert, int32_t *counts) {
-    int64_t columns = source->arrays.columns, groups = source->sizes.scale_columns;
-    const int32_t *g_idx = expert_g_idx(source, expert);
-    if (g_idx) {
-        memset(counts, 0, (size_t)groups * sizeof *counts);
-        for (int64_t k = 0; k < columns; k++) counts[g_idx[k]]++;
+    if (source->arrays.g_idx) {
+        count_group_inputs(source, expert, counts);
         return;
     }
-    int64_t left = lead_of(source) + columns, width = source->format.block_columns;
-    for (int64_t group = 0; group < groups; left -= counts[group++]) {
-        int64_t skipped = group == 0 ? source->column_phase - lead_of(source) : 0;
+    int64_t left = lead_of(source) + source->arrays.columns, width = group_columns(&source->format);
+    for (int64_t group = 0; group < group_count(source); left -= counts[group++]) {
+        int64_t skipped = group == 0 && width ? source->column_phase % width - lead_of(source) : 0;
         counts[group] = (int32_t)(width ? smaller(left, width - skipped) : left);
     }
 }
@@ -39,13 +37,20 @@ static void count_positions(const struct view *source, int64_t expert, int32_t *
 // Cuts the groups into segments, and returns the bytes of a panel. It only counts them if the
 // layout has no arrays yet.
 static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision precision,
-                              const int32_t *counts, int64_t groups, struct layout *layout) {
-    int64_t width = panel_width(weight->tier), bytes = 0;
+                              const struct view *source, const int32_t *counts,
+                              struct layout *layout) {
+    int64_t width = panel_width(weight->tier), bytes = 0, header = 0;
+    int per_block = groups_per_block(&source->format), skipped = skipped_sub_blocks(source);
     int64_t most = most_segment_units(weight, precision);
     layout->segment_count = layout->units = layout->longest = 0;
-    for (int64_t group = 0; group < groups; group++) {
-        int64_t end = layout->units + divide_up(counts[group], UNIT), header = bytes;
-        if (counts[group]) bytes += width * (weight->scale_bytes + weight->zero_bytes);
+    for (int64_t group = 0; group < group_count(source); group++) {
+        if (!counts[group]) continue;
+        int64_t end = layout->units + divide_up(counts[group], UNIT);
+        if (per_block == 1 || group == 0 || (skipped + group) % per_block == 0) {
+            header = bytes;
+            bytes += width * (weight->scale_bytes + weight->zero_bytes);
+        }
+        if (has_sub_blocks(&source->format)) bytes += width * SUB_HEADER_ENTRIES;
 
         for (; layout->units < end; layout->segment_count++) {
             int64_t units = smaller(most, end - layout->units);
@@ -66,26 +71,19 @@ static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision pre
     return bytes;
 }
 
-// Returns whether they were in order already. It uses up `counts`.
-static bool sort_inputs(const struct view *source, const int32_t *g_idx, int32_t *counts,
-                        struct layout *layout) {
-    int32_t *next_position = counts;
-    for (int32_t group = 0, start = 0; group < source->sizes.scale_columns; group++) {
-        int32_t count = counts[group];
-        next_position[group] = start;
-        start += (int32_t)round_up(count, UNIT);
+// Leaves the layouts without these tables if the inputs are in order already.
+static void order_inputs(const struct view *source, int64_t expert, int32_t *counts,
+                         struct layout layouts[PRECISIONS]) {
+    int32_t columns = (int32_t)source->arrays.columns, *input_at = layouts->input_at;
+    int32_t positions = (int32_t)layouts->units * UNIT;
+    for (int32_t position = 0; position < positions; position++) input_at[position] = columns;
+    if (!sort_inputs(source, expert, counts, input_at) && source->column_phase == 0) {
+        for (int precision = 0; precision < PRECISIONS; precision++)
+            layouts[precision].input_at = layouts[precision].position_of = NULL;
+        return;
     }
-    int32_t columns = (int32_t)source->arrays.columns;
-    bool in_order = source->column_phase == 0;
-    for (int64_t position = 0; position < layout->units * UNIT; position++)
-        layout->input_at[position] = columns;
-    for (int32_t k = 0; k < columns; k++) {
-        int32_t position = next_position[g_idx[k]]++;
-        layout->position_of[k] = position;
-        layout->input_at[position] = k;
-        in_order &= position == k;
-    }
-    return in_order;
+    for (int32_t position = 0; position < positions; position++)
+        if (input_at[position] < columns) layouts->position_of[input_at[position]] = position;
 }
 
 // Carves everything but the panels, whose size needs an overflow check.
@@ -122,20 +120,32 @@ static struct cpu_weight *carve_weight(const struct cpu_weight *plan, struct are
     return weight;
 }
 
+// A sub-block must be one segment, under the one kind of header that kernels/decode.h reads.
+static bool has_kernels(const struct tier *tier, const nib_format *format) {
+    if (has_plane(format, NIB_PLANE_HIGH_BITS)) return false;
+    if (has_sub_blocks(format) &&
+        (format->scale != NIB_SCALE_F16 || !has_plane(format, NIB_PLANE_MINIMUMS) ||
+         group_columns(format) > 2 * (int64_t)UNIT))
+        return false;
+    return tier->multiply[source_of(format)][tier->form_for(format->element, NIB_ACCURATE, 1)][0];
+}
+
 nib_status nib_cpu_plan_panels(nib_context *context, const struct view *source,
                                struct cpu_weight *plan) {
     plan->tier = context->tier;
+    if (!has_kernels(plan->tier, &source->format))
+        return FAIL(context, NIB_UNSUPPORTED, "no CPU kernel reads %s", source->arrays.format);
     plan->scale_bytes = source->sizes.scale_bytes;
     plan->zero_bytes = source->sizes.zero_bytes;
     plan->panels = divide_up(plan->common.rows, panel_width(context->tier));
     plan->layout_count = order_count(source);
 
-    int64_t groups = source->sizes.scale_columns;
+    int64_t groups = group_count(source);
     TRY(nib_reserve_scratch(context, (size_t)groups * sizeof(int32_t)));
     for (int64_t expert = 0; expert < plan->layout_count; expert++) {
         struct layout layout = {0};
         count_positions(source, expert, context->scratch);
-        int64_t bytes = lay_out_groups(plan, NIB_ACCURATE, context->scratch, groups, &layout);
+        int64_t bytes = lay_out_groups(plan, NIB_ACCURATE, source, context->scratch, &layout);
         plan->panel_bytes = larger(plan->panel_bytes, round_up(bytes, CACHE_LINE));
         plan->most_units = larger(plan->most_units, layout.units);
         plan->most_segments = larger(plan->most_segments, layout.segment_count);
@@ -174,15 +184,11 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
         count_positions(source, expert, context->scratch);
         for (int precision = 0; precision < PRECISIONS; precision++) {
             layouts[precision].lead = lead_of(source);
-            lay_out_groups(weight, (nib_precision)precision, context->scratch,
-                           source->sizes.scale_columns, &layouts[precision]);
+            lay_out_groups(weight, (nib_precision)precision, source, context->scratch,
+                           &layouts[precision]);
         }
         if (weight->tier->join_segments) weight->tier->join_segments(weight, &layouts[NIB_FAST]);
-        // GPTQ checkpoints carry a g_idx even when nothing was reordered.
-        if (weight->common.has_g_idx &&
-            sort_inputs(source, expert_g_idx(source, expert), context->scratch, layouts))
-            for (int precision = 0; precision < PRECISIONS; precision++)
-                layouts[precision].input_at = layouts[precision].position_of = NULL;
+        if (weight->common.has_g_idx) order_inputs(source, expert, context->scratch, layouts);
     }
     *built = &weight->common;
     return NIB_OK;

@@ -4,6 +4,10 @@
 //
 //     | scales | zeros | codes of one group ...  | scales | zeros | codes of the next ... |
 //
+// With sub-blocks, a block's scales and zeros are followed by this for each of them:
+//
+//     | sub-scales | minimums | codes of the sub-block ... |
+//
 // Codes come in units of 16 inputs, and a group is padded to whole units. Within a unit, each
 // 32-bit word of the source rows becomes two vectors, so packing is mostly a transposition.
 #ifndef NIB_CPU_MATMUL_WEIGHT_H
@@ -16,7 +20,7 @@
 struct segment {
     uint32_t codes, header; // byte offsets in the panel; a group's segments share a header
     uint32_t first_unit;
-    uint32_t group; // its column in the source's scales
+    uint32_t group; // its column in the source's sub-scales, or else its scales
 };
 
 // Where the inputs lie along a panel. Experts share one, unless each has its own act-order.
@@ -32,11 +36,12 @@ struct layout {
 };
 
 enum { PRECISIONS = NIB_FAST + 1, MOST_SEGMENT_UNITS = 8 };
+enum { SUB_HEADER_ENTRIES = 2 }; // of a byte, per output and sub-block
 
 struct cpu_weight {
     nib_weight common;
     const struct tier *tier;
-    int64_t scale_bytes, zero_bytes; // per output and group
+    int64_t scale_bytes, zero_bytes; // per output and block
     int64_t panels, panel_bytes;     // panels per expert
     int64_t most_units, most_segments, layout_count;
     struct layout *layouts; // PRECISIONS at a time, which differ only in their segments

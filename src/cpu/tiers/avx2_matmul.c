@@ -15,7 +15,7 @@ enum {
 
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (!has_integer_values(element)) return FORM_FLOATS;
-    if (element == NIB_ELEMENT_INT8) return FORM_SHORTS;
+    if (is_byte_integer(element)) return FORM_SHORTS;
     if (precision == NIB_FAST) return FORM_BYTES;
     return rows == 1 ? FORM_DIGITS : FORM_SHORTS; // digits decode faster, shorts finish faster
 }

@@ -24,11 +24,10 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST) return FORM_BYTES;
         // E2M1's look-ups leave no room for Winograd's sums, until it is widened.
-        bool tall = rows > (element == NIB_ELEMENT_E2M1 ? WIDENING_ROWS : 6);
+        bool tall = rows > (has_codebook(element) ? WIDENING_ROWS : 6);
         return tall && has_spare_adders() ? FORM_WINOGRAD : FORM_SHORTS;
     }
-    return precision == NIB_FAST && element != NIB_ELEMENT_F16 && has_quick_pairs() ? FORM_BF16
-                                                                                    : FORM_FLOATS;
+    return precision == NIB_FAST && !is_f16(element) && has_quick_pairs() ? FORM_BF16 : FORM_FLOATS;
 }
 
 // Integer segments are short, so their totals stay in registers too, but for Winograd's.
@@ -44,8 +43,7 @@ INLINE int streams_for(enum form form, int rows) {
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    bool shuffles =
-        element == NIB_ELEMENT_E2M1 || (element == NIB_ELEMENT_E4M3 && form == FORM_BF16);
+    bool shuffles = has_codebook(element) || (element == NIB_ELEMENT_E4M3 && form == FORM_BF16);
     return (shuffles || zeros) && rows > WIDENING_ROWS;
 }
 

@@ -49,11 +49,6 @@ INLINE float least_magnitude(vint least) {
     return as_float(splat_int(1 - largest_lane(-least)))[0];
 }
 
-// Integer codes decode as unsigned, and so too large by this.
-INLINE int32_t code_offset(int element) {
-    return element == NIB_ELEMENT_E2M1 ? 12 : 1 << (element_bits(element) - 1);
-}
-
 // One entry of 1, 2 or 4 bytes per lane.
 INLINE void store_entries(void *memory, int64_t bytes, vint entries) {
     if (bytes == 1)

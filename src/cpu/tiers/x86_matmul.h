@@ -26,8 +26,8 @@ INLINE vint dot_floats(vint sum, vint weights, vint inputs, int word) {
 // The fewer steps an element takes to decode, the more rows it takes to repay storing them.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
     (void)form;
-    bool plain_bytes = element == NIB_ELEMENT_INT8 && !zeros;
-    return rows > (element == NIB_ELEMENT_E2M1 ? 8 : plain_bytes ? 40 : 24);
+    bool plain_bytes = is_byte_integer(element) && !zeros;
+    return rows > (has_codebook(element) ? 8 : plain_bytes ? 40 : 24);
 }
 #endif
 

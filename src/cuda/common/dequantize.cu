@@ -12,7 +12,7 @@ struct window_job {
     int32_t g_idx[PARAMETER_INTEGERS]; // of those columns, under act-order
 };
 
-static KERNEL(THREADS, 1) dequantize_runs(PARAMETER window_job job) {
+template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER window_job job) {
     const view &source = job.source;
     int64_t item = global_thread(THREADS), runs = divide_up(job.columns, RUN);
     if (item >= job.rows * runs) return;
@@ -33,7 +33,8 @@ static KERNEL(THREADS, 1) dequantize_runs(PARAMETER window_job job) {
     UNROLLED_FOR (i, RUN) {
         if (i >= count) continue;
         int group = source.arrays.g_idx ? job.g_idx[offset + i] : first_group + (i >= in_first);
-        if (group != loaded) values = decode_group(source, load_group(source, expert, row, group));
+        if (group != loaded)
+            values = decode_group(source, load_group<DIVIDED>(source, expert, row, group));
         loaded = group;
         uint32_t code = code_at(source, source.format.bits, codes, column + i);
         bits[i] = encode_float(job.weights.dtype, value_of(source.format, values, global, code));
@@ -58,7 +59,8 @@ nib_status nib_cuda_dequantize(nib_context *context, const view *source,
             job.columns = (int)smaller(width, columns - job.first_column);
             if (const int32_t *g_idx = expert_g_idx(source, order))
                 memcpy(job.g_idx, g_idx + job.first_column, job.columns * sizeof *g_idx);
-            launch(work, dequantize_runs,
+            launch(work,
+                   has_sub_blocks(&source->format) ? dequantize_runs<true> : dequantize_runs<false>,
                    threads_for(job.rows * divide_up(job.columns, RUN), THREADS), job);
         }
     }

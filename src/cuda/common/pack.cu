@@ -43,18 +43,22 @@ template <int BITS> static KERNEL(THREADS, 1) pack_codes(PARAMETER piece_job job
 }
 
 // `expert` and `row` count within the piece. Headers that serve only padding repeat a group.
+template <bool DIVIDED>
 INLINE stored_group group_for(const piece_job &job, int64_t expert, int64_t row, int header,
                               int sub_block) {
     const packed &weight = job.weight;
     const view &piece = job.piece;
-    int group = header * groups_per_block(&piece.format) + sub_block - skipped_sub_blocks(&piece);
+    int group = header;
+    if (DIVIDED)
+        group = header * groups_per_block(&piece.format) + sub_block - skipped_sub_blocks(&piece);
     if (weight.orders)
         group =
             weight.group_of[order_of(weight, job.first_expert + expert) * weight.headers + header];
-    return load_group(piece, expert, row, min_int(max_int(group, 0), (int)group_count(&piece) - 1));
+    return load_group<DIVIDED>(piece, expert, row,
+                               min_int(max_int(group, 0), (int)group_count(&piece) - 1));
 }
 
-static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_job job) {
+template <bool DIVIDED> static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_job job) {
     const packed &weight = job.weight;
     int64_t item = global_thread(THREADS), rows = job.piece.arrays.rows;
     int header = (int)(item % weight.headers);
@@ -66,13 +70,13 @@ static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_job job) {
     int zero_bytes = (int)job.piece.sizes.zero_bytes;
     uint8_t *target =
         header_at(weight, (job.first_expert + expert) * weight.panels + output / PANEL, header);
-    stored_group stored = group_for(job, expert, row, header, 0);
+    stored_group stored = group_for<DIVIDED>(job, expert, row, header, 0);
     store_entry(target + place * weight.scale_bytes, weight.scale_bytes, stored.scale);
     store_entry(target + PANEL * weight.scale_bytes + place * zero_bytes, zero_bytes, stored.zero);
-    if (!has_sub_blocks(&job.piece.format)) return;
+    if (!DIVIDED) return;
     target += PANEL * (weight.scale_bytes + zero_bytes) + place;
     for (int i = 0; i < groups_per_block(&job.piece.format); i++, target += SUB_HEADER_BYTES) {
-        stored = group_for(job, expert, row, header, i);
+        stored = group_for<DIVIDED>(job, expert, row, header, i);
         target[0] = (uint8_t)stored.sub_scale;
         target[PANEL] = (uint8_t)stored.minimum;
     }
@@ -82,7 +86,7 @@ static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_job job) {
 constexpr float LEAST_F16_UNIT = 0x1p-13f, LARGEST_F16 = 65504;
 
 // A warp reads one output. The product's decoders take every code and scale for a finite number.
-static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_job job) {
+template <bool DIVIDED> static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_job job) {
     const packed &weight = job.weight;
     const nib_format &format = job.piece.format;
     int64_t item = global_thread(THREADS) / WARP;
@@ -93,10 +97,10 @@ static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_job job) {
     float global = global_scale(&job.piece, expert);
     int32_t largest = 0, broken = false, unfit = false;
     for (int unit = lane_index(); unit < weight.steps * STEP_UNITS; unit += WARP) {
-        int sub_block = has_sub_blocks(&format)
-                            ? unit_in_header(weight, unit) * UNIT / (int)group_columns(&format)
-                            : 0;
-        stored_group stored = group_for(job, expert, row, header_of(weight, unit), sub_block);
+        int sub_block =
+            DIVIDED ? unit_in_header(weight, unit) * UNIT / (int)group_columns(&format) : 0;
+        stored_group stored =
+            group_for<DIVIDED>(job, expert, row, header_of(weight, unit), sub_block);
         grid group = decode_group(job.piece, stored);
         bool unusable =
             !is_finite(group.scale) || !is_finite(group.offset) || is_out_of_range(format, stored);
@@ -130,12 +134,15 @@ nib_status nib_cuda_pack(nib_context *context, const pack_job *given) {
                      given->first_row,
                      given->first_row / PANEL,
                      divide_up(given->first_row % PANEL + rows, PANEL)};
+    bool divided = has_sub_blocks(&job.piece.format);
     queue work = open_queue(context);
     void (*const PACKERS[])(piece_job) = {pack_codes<4>, pack_codes<8>, pack_codes<16>};
     launch(work, PACKERS[weight.bits / 8],
            threads_for(experts * job.panels * weight.steps * WARP, THREADS), job);
     if (weight.header_bytes)
-        launch(work, pack_headers, threads_for(experts * rows * weight.headers, THREADS), job);
-    launch(work, note_outputs, threads_for(experts * rows * WARP, THREADS), job);
+        launch(work, divided ? pack_headers<true> : pack_headers<false>,
+               threads_for(experts * rows * weight.headers, THREADS), job);
+    launch(work, divided ? note_outputs<true> : note_outputs<false>,
+           threads_for(experts * rows * WARP, THREADS), job);
     return close_queue(work);
 }

@@ -40,16 +40,20 @@ struct stored_group {
     uint32_t scale, zero, sub_scale, minimum;
 };
 
+// DIVIDED says whether the format has sub-blocks, whose code the others' kernels are spared.
+template <bool DIVIDED>
 INLINE stored_group load_group(const view &source, int64_t expert, int64_t row, int group) {
-    int block = group;
-    if (has_sub_blocks(&source.format))
-        block = (skipped_sub_blocks(&source) + group) / groups_per_block(&source.format);
     row = scale_row(&source, row);
-    return {load_plane_entry(source, NIB_PLANE_SCALES, expert, row, block, 0),
-            load_plane_entry(source, NIB_PLANE_ZEROS, expert, row, block,
-                             1u << (source.format.bits - 1)),
-            load_plane_entry(source, NIB_PLANE_SUB_SCALES, expert, row, group, 1),
-            load_plane_entry(source, NIB_PLANE_MINIMUMS, expert, row, group, 1)};
+    stored_group stored = {0, 0, 1, 1};
+    if constexpr (DIVIDED) {
+        stored.sub_scale = load_plane_entry(source, NIB_PLANE_SUB_SCALES, expert, row, group, 1);
+        stored.minimum = load_plane_entry(source, NIB_PLANE_MINIMUMS, expert, row, group, 1);
+        group = (skipped_sub_blocks(&source) + group) / groups_per_block(&source.format);
+    }
+    stored.scale = load_plane_entry(source, NIB_PLANE_SCALES, expert, row, group, 0);
+    stored.zero =
+        load_plane_entry(source, NIB_PLANE_ZEROS, expert, row, group, middle_code(&source.format));
+    return stored;
 }
 
 // Whether an integer has more bits than its plane allows, which only the device can see.
@@ -74,8 +78,9 @@ INLINE grid decode_group(const view &source, stored_group stored) {
 
 // The exact product, rounded once.
 INLINE float value_of(const nib_format &format, grid group, float global, uint32_t code) {
-    if (!format.scale) return half_of(element_dtype(format.element), code, 0);
-    return decode_value(format.element, format.zero == NIB_ZERO_OFFSET, (vint)code, group) * global;
+    nib_entry entry = format.planes[NIB_PLANE_CODES].entry;
+    if (!format.scale) return half_of(entry == NIB_ENTRY_F16 ? NIB_F16 : NIB_BF16, code, 0);
+    return decode_value(entry, format.zero == NIB_ZERO_OFFSET, (vint)code, group) * global;
 }
 
 #endif

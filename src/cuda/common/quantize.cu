@@ -218,9 +218,29 @@ template <bool STAGED> static KERNEL(THREADS, 1) quantize_blocks(PARAMETER rows_
     store_header(job, place, own);
 }
 
+static KERNEL(THREADS, 1) quantize_divided_blocks(PARAMETER rows_job job) {
+    const view &target = job.target;
+    const nib_quantized &arrays = target.arrays;
+    share place = share_of(job, global_thread(THREADS), job.width);
+    if (!place.count) return;
+    int bits = target.format.bits, group = place.column / (int)group_columns(&target.format);
+    block own = {
+        .values = {matrix_at(&job.weights, place.flat_row, place.column), job.weights.dtype},
+        .count = place.count,
+        .codes = {plane_row(&arrays.codes, place.expert, place.row) + place.column * bits / 8, bits,
+                  place.count},
+        .sub_scales = plane_row(&arrays.sub_scales, place.expert, place.row) + group,
+        .minimums = plane_row(&arrays.minimums, place.expert, place.row) + group,
+    };
+    quantize_sub_blocks(rule_for(&target, job.weights.dtype, job.rounding), &target.format, &own);
+    store_header(job, place, own);
+}
+
 static void launch_blocks(queue &work, const rows_job &job) {
     int64_t shares = job.rows * divide_up(job.weights.columns, job.width);
-    if (job.width <= MOST_STAGED)
+    if (has_sub_blocks(&job.target.format))
+        launch(work, quantize_divided_blocks, threads_for(shares, THREADS), job);
+    else if (job.width <= MOST_STAGED)
         launch(work, quantize_blocks<true>, threads_for(shares, THREADS, staged_bytes(job.width)),
                job);
     else

@@ -65,8 +65,8 @@ INLINE vfloat decode_e4m3(vint code) {
     return pick_float(is_e4m3_nan(code), not_a_number(), decode_minifloat(E4M3, code));
 }
 
-INLINE vfloat minifloat_value(int element, vint code) {
-    return has_nan(element) ? decode_e4m3(code) : decode_minifloat(minifloat_of(element), code);
+INLINE vfloat minifloat_value(nib_entry entry, vint code) {
+    return entry == NIB_ENTRY_E4M3 ? decode_e4m3(code) : decode_minifloat(E2M1, code);
 }
 
 #endif

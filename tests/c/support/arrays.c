@@ -102,6 +102,22 @@ static nib_format format_of(const char *name) {
 
 static int64_t block_of(int64_t index, int64_t block) { return block ? index / block : 0; }
 
+static int64_t sub_block_of(const nib_format *format) {
+    return format->planes[NIB_PLANE_SUB_SCALES].block_columns;
+}
+
+static int largest_entry(const nib_format *format, nib_plane_role role) {
+    return (1 << format->planes[role].bits) - 1;
+}
+
+static bool has_float_scales(const nib_format *format) {
+    return format->scale == NIB_SCALE_FLOAT || format->scale == NIB_SCALE_F16;
+}
+
+static nib_dtype scale_dtype_of(const nib_quantized *weight, const nib_format *format) {
+    return format->scale == NIB_SCALE_F16 ? NIB_F16 : weight->scale_dtype;
+}
+
 static nib_plane new_plane(int64_t experts, int64_t rows, int64_t row_bytes) {
     return (nib_plane){new_buffer(experts * rows * row_bytes, 1), row_bytes, rows * row_bytes};
 }
@@ -130,10 +146,16 @@ nib_quantized new_quantized(struct variant variant, int64_t experts, int64_t row
                           .scale_dtype = variant.scale_dtype};
     int64_t scale_rows = block_of(rows - 1, format.block_rows) + 1;
     int64_t groups = block_of(columns - 1, format.block_columns) + 1;
-    int64_t scale_bytes = format.scale == NIB_SCALE_FLOAT ? dtype_bytes(variant.scale_dtype) : 1;
+    int64_t scale_bytes =
+        has_float_scales(&format) ? dtype_bytes(scale_dtype_of(&made, &format)) : 1;
     int64_t zero_bytes = format.zero == NIB_ZERO_OFFSET ? scale_bytes : 1;
     if (format.scale) made.scales = new_plane(experts, scale_rows, groups * scale_bytes);
     if (format.zero) made.zeros = new_plane(experts, scale_rows, groups * zero_bytes);
+    if (sub_block_of(&format)) {
+        int64_t sub_blocks = block_of(columns - 1, sub_block_of(&format)) + 1;
+        made.sub_scales = new_plane(experts, rows, sub_blocks);
+        made.minimums = new_plane(experts, rows, sub_blocks);
+    }
     if (format.has_global_scale) made.global_scale = new_buffer(experts * 4, 4);
     if (variant.act_order) {
         made.g_idx = random_g_idx(experts, columns, format.block_columns);
@@ -159,13 +181,15 @@ static void randomize_block(const nib_quantized *made, const nib_format *format,
     uint8_t *scales = made->scales.data, *zeros = made->zeros.data;
     bool narrow = format->bits == 4;
     double scale = random_between(0.5, 1.5) * (narrow ? 0.02 : 0.001);
-    if (format->scale == NIB_SCALE_FLOAT) store(scales, made->scale_dtype, block, scale);
+    nib_dtype dtype = scale_dtype_of(made, format);
+    if (sub_block_of(format)) scale /= largest_entry(format, NIB_PLANE_SUB_SCALES);
+    if (has_float_scales(format)) store(scales, dtype, block, scale);
     if (format->scale == NIB_SCALE_E4M3) scales[block] = (uint8_t)(0x30 + random_below(24));
     if (format->scale == NIB_SCALE_E8M0)
         scales[block] = (uint8_t)((narrow ? 121 : 115) + random_below(3));
     if (format->zero == NIB_ZERO_POINT) zeros[block] = (uint8_t)random_below(1 << format->bits);
     if (format->zero == NIB_ZERO_OFFSET)
-        store(zeros, made->scale_dtype, block, -scale * random_between(0, 1 << format->bits));
+        store(zeros, dtype, block, -scale * random_between(0, 1 << format->bits));
 }
 
 nib_quantized random_quantized(struct variant variant, int64_t experts, int64_t rows,
@@ -174,19 +198,24 @@ nib_quantized random_quantized(struct variant variant, int64_t experts, int64_t 
     nib_quantized made = new_quantized(variant, experts, rows, columns);
     randomize_codes(made.codes.data, experts * made.codes.expert_bytes, format.element);
     int64_t blocks = experts * made.scales.expert_bytes;
-    if (format.scale == NIB_SCALE_FLOAT) blocks /= dtype_bytes(made.scale_dtype);
+    if (has_float_scales(&format)) blocks /= dtype_bytes(scale_dtype_of(&made, &format));
     for (int64_t block = 0; block < blocks; block++) randomize_block(&made, &format, block);
+    for (nib_plane_role role = NIB_PLANE_SUB_SCALES; role <= NIB_PLANE_MINIMUMS; role++) {
+        nib_plane plane = nib_quantized_plane(&made, role);
+        for (int64_t i = 0; i < experts * plane.expert_bytes; i++)
+            ((uint8_t *)plane.data)[i] = (uint8_t)random_below(largest_entry(&format, role) + 1);
+    }
     for (int64_t expert = 0; made.global_scale && expert < experts; expert++)
         made.global_scale[expert] = (float)random_between(0.01, 0.03);
     return made;
 }
 
 uint64_t digest_quantized(uint64_t hash, const nib_quantized *quantized) {
-    const nib_plane planes[] = {quantized->codes, quantized->scales, quantized->zeros};
-    for (size_t i = 0; i < COUNT(planes); i++)
-        hash = digest(hash, planes[i].data, quantized->experts * planes[i].expert_bytes);
-    if (!quantized->global_scale) return hash;
-    return digest(hash, quantized->global_scale, quantized->experts * 4);
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(quantized, role);
+        hash = digest(hash, plane.data, quantized->experts * plane.expert_bytes);
+    }
+    return hash;
 }
 
 static const uint8_t *plane_row(nib_plane plane, int64_t expert, int64_t row) {
@@ -214,11 +243,16 @@ static double decode_one(const nib_quantized *weight, const nib_format *format, 
     if (format->scale == NIB_SCALE_E8M0) return ldexp(value, scales[group] - 127);
     if (format->scale == NIB_SCALE_E4M3)
         return value * e4m3(scales[group]) * weight->global_scale[expert];
-    double scale = load(scales, weight->scale_dtype, group);
+    nib_dtype dtype = scale_dtype_of(weight, format);
+    double scale = load(scales, dtype, group), minimum = 1;
+    if (sub_block_of(format)) {
+        scale *= plane_row(weight->sub_scales, expert, n)[k / sub_block_of(format)];
+        minimum = plane_row(weight->minimums, expert, n)[k / sub_block_of(format)];
+    }
     if (!format->zero) return value * scale;
     const uint8_t *zeros = plane_row(weight->zeros, expert, row);
     if (format->zero == NIB_ZERO_POINT) return (value - zeros[group]) * scale;
-    return value * scale + load(zeros, weight->scale_dtype, group);
+    return value * scale + load(zeros, dtype, group) * minimum;
 }
 
 const double *decode(const nib_quantized *quantized) {

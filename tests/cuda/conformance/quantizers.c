@@ -56,8 +56,8 @@ static void check_quantizer(const char *format, struct shape shape, nib_dtype dt
                shape.experts, shape.rows, shape.columns, is_extreme ? "extreme" : "Gaussian",
                dtype_name(dtype), format, rounding);
     nib_matrix weights = gaussian(dtype, shape.experts * shape.rows, shape.columns, 1);
-    if (is_extreme && format_named(format).element == NIB_ELEMENT_F16 && dtype != NIB_F16)
-        return; // the CPU refuses
+    nib_format described = format_named(format);
+    if (is_extreme && has_f16_range(&described) && dtype != NIB_F16) return; // the CPU refuses
     if (is_extreme) add_extremes(&weights), add_vast_row(&weights), add_least_row(&weights);
     struct layer wanted = new_layer(cpu, format, &weights, shape.experts);
     struct layer got = new_layer(cpu, format, &weights, shape.experts);

@@ -59,7 +59,8 @@ static void check_concatenation(const char *format, nib_dtype dtype, bool by_cub
 
 void check_magnitudes(void) {
     for (size_t f = 0; format_at(f); f++) {
-        if (format_named(format_at(f)).element == NIB_ELEMENT_F16) continue;
+        nib_format format = format_named(format_at(f));
+        if (has_f16_range(&format)) continue;
         for (int i = 0; i < 4; i++)
             check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, i / 2);
     }
@@ -69,10 +70,11 @@ void check_magnitudes(void) {
 
 enum { BYTE_VALUES = 256, CODE_COLUMNS = 32, NAN_CODE_ROW = 100 };
 
-// Output n has scale byte n and zero point n, where the format has such, and a run of codes.
+// Output n has scale byte n and small integers near n, where the format has such, and a run of
+// codes.
 static void write_every_code(const struct layer *layer) {
     const nib_quantized *planes = &layer->quantized;
-    uint8_t *codes = planes->codes.data, *scales = planes->scales.data, *zeros = planes->zeros.data;
+    uint8_t *codes = planes->codes.data, *scales = planes->scales.data;
     int64_t row_bytes = layer->sizes.code_row_bytes, groups = layer->sizes.scale_columns;
     for (int64_t i = 0; i < BYTE_VALUES * row_bytes; i++) {
         int64_t row = i / row_bytes;
@@ -80,10 +82,15 @@ static void write_every_code(const struct layer *layer) {
         if (layer->format.element == NIB_ELEMENT_E4M3 && (codes[i] & 0x7F) == 0x7F) codes[i] = 0;
     }
     if (layer->format.element == NIB_ELEMENT_E4M3) codes[NAN_CODE_ROW * row_bytes] = 0xFF;
-    for (int64_t i = 0; i < BYTE_VALUES * groups; i++) {
-        if (layer->sizes.scale_bytes == 1) scales[i] = (uint8_t)(i / groups);
-        if (layer->format.zero == NIB_ZERO_POINT)
-            zeros[i] = (uint8_t)(i / groups % (1 << layer->format.bits));
+    for (int64_t i = 0; layer->sizes.scale_bytes == 1 && i < BYTE_VALUES * groups; i++)
+        scales[i] = (uint8_t)(i / groups);
+    for (nib_plane_role role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++) {
+        nib_plane_extent extent = layer->sizes.planes[role];
+        uint8_t *entries = nib_quantized_plane(planes, role).data;
+        for (int64_t i = 0; extent.entry == NIB_ENTRY_UNSIGNED && i < BYTE_VALUES * extent.columns;
+             i++)
+            entries[i] = (uint8_t)((i / extent.columns + 9 * (int64_t)role) %
+                                   (1 << layer->format.planes[role].bits));
     }
 }
 
@@ -125,23 +132,27 @@ static void check_every_code(const char *format, nib_dtype dtype, nib_cuda_tunin
     free_product(&product);
 }
 
-// The CPU would refuse such a zero point, but the GPU cannot read it beforehand.
+// The CPU would refuse such an integer, but the GPU cannot read it beforehand.
 static void check_bad_block(const char *format, nib_dtype dtype) {
     enum { BAD_OUTPUT = 9 };
     static const struct scenario DENSE = {"", MATMUL, 20, 300, 0, 2, NIB_F32};
-    begin_case("an infinite scale or a zero point out of range, %s, %s x", format,
-               dtype_name(dtype));
+    begin_case("an infinite scale or an integer out of range, %s, %s x", format, dtype_name(dtype));
     struct product product = new_product(&DENSE, format, dtype);
     const struct layer *layer = &product.host.layers[0];
     int64_t block = (BAD_OUTPUT + 1) * layer->sizes.scale_columns - 1;
-    float *scales = layer->quantized.scales.data;
-    if (layer->format.zero == NIB_ZERO_POINT && layer->format.bits == 4)
-        ((uint8_t *)layer->quantized.zeros.data)[block] = 16;
+    void *scales = layer->quantized.scales.data;
+    nib_dtype scale_dtype = layer->format.scale == NIB_SCALE_F16 ? NIB_F16 : NIB_F32;
+    nib_plane_role role = has_sub_blocks(&layer->format) ? NIB_PLANE_MINIMUMS : NIB_PLANE_ZEROS;
+    nib_plane_format small = layer->format.planes[role];
+    uint8_t *entries = nib_quantized_plane(&layer->quantized, role).data;
+    if (small.entry == NIB_ENTRY_UNSIGNED && small.bits < 8)
+        entries[(BAD_OUTPUT + 1) * layer->sizes.planes[role].columns - 1] =
+            (uint8_t)(1 << small.bits);
     else
-        scales[block] = INFINITY;
+        store_float(scales, scale_dtype, block, INFINITY);
     load_product(&product, COMPACT);
     nib_matrix y = run_product(&product, NIB_F32);
-    scales[block] = NAN;
+    store_float(scales, scale_dtype, block, NAN);
     expect_accuracy(&product.host, &y);
     free_product(&product);
 }
@@ -162,11 +173,11 @@ void check_codes(void) {
 // ---- Pieces ------------------------------------------------------------------------------------
 
 static void fill_piece(nib_weight *weight, nib_quantized whole, int64_t expert, nib_range rows) {
-    nib_plane *planes[] = {&whole.codes, &whole.scales, &whole.zeros};
-    for (size_t i = 0; i < COUNT(planes); i++)
-        if (planes[i]->data)
-            planes[i]->data = (char *)planes[i]->data + expert * planes[i]->expert_bytes;
-    if (whole.global_scale) whole.global_scale += expert;
+    for (nib_plane_role role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane plane = nib_quantized_plane(&whole, role);
+        if (plane.data) plane.data = (char *)plane.data + expert * plane.expert_bytes;
+        nib_quantized_set_plane(&whole, role, plane);
+    }
     if (whole.g_idx) whole.g_idx += expert * whole.g_idx_stride;
     whole.experts = 1;
     nib_quantized piece;

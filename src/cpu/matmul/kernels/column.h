@@ -10,7 +10,8 @@ INLINE struct input_place input_place_of(const struct layout *layout, int bits, 
     const struct segment *segment = &layout->segments[layout->segment_of_unit[position / UNIT]];
     int64_t within = position - (int64_t)segment->first_unit * UNIT;
     return (struct input_place){
-        .codes = segment->codes + (uint32_t)(within >> per_word_bits) * PANEL_VECTORS * VECTOR,
+        .word = segment->codes + (uint32_t)(within >> per_word_bits) * PANEL_VECTORS * VECTOR,
+        .codes = segment->codes,
         .header = segment->header,
         .shift = code_shift(bits, (int)(within & ((1 << per_word_bits) - 1))),
     };
@@ -28,8 +29,13 @@ struct column {
 
 INLINE struct column read_column(int element, struct header_type type, const uint8_t *panel,
                                  struct input_place place, int vector) {
-    const uint8_t *words = panel + place.codes + vector * VECTOR;
+    const uint8_t *words = panel + place.word + vector * VECTOR;
     const uint8_t *header = panel + place.header, *zeros = header + type.zeros_at;
+    if (type.has_sub_blocks) {
+        struct grid grid = load_sub_block_grid(header, panel + place.codes, vector);
+        return (struct column){integer_value(true, read_code(element, words, place.shift), grid),
+                               splat(1)};
+    }
     vfloat scale = load_scale(type.scale, header, vector);
     if (!has_integer_values(element))
         return (struct column){decode_floats(element, words, place.shift / element_bits(element)),

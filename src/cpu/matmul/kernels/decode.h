@@ -4,6 +4,7 @@
 
 #include "cpu/tiers/lanes.h"
 #include "cpu/tiers/tier.h"
+#include "format/elements/codebook.h"
 
 enum { PANEL = PANEL_VECTORS * LANES, SUMS_STRIDE = STRIP_PANELS * PANEL_VECTORS };
 
@@ -27,6 +28,11 @@ INLINE bool takes_form(int element, enum form form) {
     return false;
 }
 
+// Integer codes decode as unsigned, and so too large by this.
+INLINE int32_t code_offset(int element) {
+    return has_codebook(element) ? codebook_of(element).middle : 1 << (element_bits(element) - 1);
+}
+
 // Widening takes the zero points out of the codes where what is left fits, which saves the kernel a
 // multiply.
 INLINE bool absorbs_zeros(const struct cpu_weight *weight, enum form form) {
@@ -41,12 +47,13 @@ INLINE int32_t sum_offset(const struct cpu_weight *weight) {
 
 // A tier whose dot products are signed takes the offset off where it must, and where that is free.
 INLINE bool is_centred(int source, enum form form) {
-    return SIGNED_DOTS && !is_float_form(form) && (source == NIB_ELEMENT_INT8 || source == WIDENED);
+    return SIGNED_DOTS && !is_float_form(form) && (is_byte_integer(source) || source == WIDENED);
 }
 
 // What one of decode()'s units is worth. The activations carry this factor.
 INLINE float code_worth(int element) {
-    return element == NIB_ELEMENT_E2M1 ? 0.5f : element == NIB_ELEMENT_E4M3 ? 256 : 1;
+    if (has_codebook(element)) return codebook_of(element).worth;
+    return element == NIB_ELEMENT_E4M3 ? 256 : 1;
 }
 
 // Of one panel.
@@ -62,16 +69,13 @@ INLINE int code_shift(int bits, int index) {
 
 // Four inputs per lane, as unsigned bytes.
 INLINE vint decode_bytes(int element, vint word, int half) {
-    static const uint8_t TWICE_E2M1_PLUS_12[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                                   12, 11, 10, 9,  8,  6,  4,  0};
-    if (element == NIB_ELEMENT_INT8) return word;
-    if (element == NIB_ELEMENT_INT4) return nibbles_of(word, half);
-    return look_up_nibbles(TWICE_E2M1_PLUS_12, word, half);
+    if (has_codebook(element)) return look_up_nibbles(codebook_of(element).bytes, word, half);
+    return element_bits(element) == 8 ? word : nibbles_of(word, half);
 }
 
 // Two inputs per lane: of each four, the first and third, and then the second and fourth.
 INLINE vint decode_shorts(int element, vint word, int step) {
-    if (element == NIB_ELEMENT_INT4)
+    if (is_integer(element) && element_bits(element) == 4)
         return (vint)(((vushort)word >> (step % 2 * 8 + step / 2 * 4)) & 0x0F);
     vushort bytes = (vushort)decode_bytes(element, word, step / 2);
     return (vint)(step % 2 ? bytes >> 8 : bytes & 0xFF);
@@ -79,9 +83,9 @@ INLINE vint decode_shorts(int element, vint word, int step) {
 
 // For f16 and E4M3, packing gathers the words' low halves in front of their high halves.
 INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
-    if (element == NIB_ELEMENT_F16) return load_f16(words + step * VECTOR / 2);
+    if (is_f16(element)) return load_f16(words + step * VECTOR / 2);
     vint word = load(words);
-    if (element == NIB_ELEMENT_BF16) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
+    if (is_bf16(element)) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
     // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
     vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);
     return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
@@ -148,16 +152,26 @@ struct header_type {
     nib_zero_kind zero;
     int64_t zeros_at;
     int32_t sum_offset;
+    bool has_sub_blocks;
 };
 
 INLINE struct header_type header_type_of(int source, enum form form,
                                          const struct cpu_weight *weight) {
     struct header_type type = {weight->common.scale_type, weight->common.format.zero,
-                               weight->scale_bytes * PANEL, sum_offset(weight)};
+                               weight->scale_bytes * PANEL, sum_offset(weight),
+                               is_integer(source) && has_sub_blocks(&weight->common.format)};
     if (source == WIDENED && absorbs_zeros(weight, form)) type.zero = NIB_ZERO_NONE;
-    if (source == NIB_ELEMENT_E2M1 || is_float_form(form)) type.zero = NIB_ZERO_NONE;
-    if (source == NIB_ELEMENT_BF16 || source == NIB_ELEMENT_F16) type.scale = SCALE_NONE;
+    if (has_codebook(source) || is_float_form(form)) type.zero = NIB_ZERO_NONE;
+    if (is_plain_float(source)) type.scale = SCALE_NONE;
     return type;
+}
+
+// The grid of the sub-block whose codes begin at `codes`, under its block's header.
+INLINE struct grid load_sub_block_grid(const uint8_t *header, const uint8_t *codes, int vector) {
+    struct grid whole = {.scale = load_scale(SCALE_F16, header, vector),
+                         .offset = load_scale(SCALE_F16, header + 2 * PANEL, vector)};
+    const uint8_t *entries = codes - SUB_HEADER_ENTRIES * PANEL + vector * LANES;
+    return sub_block_grid(whole, widen_bytes(entries), widen_bytes(entries + PANEL));
 }
 
 // A panel's header, decoded. A widened segment begins with one.
@@ -189,15 +203,26 @@ INLINE void read_header_as(enum scale_type scale, struct header_type type, const
     }
 }
 
-// Branches once on the scale's type, among those that the source can have.
+INLINE void read_sub_block_header(int source, const uint8_t *packed, const uint8_t *codes,
+                                  struct header *header) {
+    UNROLLED_FOR (v, PANEL_VECTORS) {
+        struct grid grid = load_sub_block_grid(packed, codes, v);
+        header->scale[v] = grid.scale;
+        header->centre[v] = as_int(integer_value(true, splat_int(code_offset(source)), grid));
+    }
+}
+
+// Branches once on the scale's type, among those that the source can have. `codes` is where the
+// segment's begin.
 INLINE void read_header(int source, struct header_type type, const uint8_t *packed,
-                        struct header *header) {
-    bool e2m1 = source == NIB_ELEMENT_E2M1, e4m3 = source == NIB_ELEMENT_E4M3;
-    if (source == NIB_ELEMENT_BF16 || source == NIB_ELEMENT_F16)
+                        const uint8_t *codes, struct header *header) {
+    if (type.has_sub_blocks)
+        read_sub_block_header(source, packed, codes, header);
+    else if (is_plain_float(source))
         read_header_as(SCALE_NONE, type, packed, header);
-    else if ((e2m1 || e4m3) && type.scale == SCALE_E8M0)
+    else if (!is_integer(source) && type.scale == SCALE_E8M0)
         read_header_as(SCALE_E8M0, type, packed, header);
-    else if (e2m1)
+    else if (has_codebook(source))
         read_header_as(SCALE_E4M3, type, packed, header);
     else if (type.scale == SCALE_F16)
         read_header_as(SCALE_F16, type, packed, header);

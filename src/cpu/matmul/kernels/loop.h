@@ -49,12 +49,12 @@ INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants 
     shape.units = units;
     const uint8_t *notes = at->inputs;
     at->inputs += shape.rows * notes_of(shape.form) * 4;
-    struct headers headers = {at->codes, fixed.stream_bytes, fixed.type};
+    struct headers headers = {at->codes, fixed.stream_bytes, fixed.type, NULL};
     if (shape.source == WIDENED) {
         at->codes += TILE_HEADER_BYTES(shape.form);
     } else {
         headers.first = fixed.panel + at->segment->header;
-        at->codes = fixed.panel + at->segment->codes;
+        headers.codes = at->codes = fixed.panel + at->segment->codes;
     }
 
     tile_sums sums;
@@ -70,8 +70,8 @@ INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants 
 }
 
 INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) {
-    const struct invariants fixed = {header_type_of(shape.source, shape.form, job->weight),
-                                     job->panel, job->stream_bytes, job->prefetch_pace};
+    const struct invariants fixed = {header_type_in(shape, job->weight), job->panel,
+                                     job->stream_bytes, job->prefetch_pace};
     const struct segment *end = job->layout->segments + job->segments.end;
     struct cursor at = {
         .segment = job->layout->segments + job->segments.begin,
@@ -108,8 +108,12 @@ INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) 
 // The loop stands twice, so that its shape is a constant in each.
 INLINE void TILE(multiply)(int source, enum form form, int rows, const struct tile_job *job) {
     int streams = source == WIDENED ? 1 : streams_for(form, rows);
-    struct shape shape = {.source = source, .form = form, .rows = rows, .streams = streams};
-    if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) && folds_scales(job->weight, form)) {
+    struct shape shape = {.source = without_sub_blocks(source),
+                          .form = form,
+                          .rows = rows,
+                          .streams = streams,
+                          .has_sub_blocks = source >= IN_SUB_BLOCKS};
+    if ((has_codebook(source) || source == WIDENED) && folds_scales(job->weight, form)) {
         shape.folded = true;
         TILE(pass_segments)(shape, job);
     } else {
@@ -125,7 +129,7 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
     const uint8_t *panel = job->panel;
     for (; segment < end; segment++) {
         struct header *header = (struct header *)widened;
-        read_header(element, type, panel + segment->header, header);
+        read_header(element, type, panel + segment->header, panel + segment->codes, header);
         vint shifts[PANEL_VECTORS], excess[PANEL_VECTORS] = {0};
         UNROLLED_FOR (v, PANEL_VECTORS) {
             shifts[v] = code_shifts(form, &weight, header->centre[v]);

@@ -36,6 +36,13 @@ struct invariants {
     int64_t stream_bytes, prefetch_pace;
 };
 
+INLINE struct header_type header_type_in(struct shape shape, const struct cpu_weight *weight) {
+    struct header_type type = header_type_of(shape.source, shape.form, weight);
+    type.has_sub_blocks = shape.has_sub_blocks;
+    if (shape.has_sub_blocks) type.zero = NIB_ZERO_OFFSET;
+    return type;
+}
+
 // How far a kernel has come.
 struct cursor {
     const struct segment *segment;

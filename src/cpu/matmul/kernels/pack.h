@@ -99,15 +99,14 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
         int64_t end = (int64_t)segment[1].first_unit * (UNIT / per_word);
         for (int64_t w = (int64_t)segment->first_unit * (UNIT / per_word); w < end; w++) {
             vint word;
-            if (is_integer((nib_element)element) && layout->input_at)
+            if (is_integer(element) && layout->input_at)
                 word = gather_word(bits, piece, words, layout->input_at + w * per_word);
             else
                 word = bits == 4 ? interleave_nibbles(words[w]) : words[w];
-            if (element == NIB_ELEMENT_E4M3)
-                nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
-            if (element == NIB_ELEMENT_BF16)
+            if (has_nan(element)) nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
+            if (is_bf16(element))
                 least = lower_least(lower_least(least, word & ~0xFFFF), shift_left(word, 16));
-            if (element == NIB_ELEMENT_E4M3 || element == NIB_ELEMENT_F16) {
+            if (!has_integer_values(element) && !is_bf16(element)) {
                 store_lanes(source, target, 2, word);
                 store_lanes(source, target + VECTOR / 2, 2, shift_right(word, 16));
             } else
@@ -115,25 +114,38 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
             target += PANEL_VECTORS * VECTOR;
         }
     }
-    if (element == NIB_ELEMENT_BF16 && takes_form(element, FORM_BF16))
+    if (is_bf16(element) && takes_form(element, FORM_BF16))
         lower_weights_least(weight, least_magnitude(least));
     return (nan_bits & ~0x7F7F7F7F) != 0;
 }
 
-// Copies a plane of scales or zeros to offset `at` of each header. Returns the lanes in which
-// some entry has all of `nan_bits` set.
-static vint pack_header_plane(const struct vector_source *source, const nib_plane *plane,
-                              int64_t bytes, const struct layout *layout, uint8_t *at,
-                              int32_t nan_bits, vint *words) {
-    load_words(plane, source->expert, source->scale_rows, 0,
-               source->piece->sizes.scale_columns * bytes, words);
+// Copies a plane to offset `at` of each header, or if it serves sub-blocks, from where their codes
+// begin. Returns the lanes in which some entry is NaN.
+static vint pack_header_plane(const struct vector_source *source, nib_plane_role role,
+                              const struct layout *layout, uint8_t *at, vint *words) {
+    const struct view *piece = source->piece;
+    nib_plane_extent extent = piece->sizes.planes[role];
+    if (!extent.entry) return splat_int(0);
+    load_words(strided_plane(&piece->arrays, role), source->expert, source->scale_rows, 0,
+               extent.row_bytes, words);
+    int bytes = entry_bytes(piece, role);
+    at += source->vector * LANES * bytes;
+    if (piece->format.planes[role].block_columns != piece->format.block_columns) {
+        for (int64_t s = 0; s < layout->segment_count; s++)
+            store_lanes(source, at + layout->segments[s].codes, 1, field(words, s, 8));
+        return splat_int(0);
+    }
+    int32_t nan_bits = extent.entry == NIB_ENTRY_E8M0   ? E8M0_NAN
+                       : extent.entry == NIB_ENTRY_E4M3 ? E4M3_NAN
+                                                        : 0;
+    bool is_divided = has_sub_blocks(&piece->format);
     vint nan = {0};
-    for (int64_t s = 0; s < layout->segment_count; s++) {
+    for (int64_t s = 0, blocks = 0; s < layout->segment_count; s++) {
         const struct segment *segment = &layout->segments[s];
         if (s > 0 && segment->header == segment[-1].header) continue;
-        vint entries = field(words, segment->group, 8 * bytes);
+        vint entries = field(words, is_divided ? blocks++ : segment->group, 8 * bytes);
         nan |= (entries & nan_bits) == nan_bits;
-        store_lanes(source, at + segment->header + source->vector * LANES * bytes, bytes, entries);
+        store_lanes(source, at + segment->header, bytes, entries);
     }
     return nan_bits ? nan : splat_int(0);
 }
@@ -141,21 +153,15 @@ static vint pack_header_plane(const struct vector_source *source, const nib_plan
 static void pack_vector(const struct vector_source *source, struct cpu_weight *weight,
                         const struct layout *layout, uint8_t *panel, float *multipliers,
                         vint *words) {
-    const nib_quantized *arrays = &source->piece->arrays;
     vint nan = {0};
     UNROLLED_FOR (element, WIDENED) {
         if (weight->common.format.element == (nib_element)element)
             nan = pack_codes(element, source, weight, layout, panel, words);
     }
-    int32_t nan_bits = weight->common.scale_type == SCALE_E8M0   ? E8M0_NAN
-                       : weight->common.scale_type == SCALE_E4M3 ? E4M3_NAN
-                                                                 : 0;
-    if (weight->scale_bytes)
-        nan |= pack_header_plane(source, &arrays->scales, weight->scale_bytes, layout, panel,
-                                 nan_bits, words);
-    if (weight->zero_bytes)
-        pack_header_plane(source, &arrays->zeros, weight->zero_bytes, layout,
-                          panel + weight->scale_bytes * PANEL, 0, words);
+    nan |= pack_header_plane(source, NIB_PLANE_SCALES, layout, panel, words);
+    pack_header_plane(source, NIB_PLANE_ZEROS, layout, panel + weight->scale_bytes * PANEL, words);
+    pack_header_plane(source, NIB_PLANE_SUB_SCALES, layout, panel - 2 * PANEL, words);
+    pack_header_plane(source, NIB_PLANE_MINIMUMS, layout, panel - PANEL, words);
     vfloat multiplier = splat(global_scale(source->piece, source->expert));
     store_lanes(source, (uint8_t *)(multipliers + source->vector * LANES), sizeof(float),
                 as_int(pick_float(nan, not_a_number(), multiplier)));

@@ -17,7 +17,7 @@ INLINE void raise_peaks(int element, const struct cpu_weight *weight, int64_t ex
     const uint8_t *words = panel + segment->codes + v * VECTOR +
                            (unit - segment->first_unit) * source_unit_bytes(element, FORM_SHORTS);
     struct header header;
-    read_header(element, type, panel + segment->header, &header);
+    read_header(element, type, panel + segment->header, panel + segment->codes, &header);
     vint zero = type.sum_offset - (type.zero == NIB_ZERO_POINT ? header.centre[v] : splat_int(0));
     vfloat offset = type.zero == NIB_ZERO_OFFSET ? as_float(header.centre[v]) : splat(0);
     vint exists = lane_numbers() < (int32_t)smaller(weight->common.rows - output, LANES);

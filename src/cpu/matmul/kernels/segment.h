@@ -14,6 +14,7 @@ struct shape {
     int source;
     enum form form;
     int rows, streams;
+    bool has_sub_blocks;
     bool folded; // see folds_scales()
     int units;   // of the segment in hand, or ANY_UNITS
 };
@@ -39,6 +40,7 @@ struct headers {
     const uint8_t *first;
     int64_t stream_bytes;
     struct header_type type;
+    const uint8_t *codes; // where the segment's begin, if it is packed
 };
 
 INLINE const struct header *widened_header(struct headers headers) {
@@ -145,7 +147,7 @@ INLINE void add_to_totals(struct shape shape, tile_sums sums, struct headers hea
     UNROLLED_FOR (i, shape.streams)
         if (shape.source != WIDENED)
             read_header(shape.source, headers.type, headers.first + i * headers.stream_bytes,
-                        &read[i]);
+                        headers.codes + i * headers.stream_bytes, &read[i]);
     const struct header *decoded = shape.source == WIDENED ? widened_header(headers) : read;
     if (headers.type.zero == NIB_ZERO_NONE)
         add_segment(shape, NIB_ZERO_NONE, sums, decoded, notes, totals);

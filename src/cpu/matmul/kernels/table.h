@@ -16,7 +16,7 @@ _Static_assert(!(FOLDS_SCALES && SPLIT_SUMS), "folding takes 32-bit sums");
 
 // Whether the tier ever multiplies this source in this form. Other kernels compile to nothing.
 INLINE bool uses(int source, enum form form) {
-    if (source != WIDENED) return takes_form(source, form);
+    if (source != WIDENED) return takes_form(without_sub_blocks(source), form);
     bool used = false;
     UNROLLED_FOR (element, WIDENED) used |= ever_widens(element, form);
     return used;
@@ -59,7 +59,8 @@ INLINE bool uses_height(int source, enum form form, int rows) {
 
 #define EACH_INTEGER_SOURCE(EACH, X, tile, form)                                                   \
     EACH(X, tile, NIB_ELEMENT_E2M1, form) EACH(X, tile, NIB_ELEMENT_INT4, form)                    \
-    EACH(X, tile, NIB_ELEMENT_INT8, form) EACH(X, tile, WIDENED, form)
+    EACH(X, tile, NIB_ELEMENT_INT8, form) EACH(X, tile, INT4_IN_SUB_BLOCKS, form)                   \
+    EACH(X, tile, WIDENED, form)
 #define EACH_KERNEL(X)                                                                             \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_BYTES)                                         \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_DIGITS)                                        \

@@ -37,6 +37,25 @@ static void expand_headers(const struct view *source, int64_t expert, int64_t ro
                                               : splat_int(middle_code(&source->format)));
 }
 
+// Turns an entry for each block into one for each sub-block. It goes backwards, to work in place.
+static void expand_sub_blocks(const struct view *source, int64_t expert, int64_t row, float *scales,
+                              float *offsets) {
+    const uint8_t *sub_scales = plane_row(&source->arrays.sub_scales, expert, row);
+    const uint8_t *minimums = plane_row(&source->arrays.minimums, expert, row);
+    int64_t count = group_count(source);
+    int shift = __builtin_ctz((unsigned)groups_per_block(&source->format));
+    for (int64_t g = (count - 1) / LANES * LANES; g >= 0; g -= LANES) {
+        vint groups = min_int(lane_numbers() + (int32_t)g, splat_int((int32_t)count - 1));
+        vint blocks = (groups + skipped_sub_blocks(source)) >> shift;
+        struct grid whole = {.scale = as_float(gather(scales, blocks)),
+                             .offset = as_float(gather(offsets, blocks))};
+        struct grid grid = sub_block_grid(whole, widen_clipped(sub_scales + g, count - g),
+                                          widen_clipped(minimums + g, count - g));
+        *(vfloat *)(scales + g) = grid.scale;
+        *(vfloat *)(offsets + g) = grid.offset;
+    }
+}
+
 // One code per byte.
 static const uint8_t *spread_codes(const struct view *source, const uint8_t *codes,
                                    uint8_t *spread) {
@@ -66,8 +85,8 @@ INLINE vfloat dequantize_vector(int element, const struct row_source *row, int64
         scale = as_float(gather(row->scales, groups));
         zero = as_float(gather(row->zeros, groups));
     }
-    return decode_value(element, row->offsets, widen_clipped(row->codes + k, count),
-                        (struct grid){scale, zero, zero}) *
+    return decode_value(element_of(element).entry, row->offsets,
+                        widen_clipped(row->codes + k, count), (struct grid){scale, zero, zero}) *
            row->global_scale;
 }
 
@@ -95,9 +114,10 @@ static void dequantize_row(const struct view *source, int64_t expert, int64_t ro
         convert(target, weights->dtype, codes, element_dtype(element), source->arrays.columns);
         return;
     }
-    int64_t groups = round_up(source->sizes.scale_columns, UNIT);
+    int64_t groups = round_up(group_count(source), UNIT);
     float *scales = scratch, *zeros = scales + groups;
     expand_headers(source, expert, row, scales, zeros);
+    if (has_sub_blocks(&source->format)) expand_sub_blocks(source, expert, row, scales, zeros);
     struct row_source parts = {
         spread_codes(source, codes, (uint8_t *)(zeros + groups)),
         scales,

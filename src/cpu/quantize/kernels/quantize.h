@@ -113,6 +113,17 @@ INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, 
            (expert * sizes->scale_rows + scale_row(job->target, row)) * sizes->scale_columns;
 }
 
+// Apart from the loop, whose registers the other rules need.
+__attribute__((noinline)) static struct block
+quantize_divided_block(const struct quantize_job *job, vint *const entries[NIB_PLANE_ROLES],
+                       int64_t column, struct block block) {
+    const nib_format *format = &job->target->format;
+    block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
+    block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
+    quantize_sub_blocks(rule_for(job->target, job->weights->dtype, job->rounding), format, &block);
+    return block;
+}
+
 static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
                           void *scratch) {
     const struct view *target = job->target;
@@ -143,7 +154,10 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
                                   .codes = values + k};
             if (!is_one_block(job)) prefetch_share_of(job, &next, block.count);
             rule.largest = maxima ? maxima + column : NULL;
-            quantize_block(&rule, &block);
+            if (has_sub_blocks(&target->format))
+                block = quantize_divided_block(job, entries, column, block);
+            else
+                quantize_block(&rule, &block);
             entries[NIB_PLANE_SCALES][column] = block.scale;
             entries[NIB_PLANE_ZEROS][column] = block.zero;
         }

@@ -93,6 +93,7 @@ INLINE void winograd_widen_unit(int element, enum form form, const uint8_t *code
 // Only batches of tall tiles take this form, and E2M1 only once it is widened.
 #define EACH_WINOGRAD_KERNEL(X)                                                                    \
     HEIGHTS_FROM_5(X, winograd, NIB_ELEMENT_INT4, FORM_WINOGRAD)                                   \
+    HEIGHTS_FROM_5(X, winograd, INT4_IN_SUB_BLOCKS, FORM_WINOGRAD)                                 \
     HEIGHTS_FROM_5(X, winograd, NIB_ELEMENT_INT8, FORM_WINOGRAD)                                   \
     HEIGHTS_FROM_5(X, winograd, WIDENED, FORM_WINOGRAD)
 
