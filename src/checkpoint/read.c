@@ -192,7 +192,7 @@ static nib_status read_stack(nib_context *context, struct selection selection, s
         nib_quantized from;
         TRY(read_own(context, &member, stack.one, &from));
         copy_planes(&stack, expert, &from);
-        if (to->g_idx)
+        if (to->g_idx && from.g_idx)
             memcpy((int32_t *)to->g_idx + expert * to->columns, from.g_idx,
                    (size_t)to->columns * sizeof(int32_t));
     }

@@ -13,7 +13,10 @@ struct codec {
     int span;     // the units under one header; 0 if it is the weight's to say
     int sub_span; // the units of a sub-block, or 0
 
-    constexpr bool operator==(const codec &) const = default;
+    constexpr bool operator==(const codec &other) const {
+        return element == other.element && scale == other.scale && offsets == other.offsets &&
+               span == other.span && sub_span == other.sub_span;
+    }
 };
 
 static constexpr bool has_byte_scales(const nib_format &format) {

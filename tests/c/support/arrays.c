@@ -246,8 +246,8 @@ static double decode_one(const nib_quantized *weight, const nib_format *format, 
     nib_dtype dtype = scale_dtype_of(weight, format);
     double scale = load(scales, dtype, group), minimum = 1;
     if (sub_block_of(format)) {
-        scale *= plane_row(weight->sub_scales, expert, n)[k / sub_block_of(format)];
-        minimum = plane_row(weight->minimums, expert, n)[k / sub_block_of(format)];
+        scale *= plane_row(weight->sub_scales, expert, n)[block_of(k, sub_block_of(format))];
+        minimum = plane_row(weight->minimums, expert, n)[block_of(k, sub_block_of(format))];
     }
     if (!format->zero) return value * scale;
     const uint8_t *zeros = plane_row(weight->zeros, expert, row);
