@@ -45,6 +45,7 @@ typedef struct nib_config {
     const char *quantization; // the JSON object that describes it, from whichever file, or NULL
     const char *fault;        // why the configuration cannot be followed, or NULL
     const char *dialect; // the method that the settings name, if it only borrows the convention
+    const char *architecture; // the first of its `architectures`, or NULL
 } nib_config;
 
 // It lasts until the checkpoint is closed.

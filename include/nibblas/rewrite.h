@@ -91,7 +91,7 @@ typedef struct nib_rewrite_options {
     nib_progress *progress;
     void *progress_state;
 
-    // A compressed-tensors output that transformers or vLLM would not load rightly is refused with
+    // An output that transformers or vLLM would not load rightly is refused with
     // NIB_UNSUPPORTED. Name "transformers" or "vllm" to write for that one, or "nibblas" for
     // neither.
     const char *loader;

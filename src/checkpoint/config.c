@@ -172,6 +172,10 @@ nib_status nib_read_settings(struct settings *settings) {
     TRY(read_file(settings, "config.json", &settings->model, &config->text));
     TRY(keep_string(settings, json_object_get_string(nib_member(settings->model, "model_type")),
                     &config->model_type));
+    json_object *classes = nib_member(settings->model, "architectures");
+    if (json_object_is_type(classes, json_type_array))
+        TRY(keep_string(settings, json_object_get_string(json_object_array_get_idx(classes, 0)),
+                        &config->architecture));
 
     json_object *object = json_object_new_object();
     if (!object) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");

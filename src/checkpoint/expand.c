@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static nib_status convert(nib_context *context, const nib_matrix *from, const nib_matrix *to) {
+nib_status nib_convert_matrix(nib_context *context, const nib_matrix *from, const nib_matrix *to) {
     if (from->dtype == NIB_F32 && to->dtype == NIB_F32) {
         for (int64_t row = 0; row < from->rows; row++)
             memcpy(matrix_at(to, row, 0), matrix_at(from, row, 0),
@@ -29,7 +29,7 @@ static nib_status expand_piece(nib_context *context, const struct selection *pie
     }
     nib_matrix floats;
     TRY(nib_view_floats(context, piece, buffer, &floats));
-    return convert(context, &floats, weights);
+    return nib_convert_matrix(context, &floats, weights);
 }
 
 static nib_status expand(nib_context *context, const struct selection *selection,

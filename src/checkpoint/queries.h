@@ -32,6 +32,9 @@ bool nib_may_be_conv1d(const nib_layer *layer);
 // Whether it is GPT-2's Conv1D, which loaders hold as [K, N].
 bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
+// Rounds floats to the dtype of `to`, which has the same shape.
+nib_status nib_convert_matrix(nib_context *context, const nib_matrix *from, const nib_matrix *to);
+
 // Takes some rows of one expert out of resident memory. Where those are spread over the layer's
 // tensors, only the call that `ends_expert` does, for all its rows.
 void nib_release_part(const nib_layer *layer, const nib_part *part, bool ends_expert);

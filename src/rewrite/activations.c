@@ -37,7 +37,7 @@ nib_status nib_read_declared(const nib_config *config, struct declared *declared
             member(top, "qscheme_act") ||
             (member(top, "act_bits") && json_object_get_int(member(top, "act_bits")) < 16) ||
             member(member(top, "global_quant_config"), "input_tensors") ||
-            says(top, "quant_algo", "FP8 NVFP4 MXFP[48] FP8_PER_CHANNEL_PER_TOKEN W[48]A8* MIXED*"),
+            says(top, "quant_algo", "FP8 NVFP4 MXFP[48] FP8_P[BE]* W[48]A8* MIXED*"),
         .kv_cache = cache || member(top, "kv_cache_quant_algo"),
         .fp8_kv_cache =
             says(top, "kv_cache_quant_algo", "FP8") || says(top, "kv_cache_scheme", "FP8") ||
@@ -101,16 +101,13 @@ static enum activations dynamic_activations(const struct job *job, struct target
     char *format = target->stored.format;
     const char *source = target->source.layer->convention;
     bool to_modelopt = same(job->convention, "modelopt");
-    // There, and in vLLM's experts, one scale per tensor needs a static input scale.
-    if (same(format, "fp8-tensor") &&
-        (to_modelopt || (is_for(job, "vllm") && nib_is_single_expert(target->source.name))))
+    if (same(format, "fp8-tensor") && to_modelopt) // which would need a static input scale
         memcpy(format, "fp8-channel", sizeof "fp8-channel");
     if (!to_modelopt && (!declared->activations || !is_among(source, "modelopt fp8")))
         return ACTIVATIONS_FLOAT;
     if (same(format, "mxfp8")) return ACTIVATIONS_MXFP8;
     if (is_among(format, "fp8-tensor fp8-channel")) return ACTIVATIONS_FP8_TOKEN;
-    bool in_groups = same(source, "fp8") && !to_modelopt;
-    return in_groups && same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FLOAT;
+    return same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FLOAT;
 }
 
 nib_status nib_carry_input_scale(struct job *job, struct target *target,

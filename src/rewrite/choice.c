@@ -2,6 +2,8 @@
 
 #include "checkpoint/names.h"
 #include "checkpoint/pattern.h"
+#include "rewrite/fusions.h"
+#include "rewrite/loaders.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -105,13 +107,15 @@ static void keep_modules_whole(struct choice *choices, size_t count) {
 }
 
 static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_format *format,
-                            struct list *choices) {
+                            bool has_trunk, struct list *choices) {
     if (!same(layer->convention, "float"))
         return REFUSE(job, job->input,
                       "it is already quantized (%s): convert it, or expand it to bf16 first",
                       layer->convention);
     const char *reason = nib_why_float(job->checkpoint, layer);
-    struct matrix whole = {layer->name, layer, .rows = layer->rows};
+    if (has_trunk && nib_is_in_tower(layer->name)) reason = "part of a vision or audio tower";
+    if (!reason) reason = nib_why_float_in_loaders(job, layer);
+    struct matrix whole = whole_layer(layer);
     struct list matrices = {&whole, 1, 1};
     if (layer->experts && !reason) {
         bool is_mxfp4 = format->element == NIB_ELEMENT_E2M1 && format->scale == NIB_SCALE_E8M0;
@@ -124,7 +128,7 @@ static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_f
     }
     for (size_t i = 0; i < matrices.count; i++) {
         struct choice choice = {((struct matrix *)matrices.items)[i], .reason = reason};
-        TRY(nib_fusion_key(&job->pool, choice.matrix.name, &choice.fusion));
+        TRY(nib_fusion_key(&job->pool, job->checkpoint, choice.matrix.name, &choice.fusion));
         if (!reason) TRY(check_shape(job, format, &choice));
         if (!choice.fusion) choice.fusion = choice.matrix.name;
         NEED(nib_pool_append(&job->pool, choices, &choice, sizeof choice));
@@ -137,7 +141,7 @@ static void choose_convention(struct job *job, struct choice *choices, size_t co
     bool has_stacks = false;
     for (size_t i = 0; i < count; i++)
         has_stacks |= !choices[i].reason && is_whole_stack(&choices[i].matrix);
-    job->convention = has_stacks ? "gpt-oss" : "compressed-tensors";
+    if (has_stacks) job->convention = "gpt-oss";
     for (size_t i = 0; i < count && has_stacks; i++)
         if (!choices[i].reason && !is_whole_stack(&choices[i].matrix))
             choices[i].reason = "gpt-oss's convention quantizes only the experts";
@@ -169,9 +173,11 @@ static nib_status note_float_stacks(struct job *job, const struct choice *choice
 nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices) {
     nib_format described;
     TRY(nib_format_describe(job->context, format, &described));
+    job->convention = "compressed-tensors";
+    bool has_trunk = nib_has_trunk(job->checkpoint);
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (!layer->members) TRY(add_layer(job, layer, &described, choices));
+        if (!layer->members) TRY(add_layer(job, layer, &described, has_trunk, choices));
     }
     REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
             "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);

@@ -1,10 +1,45 @@
-// Writes config.json, and the files in which some conventions repeat their part of it.
+// Reads and writes config.json, and writes the files in which some conventions repeat their part of
+// it.
 #include "checkpoint/json_text.h"
 #include "checkpoint/names.h"
 #include "rewrite/description.h"
 #include "runtime/numbers.h"
 
+#include <linkhash.h>
+
 static json_object *parse(const char *text) { return nib_json_parse_config(text).value; }
+
+static nib_status keep_member(struct job *job, json_object *object, const char *key,
+                              const char **text) {
+    json_object *value = json_object_object_get(object, key);
+    if (json_object_is_type(value, json_type_string))
+        NEED(*text = nib_pool_print(&job->pool, "%s", json_object_get_string(value)));
+    return NIB_OK;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): NIB_MAX_CONFIG_DEPTH bounds it
+static nib_status add_model_types(struct job *job, json_object *config) {
+    if (!json_object_is_type(config, json_type_object)) return NIB_OK;
+    const char *type = NULL;
+    TRY(keep_member(job, config, "model_type", &type));
+    if (type) NEED(APPEND(&job->pool, &job->model_types, const char *, type));
+    json_object_object_foreach(config, key, part) {
+        if (key) TRY(add_model_types(job, part));
+    }
+    return NIB_OK;
+}
+
+nib_status nib_read_model(struct job *job) {
+    json_object *config = parse(job->config->text ? job->config->text : "{}");
+    NEED(config);
+    nib_status status = add_model_types(job, config);
+    json_object *text = json_object_object_get(config, "text_config");
+    if (status == NIB_OK) status = keep_member(job, text, "model_type", &job->text_type);
+    if (status == NIB_OK) status = keep_member(job, config, "torch_dtype", &job->dtype);
+    if (status == NIB_OK) status = keep_member(job, config, "dtype", &job->dtype);
+    json_object_put(config);
+    return status;
+}
 
 // Takes over `document`, which may be NULL for lack of memory.
 static nib_status write_document(struct job *job, const char *name, json_object *document) {

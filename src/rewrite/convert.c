@@ -1,5 +1,8 @@
 #include "checkpoint/names.h"
 #include "rewrite/activations.h"
+#include "rewrite/divisors.h"
+#include "rewrite/floats.h"
+#include "rewrite/loaders.h"
 #include "rewrite/measure.h"
 #include "rewrite/parts.h"
 #include "runtime/numbers.h"
@@ -46,6 +49,7 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
     (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
     TRY(has_act_order(job, matrix, &stored->act_order));
     TRY(nib_carry_input_scale(job, target, declared));
+    nib_widen_for_vllm(job, target);
     TRY(nib_blame_on(job->context, matrix->name, nib_stored_plan(job->context, stored)));
     TRY(nib_add_target(job, target));
     if (matrix->first_row % larger(target->format.block_rows, 1))
@@ -58,17 +62,25 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
                           nib_rows_for(weights, layer->columns, &target->format));
 }
 
+// Why the target's loaders take this layer only as floats, or NULL.
+static const char *why_expanded(const struct job *job, const nib_layer *layer) {
+    if (nib_is_embedding(layer->name)) return "an embedding";
+    if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
+        return "a transposed Conv1D, which only gptq can hold";
+    if (is_for(job, "nibblas") && job->options.loader) return NULL;
+    if (nib_is_router(layer->name)) return "a router";
+    if (nib_is_head(layer->name) && same(job->convention, "awq")) return "an output head";
+    return nib_why_float_in_loaders(job, layer);
+}
+
 static nib_status convert_layer(struct job *job, const nib_layer *layer,
                                 const struct declared *declared) {
-    const char *obstacle = NULL;
-    if (nib_is_embedding(layer->name)) obstacle = "a quantized embedding";
-    if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
-        obstacle = "a quantized Conv1D";
     if (layer->experts && !nib_can_split(job->checkpoint, layer, is_for(job, "transformers")))
-        obstacle = "this model's stacked experts";
-    if (obstacle)
-        return REFUSE(job, layer->name, "loaders of %s do not read %s; bf16 can hold it",
-                      job->convention, obstacle);
+        return REFUSE(job, layer->name,
+                      "loaders of %s do not read this model's stacked experts; bf16 can hold them",
+                      job->convention);
+    const char *reason = layer->experts ? NULL : why_expanded(job, layer);
+    if (reason) return nib_expand_layer(job, layer, reason);
     struct list matrices = {0};
     TRY(nib_list_matrices(&job->pool, job->checkpoint, layer, &matrices));
     for (size_t i = 0; i < matrices.count; i++)
@@ -76,29 +88,20 @@ static nib_status convert_layer(struct job *job, const nib_layer *layer,
     return NIB_OK;
 }
 
-static nib_status expand_layer(struct job *job, const nib_layer *layer) {
-    bool is_module = !is_among(layer->name, "*_weight") &&
-                     layer->tensors[NIB_CODES]->name[strlen(layer->name)] == '.';
-    TRY(nib_add_expansion(job,
-                          nib_pool_print(&job->pool, is_module ? "%s.weight" : "%s", layer->name),
-                          (struct matrix){layer->name, layer, .rows = layer->rows}, layer->experts,
-                          NIB_BF16, nib_is_stored_transposed(job->checkpoint, layer)));
-    nib_layer_report described = nib_describe_layer(layer);
-    described.format = "bf16";
-    described.bytes = 2 * larger(layer->experts, 1) * layer->rows * layer->columns;
-    return nib_report_layer(job->report, described, NULL);
-}
-
 static nib_status add_layers(struct job *job, const struct declared *declared) {
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (layer->members) continue;
-        if (job->keeps_config || same(layer->convention, "float"))
+        if (nib_is_restacked(job, layer)) {
+            if (!layer->stack) TRY(nib_restack(job, layer));
+        } else if (layer->members) {
+            continue;
+        } else if (job->keeps_config || same(layer->convention, "float")) {
             TRY(nib_add_float(job, layer, NULL));
-        else if (same(job->convention, "float"))
-            TRY(expand_layer(job, layer));
-        else
+        } else if (same(job->convention, "float")) {
+            TRY(nib_expand_layer(job, layer, NULL));
+        } else {
             TRY(convert_layer(job, layer, declared));
+        }
     }
     return NIB_OK;
 }
@@ -107,8 +110,16 @@ static nib_status add_other_tensors(struct job *job, const struct declared *decl
                                     bool *drops_scales) {
     for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++) {
         const nib_tensor *tensor = nib_checkpoint_tensor_at(job->checkpoint, i);
-        bool is_weight = nib_is_weight(tensor);
-        if (job->keeps_config || (is_weight ? same(tensor->layer->convention, "float")
+        const nib_layer *layer = tensor->layer;
+        bool is_weight = layer && nib_is_weight(tensor);
+        if (layer && (is_weight || tensor == layer->extras[NIB_BIAS]) &&
+            nib_is_restacked(job, layer))
+            continue;
+        if (!job->keeps_config && nib_is_activation_divisor(tensor)) {
+            TRY(nib_check_divisor(job, tensor));
+            continue;
+        }
+        if (job->keeps_config || (is_weight ? same(layer->convention, "float")
                                             : !nib_is_activation_tensor(tensor, declared)))
             TRY(nib_add_copy(job, tensor));
         else if (!is_weight && same(job->convention, "float"))
@@ -159,7 +170,15 @@ static nib_status plan_converting(struct job *job, const char *target) {
     if (same(job->config->convention, "float"))
         return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
     job->convention = convention_for(job->checkpoint, target);
-    job->keeps_config = same(job->convention, job->config->convention) && !job->config->dialect;
+    // A named loader may not read the GPTQ or AWQ that is there, so that is checked and redone.
+    bool is_redone = has_outputs_last(job->convention) && job->options.loader &&
+                     !same(job->options.loader, "nibblas");
+    job->keeps_config =
+        same(job->convention, job->config->convention) && !job->config->dialect && !is_redone;
+    if (same(job->config->convention, "mlx") && !nib_mlx_keeps_values(job->checkpoint))
+        return REFUSE(job, job->input,
+                      "MLX may have changed this type of model's values while converting them; "
+                      "quantize the original instead");
 
     struct declared declared;
     bool drops_scales = false;
@@ -168,6 +187,7 @@ static nib_status plan_converting(struct job *job, const char *target) {
     if (!job->keeps_config && !job->targets.count && !same(job->convention, "float"))
         return REFUSE(job, job->input, "none of its layers is quantized");
     TRY(add_other_tensors(job, &declared, &drops_scales));
+    if (!job->keeps_config) TRY(nib_add_divisors(job));
     return job->keeps_config ? NIB_OK : note_activations(job, &declared, drops_scales);
 }
 

@@ -2,10 +2,11 @@
 #include "rewrite/description.h"
 
 #include "checkpoint/names.h"
-#include "rewrite/loaders.h"
+#include "rewrite/fusions.h"
+#include "rewrite/tails.h"
 
+#include <ctype.h>
 #include <inttypes.h>
-#include <linkhash.h>
 
 enum { MOST_SCHEMES = 64 };
 
@@ -16,7 +17,9 @@ struct description {
     struct target *const *targets;
     const struct target *schemes[MOST_SCHEMES];
     size_t scheme_count;
-    bool has_head, has_act_order, has_tower;
+    bool has_head, has_act_order, has_float_tower;
+    bool is_renamed; // loaders may know its modules by other names than its tensors have
+    struct tails tails;
 };
 
 static bool are_alike(const struct target *one, const struct target *other) {
@@ -35,14 +38,28 @@ static nib_status add_scheme(struct description *all, const struct target *targe
 static nib_status find_schemes(struct description *all) {
     for (size_t i = 0; i < all->job->targets.count && !all->scheme_count; i++)
         if (nib_experts_prefix(all->targets[i]->source.name)) TRY(add_scheme(all, all->targets[i]));
+    for (size_t i = 0; i < all->job->floats.count; i++)
+        all->has_float_tower |= nib_is_in_tower(float_at(all->job, i));
+    all->is_renamed = all->has_float_tower || has_model(all->job, "modernbert*") ||
+                      !is_among(all->targets[0]->source.name, "model.layers.*");
     for (size_t i = 0; i < all->job->targets.count; i++) {
         const struct target *target = all->targets[i];
         TRY(add_scheme(all, target));
         all->has_head |= same(last_part(target->source.name, '.'), "lm_head");
         all->has_act_order |= target->stored.act_order;
-        all->has_tower |= nib_is_in_tower(target->source.name);
+        all->has_float_tower &= !nib_is_in_tower(target->source.name);
     }
     return NIB_OK;
+}
+
+// Output heads, which may be tied, and so not stored.
+static const char HEADS[] = "lm_head|lm_head[.]out_proj|embed_out|output_projection|proj_out|"
+                            "decoder|pred_layer[.]proj|vocab_projector|ctc_head";
+
+// Whether a float layer needs a name that outlasts renaming. One pattern serves a whole tower.
+static bool needs_tail(const struct description *all, const char *name) {
+    return all->is_renamed && !nib_is_embedding(name) &&
+           !(all->has_float_tower && nib_is_in_tower(name));
 }
 
 static const char *truth(bool value) { return value ? "true" : "false"; }
@@ -50,9 +67,24 @@ static const char *truth(bool value) { return value ? "true" : "false"; }
 // A head that is tied to the embeddings has no tensor, yet loaders must leave it alone too.
 static void list_floats(struct text *text, const struct description *all) {
     if (!all->has_head) nib_text_string(text, "lm_head");
+    if (has_model(all->job, "whisper")) nib_text_string(text, "proj_out");
     for (size_t i = 0; i < all->job->floats.count; i++)
         if (!is_among(float_at(all->job, i), "lm_head *embed_tokens"))
             nib_text_string(text, float_at(all->job, i));
+}
+
+// The tail as a pattern. Beside a tower, transformers renames "model" to "language_model".
+static void list_tail(struct text *text, const struct description *all, const char *name,
+                      const char *end) {
+    const char *tail = nib_tail_of(&all->tails, name);
+    bool is_loose = tail && is_among(tail, "model.*");
+    if (tail) nib_text_regex(text, is_loose ? "re:.*" : "re:(.*[.])?", tail, end);
+}
+
+// The tail as plain text. A dot before its number keeps block 1 from matching block 11.
+static const char *plain_tail(const struct description *all, const char *name) {
+    const char *tail = nib_tail_of(&all->tails, name);
+    return !tail ? name : tail - (tail > name && isdigit((unsigned char)*tail));
 }
 
 // ---- compressed-tensors ----------------------------------------------------------------------
@@ -136,6 +168,9 @@ static void describe_groups(struct text *text, const struct description *all, bo
             act_order |= target->stored.act_order;
             if (!pattern || nib_is_head(target->source.name))
                 nib_text_string(text, target->source.name);
+            // transformers would take a pattern that mentions experts for theirs.
+            if (!pattern && all->is_renamed && !strstr(target->source.name, "experts"))
+                list_tail(text, all, target->source.name, "$");
         }
         nib_text_add(text, "],\"weights\":");
         describe_weights(text, scheme, act_order);
@@ -145,69 +180,26 @@ static void describe_groups(struct text *text, const struct description *all, bo
                          compression_of(scheme));
         nib_text_add(text, "}");
     }
-    if (with_format && nib_joins_only_floats(all->job)) nib_text_add(text, ",%s", FLOAT_EXPERTS);
+    if (with_format && all->job->has_float_scheme) nib_text_add(text, ",%s", FLOAT_EXPERTS);
     nib_text_add(text, "},\"kv_cache_scheme\":%s",
                  ACTIVATIONS[all->job->has_kv_scales ? ACTIVATIONS_FP8_STATIC : ACTIVATIONS_FLOAT]);
 }
 
-// The shortest ending of a name that keeps its block's number and is not `taken`, or NULL.
-static const char *free_tail(const char *name, struct lh_table *taken) {
-    const char *tail = last_part(name, '.');
-    for (const char *part = tail; part > name; part--)
-        if (part[-1] == '.' && *part >= '0' && *part <= '9') tail = part;
-    while (lh_table_lookup_entry(taken, tail)) {
-        if (tail == name) return NULL;
-        do tail--;
-        while (tail > name && tail[-1] != '.');
-    }
-    return tail;
-}
-
-// Lists each float by an ending of its name that no quantized layer has.
-static nib_status list_tails(struct text *text, const struct description *all,
-                             struct lh_table *taken, struct lh_table *listed) {
-    for (size_t i = 0; i < all->job->targets.count; i++) {
-        const char *name = all->targets[i]->source.name;
-        for (const char *tail = name; *tail; tail++)
-            if ((tail == name || tail[-1] == '.') && !lh_table_lookup_entry(taken, tail))
-                NEED(lh_table_insert(taken, tail, NULL) == 0);
-    }
+// transformers matches `ignore` against its own names, so most floats get a pattern too.
+static void list_renamed_floats(struct text *text, const struct description *all) {
+    bool has_router = false;
     for (size_t i = 0; i < all->job->floats.count; i++) {
-        const char *name = float_at(all->job, i), *tail = free_tail(name, taken);
-        if (!tail || nib_is_embedding(name) || lh_table_lookup_entry(listed, tail)) continue;
-        if (!all->has_tower && nib_is_in_tower(name)) continue;
-        nib_text_regex(text, "re:(.*[.])?", tail, "$");
-        NEED(lh_table_insert(listed, tail, NULL) == 0);
+        const char *name = float_at(all->job, i);
+        has_router |= is_among(name, "*.block_sparse_moe.gate *.router.layer");
+        if (needs_tail(all, name)) list_tail(text, all, name, "$");
+        if (ends_with(name, ".experts")) list_tail(text, all, name, "[.]"); // each of them, in vLLM
     }
-    return NIB_OK;
-}
-
-// transformers renames the modules of many models as it loads them, adds or drops a prefix to suit
-// the class, and matches `ignore` against the new names. So most floats get a pattern too.
-static nib_status list_renamed_floats(struct text *text, const struct description *all) {
-    static const char HEADS[] = "lm_head|lm_head[.]out_proj|embed_out|output_projection|proj_out|"
-                                "decoder|pred_layer[.]proj|vocab_projector|ctc_head";
-    bool is_multimodal = false, has_router = false;
-    for (size_t i = 0; i < all->job->floats.count; i++) {
-        is_multimodal |= nib_is_in_tower(float_at(all->job, i));
-        has_router |= is_among(float_at(all->job, i), "*.block_sparse_moe.gate *.router.layer");
-    }
-    bool is_usual = is_among(all->targets[0]->source.name, "model.layers.*") &&
-                    !is_model(all->job->checkpoint, "modernbert*");
-    if (!all->has_head && !is_usual)
-        nib_text_add(text, ",\"re:.*(%s)$\"", HEADS); // which may be tied, and so not stored
+    if (!all->has_head && all->is_renamed) nib_text_add(text, ",\"re:.*(%s)$\"", HEADS);
     if (has_router) nib_text_regex(text, "re:.*", ".router", "$");
-    if (is_multimodal && !all->has_tower) nib_text_add(text, ",\"re:.*(%s)\"", nib_tower_words);
-    if (is_usual && !is_multimodal) return NIB_OK;
-
-    struct lh_table *taken = lh_kchar_table_new(64, NULL), *listed = lh_kchar_table_new(64, NULL);
-    nib_status status = taken && listed ? list_tails(text, all, taken, listed) : NIB_OUT_OF_MEMORY;
-    if (taken) lh_table_free(taken);
-    if (listed) lh_table_free(listed);
-    return status;
+    if (all->has_float_tower) nib_text_add(text, ",\"re:.*(%s)\"", nib_tower_words);
 }
 
-static nib_status describe_compressed_tensors(struct text *text, const struct description *all) {
+static void describe_compressed_tensors(struct text *text, const struct description *all) {
     const char *compression = compression_of(all->schemes[0]);
     for (size_t i = 1; i < all->scheme_count; i++)
         if (!same(compression, compression_of(all->schemes[i]))) compression = "mixed-precision";
@@ -219,9 +211,8 @@ static nib_status describe_compressed_tensors(struct text *text, const struct de
     describe_groups(text, all, true);
     nib_text_add(text, ",\"ignore\":[");
     list_floats(text, all);
-    TRY(list_renamed_floats(text, all));
+    list_renamed_floats(text, all);
     nib_text_add(text, "]}");
-    return NIB_OK;
 }
 
 // ---- GPTQ and AWQ ----------------------------------------------------------------------------
@@ -237,10 +228,59 @@ static void describe_gptq_scheme(struct text *text, const struct target *scheme)
     nib_text_add(text, ",\"sym\":%s", truth(scheme->format.zero == NIB_ZERO_NONE));
 }
 
+// Adds a rule for the first `length` bytes of a name, and then one of some `endings`.
+static void add_override(struct text *text, const struct target *target, const char *name,
+                         int length, const char *endings) {
+    const char *start = nib_pool_print(text->pool, "%.*s", length, name);
+    const char *end = nib_pool_print(text->pool, *endings ? "(%s)$" : "%s$", endings);
+    text->failed |= !start || !end;
+    if (text->failed) return;
+    nib_text_regex(text, name > target->source.name ? "+:.*[.]" : "+:", start, end);
+    nib_text_add(text, ":{");
+    describe_gptq_scheme(text, target);
+    nib_text_add(text, "}");
+}
+
+// vLLM matches overrides against the module that it runs a layer in, under its own name for it.
+static void list_overrides(struct text *text, const struct description *all,
+                           const struct target *target) {
+    const char *name = target->source.name, *tail = nib_tail_of(&all->tails, name);
+    const struct fusion *fusion = nib_fusion_of(all->job->checkpoint, name);
+    if (tail && all->is_renamed) name = tail;
+    add_override(text, target, name, (int)strlen(name), "");
+    if (nib_experts_prefix(name))
+        add_override(text, target, name, nib_experts_prefix(name), "");
+    else if (fusion)
+        add_override(text, target, name, parent_length(name), fusion->modules);
+}
+
+// transformers ignores `dynamic`, and swaps the modules whose names end as these do. vLLM looks for
+// them within its own names, and for a joined projection's parts even where they are stored as one.
+static void describe_gptq_modules(struct text *text, const struct description *all) {
+    nib_text_add(text, ",\"block_name_to_quantize\":\"\",\"modules_in_block_to_quantize\":[[");
+    for (size_t i = 0; i < all->job->targets.count; i++) {
+        const char *name = all->targets[i]->source.name, *tail = plain_tail(all, name);
+        if (!nib_is_single_expert(name)) nib_text_string(text, tail);
+        for (int part = 0; part < 2 && ends_with(name, ".gate_up_proj"); part++) {
+            const char *own = nib_pool_print(text->pool, "%.*s%s_proj", parent_length(name), name,
+                                             part ? "up" : "gate");
+            text->failed |= !own;
+            if (own) nib_text_string(text, own);
+        }
+    }
+    nib_text_add(text, "]]");
+}
+
+// transformers reads the zero points of all layers or of none, as the usual scheme says.
 static void describe_gptq(struct text *text, const struct description *all) {
+    const struct target *usual = all->schemes[0];
+    for (size_t i = 0; i < all->scheme_count; i++)
+        if (usual->format.zero == NIB_ZERO_NONE && all->schemes[i]->format.zero != NIB_ZERO_NONE)
+            usual = all->schemes[i];
     nib_text_add(text, "{\"quant_method\":\"gptq\",\"checkpoint_format\":\"%s\",",
                  same(all->job->convention, "gptq") ? "gptq" : "gptq_v2");
-    describe_gptq_scheme(text, all->schemes[0]);
+    describe_gptq_scheme(text, usual);
+    describe_gptq_modules(text, all);
     nib_text_add(text, ",\"desc_act\":%s,\"lm_head\":%s,\"dynamic\":{", truth(all->has_act_order),
                  truth(all->has_head));
     for (size_t i = 0; i < all->job->floats.count; i++) {
@@ -249,13 +289,8 @@ static void describe_gptq(struct text *text, const struct description *all) {
         nib_text_regex(text, "-:", name, "$");
         nib_text_add(text, ":{}");
     }
-    for (size_t i = 0; i < all->job->targets.count; i++) {
-        if (are_alike(all->targets[i], all->schemes[0])) continue;
-        nib_text_regex(text, "+:", all->targets[i]->source.name, "$");
-        nib_text_add(text, ":{");
-        describe_gptq_scheme(text, all->targets[i]);
-        nib_text_add(text, "}");
-    }
+    for (size_t i = 0; i < all->job->targets.count; i++)
+        if (!are_alike(all->targets[i], usual)) list_overrides(text, all, all->targets[i]);
     nib_text_add(text, "}}");
 }
 
@@ -268,6 +303,12 @@ static nib_status describe_awq(struct text *text, const struct description *all)
     describe_grid(text, all->schemes[0]);
     nib_text_add(text, ",\"modules_to_not_convert\":[");
     list_floats(text, all);
+    // transformers takes these for patterns, and vLLM for parts of names.
+    if (all->is_renamed) nib_text_add(text, ",\".*(%s)$\"", HEADS);
+    if (all->has_float_tower) nib_text_add(text, ",\".*(%s).*\"", nib_tower_words);
+    for (size_t i = 0; i < all->job->floats.count; i++)
+        if (needs_tail(all, float_at(all->job, i)))
+            nib_text_string(text, plain_tail(all, float_at(all->job, i)));
     nib_text_add(text, "]}");
     return NIB_OK;
 }
@@ -332,14 +373,22 @@ static void describe_modelopt(struct text *text, struct text *own_file,
     nib_text_add(own_file, "]}}");
 }
 
-nib_status nib_describe_output(struct job *job, struct text *text, struct text *modelopt_file) {
-    struct description all = {job, .targets = (struct target **)job->targets.items};
-    TRY(find_schemes(&all));
-    if (!all.scheme_count) return NIB_OK;
-    if (same(job->convention, "compressed-tensors")) TRY(describe_compressed_tensors(text, &all));
-    if (same(job->convention, "awq")) TRY(describe_awq(text, &all));
-    if (same(job->convention, "modelopt")) describe_modelopt(text, modelopt_file, &all);
-    if (same(job->convention, "gpt-oss")) describe_gpt_oss(text, &all);
-    if (is_among(job->convention, "gptq*")) describe_gptq(text, &all);
+static nib_status describe(struct description *all, struct text *text, struct text *modelopt_file) {
+    const char *convention = all->job->convention;
+    TRY(find_schemes(all));
+    TRY(nib_open_tails(all->job, &all->tails));
+    if (same(convention, "compressed-tensors")) describe_compressed_tensors(text, all);
+    if (same(convention, "awq")) TRY(describe_awq(text, all));
+    if (same(convention, "modelopt")) describe_modelopt(text, modelopt_file, all);
+    if (same(convention, "gpt-oss")) describe_gpt_oss(text, all);
+    if (is_among(convention, "gptq*")) describe_gptq(text, all);
     return text->failed || modelopt_file->failed ? NIB_OUT_OF_MEMORY : NIB_OK;
+}
+
+nib_status nib_describe_output(struct job *job, struct text *text, struct text *modelopt_file) {
+    if (!job->targets.count) return NIB_OK;
+    struct description all = {job, .targets = (struct target **)job->targets.items};
+    nib_status status = describe(&all, text, modelopt_file);
+    nib_close_tails(&all.tails);
+    return status;
 }

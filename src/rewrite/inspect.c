@@ -1,6 +1,7 @@
 #include "checkpoint/names.h"
 #include "checkpoint/store.h"
 #include "checkpoint/watch.h"
+#include "rewrite/fusions.h"
 #include "rewrite/measure.h"
 #include "rewrite/originals.h"
 #include "rewrite/parts.h"
@@ -224,7 +225,7 @@ static nib_status check_fusions(struct inspection *all) {
     NEED(fused);
     size_t count = 0;
     for (struct inspected *one = all->layers; one < all->layers + all->count; one++) {
-        TRY(nib_fusion_key(&all->pool, one->layer->name, &one->fusion));
+        TRY(nib_fusion_key(&all->pool, all->checkpoint, one->layer->name, &one->fusion));
         if (one->fusion && !one->layer->fault && !one->fault && !one->bad_scales)
             fused[count++] = one;
     }

@@ -42,6 +42,7 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     if (is_one_of_several(job->input))
         return REFUSE(job, job->input, "it is only one shard of a model: name its folder");
     TRY(nib_refuse_adapter(job));
+    TRY(nib_read_model(job));
     TRY(plan(job, request));
     TRY(nib_suit_loaders(job));
 

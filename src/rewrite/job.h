@@ -4,6 +4,7 @@
 #define NIB_REWRITE_JOB_H
 
 #include "rewrite/architectures.h"
+#include "rewrite/experts.h"
 #include "rewrite/folder.h"
 #include "rewrite/report.h"
 
@@ -44,12 +45,16 @@ struct job {
     const char *input;
     nib_checkpoint *checkpoint;
     const nib_config *config;
+    struct list model_types; // of const char *: the model's own, and those of its parts
+    const char *text_type;   // of the part that handles text, or NULL
+    const char *dtype;       // in which the config has it run, or NULL
     struct folder folder;
     struct report *report;
 
     const char *convention; // of the output
     bool keeps_config;      // the input's description of its quantization is still true
     bool has_kv_scales;
+    bool has_float_scheme; // to let floats through where transformers decompresses experts
     enum loading loading;
     struct list entries, targets; // of pointers
     struct list floats;           // of const char *: the modules that are not quantized
@@ -67,6 +72,13 @@ static inline const char *float_at(const struct job *job, size_t index) {
 // Whether "transformers" or "vllm" must be able to load the output.
 static inline bool is_for(const struct job *job, const char *loader) {
     return !job->options.loader || same(job->options.loader, loader);
+}
+
+// Whether the type of the model, or of any part of it, matches one of some patterns.
+static inline bool has_model(const struct job *job, const char *models) {
+    for (size_t i = 0; i < job->model_types.count; i++)
+        if (is_among(((const char **)job->model_types.items)[i], models)) return true;
+    return false;
 }
 
 // `request` is the format or the convention that the caller asked for.
@@ -92,10 +104,6 @@ nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *re
 // Takes a target whose source and `stored` are filled in and planned, and gives it its tensors.
 nib_status nib_add_target(struct job *job, struct target *target);
 
-// Adds the values of a matrix, or of `experts` of them, as the float tensor `name`.
-nib_status nib_add_expansion(struct job *job, const char *name, struct matrix matrix,
-                             int64_t experts, nib_dtype dtype, bool transposed);
-
 // ---- For pieces ------------------------------------------------------------------------------
 
 nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
@@ -106,6 +114,9 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target,
                           const struct piece *piece, const nib_quantized *rows);
 
 // ---- The steps of nib_rewrite ----------------------------------------------------------------
+
+// Fills in what the input's config says of the model.
+nib_status nib_read_model(struct job *job);
 
 // Deals the entries into safetensors files, and writes their headers and index.
 nib_status nib_write_headers(struct job *job);

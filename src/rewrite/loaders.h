@@ -1,13 +1,41 @@
-// What the convention allows, but transformers 5.27 or vLLM 0.36 does not load as it was meant.
+// What the conventions allow, but transformers 5.27 or vLLM 0.36 does not load as it was meant. The
+// tests in tests/sweep hold all of this against the loaders themselves.
 #ifndef NIB_REWRITE_LOADERS_H
 #define NIB_REWRITE_LOADERS_H
 
 #include "rewrite/job.h"
 
+// Why one of the job's loaders can take this layer only as floats, or NULL.
+const char *nib_why_float_in_loaders(const struct job *job, const nib_layer *layer);
+
+// Renames a target's format to one that vLLM runs, where repeating its scales gives one.
+void nib_widen_for_vllm(const struct job *job, struct target *target);
+
 // Adjusts a finished plan so that the job's loaders read it, or refuses it.
 nib_status nib_suit_loaders(struct job *job);
 
-// Whether the experts that transformers joins as it loads them are all float.
-bool nib_joins_only_floats(const struct job *job);
+// ---- Each loader's share ---------------------------------------------------------------------
+
+const char *nib_why_float_in_transformers(const struct job *job, const nib_layer *layer);
+const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer);
+nib_status nib_suit_transformers(struct job *job);
+nib_status nib_suit_vllm(struct job *job);
+
+// Whether the output has layers of several formats, apart from experts that are joined in stacks.
+bool nib_is_mixed(const struct job *job);
+
+// Types of model whose code in a loader fails on some outputs, whatever the config says.
+struct failure {
+    const char *conventions; // patterns, as `models` are
+    enum { ALWAYS, WHEN_MIXED, WHEN_PARTIAL } when;
+    const char *models;
+};
+
+// The first that applies to the model or to its text part, or NULL.
+const struct failure *nib_failure_of(const struct job *job, const struct failure *failures,
+                                     size_t count, bool is_mixed);
+
+nib_status nib_check_failures(const struct job *job, const struct failure *failures, size_t count,
+                              const char *loader, const char *way_out);
 
 #endif

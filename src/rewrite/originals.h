@@ -3,6 +3,7 @@
 #define NIB_REWRITE_ORIGINALS_H
 
 #include "rewrite/architectures.h"
+#include "rewrite/experts.h"
 #include "rewrite/report.h"
 
 struct pairing {

@@ -24,17 +24,11 @@ nib_status nib_write_entry(struct worker *worker, const struct job *job, const s
 // ---- Layers that stay float ------------------------------------------------------------------
 
 nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *reason) {
-    // Engines ask about a stack of experts by its parent's name, or by its first expert's.
-    static const char *const STACK_NAMES[] = {"", ".0.gate_proj", ".0.up_proj", ".0.down_proj"};
-    if (!layer->experts) NEED(APPEND(&job->pool, &job->floats, const char *, layer->name));
-    if (layer->experts && is_among(layer->name, "*.down_proj *.output_linear"))
-        for (size_t i = 0; i < COUNT(STACK_NAMES); i++) {
-            const char *own = is_among(layer->name, "*.experts.*") ? "" : ".experts";
-            const char *name =
-                nib_pool_print(&job->pool, "%.*s%s%s", parent_length(layer->name) - 1, layer->name,
-                               own, STACK_NAMES[i]);
-            NEED(name && APPEND(&job->pool, &job->floats, const char *, name));
-        }
+    const char *name = layer->name;
+    if (layer->experts) // which engines know by their module
+        name = nib_pool_print(&job->pool, "%.*sexperts", nib_experts_parent(name), name);
+    if (!layer->experts || is_among(layer->name, "*.down_proj *.output_linear"))
+        NEED(name && APPEND(&job->pool, &job->floats, const char *, name));
     nib_layer_report described = nib_describe_layer(layer);
     described.reason = reason;
     return nib_report_layer(job->report, described, NULL);

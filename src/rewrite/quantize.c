@@ -1,6 +1,8 @@
 #include "checkpoint/names.h"
 #include "format/format.h"
 #include "rewrite/choice.h"
+#include "rewrite/expand.h"
+#include "rewrite/loaders.h"
 #include "rewrite/measure.h"
 #include "rewrite/parts.h"
 #include "runtime/numbers.h"
@@ -15,6 +17,7 @@ enum {
 
 struct quantizing {
     struct target target;
+    const char *format; // the target's may repeat its scales
     nib_rounding rounding;
     _Atomic int32_t *largest; // the bits of the largest magnitude under its scale, or NULL
 };
@@ -67,7 +70,7 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     TRY(read_piece(worker, piece, &part, &floats));
 
     float largest = 0;
-    nib_quantized quantized = {target->stored.format, floats.rows, floats.columns,
+    nib_quantized quantized = {quantizing->format, floats.rows, floats.columns,
                                .scale_dtype = floats.dtype};
     TRY(take_planes(worker, &quantized));
     nib_quantize_options options = {.size = sizeof options, .rounding = quantizing->rounding};
@@ -87,13 +90,6 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
 
 // ---- Planning --------------------------------------------------------------------------------
 
-// Float scales take the model's dtype, since loaders would round them to it.
-static nib_status plan_storage(struct job *job, const char *format, nib_stored *stored) {
-    stored->convention = job->convention;
-    (void)snprintf(stored->format, sizeof stored->format, "%s", format);
-    return nib_stored_plan(job->context, stored);
-}
-
 // Lets the library refuse a format or a rounding before anything is written.
 static nib_status try_format(struct job *job, const char *format, nib_rounding *rounding) {
     const char *name = job->options.rounding ? job->options.rounding : "search";
@@ -112,8 +108,11 @@ static nib_status try_format(struct job *job, const char *format, nib_rounding *
     return status;
 }
 
+// Float scales take the model's dtype, since loaders would round them to it.
 static nib_status add_targets(struct job *job, const char *format, nib_rounding rounding,
                               const struct choice *choices, size_t count) {
+    nib_format described;
+    TRY(nib_format_describe(job->context, format, &described));
     _Atomic int32_t *largest = NULL;
     for (size_t i = 0; i < count; i++) {
         if (choices[i].reason) continue;
@@ -122,18 +121,21 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
         NEED(quantizing);
         struct target *target = &quantizing->target;
         target->source = *matrix;
-        target->stored =
-            (nib_stored){.experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
-                         .rows = matrix->rows,
-                         .columns = matrix->layer->columns,
-                         .scale_dtype = float_dtype(matrix->layer)};
-        TRY(nib_blame_on(job->context, matrix->name, plan_storage(job, format, &target->stored)));
+        target->stored = (nib_stored){
+            job->convention, .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
+            .rows = matrix->rows, .columns = matrix->layer->columns,
+            .scale_dtype = float_dtype(matrix->layer)};
+        (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", format);
+        nib_widen_for_vllm(job, target);
+        TRY(nib_blame_on(job->context, matrix->name,
+                         nib_stored_plan(job->context, &target->stored)));
         TRY(nib_add_target(job, target));
 
         bool is_global = target->format.has_global_scale;
         bool shares = is_global && i > 0 && same(choices[i].fusion, choices[i - 1].fusion);
-        if (!shares && is_scaled_whole(&target->format))
+        if (!shares && is_scaled_whole(&described))
             NEED(largest = nib_pool_take(&job->pool, 1, sizeof *largest));
+        quantizing->format = format;
         quantizing->rounding = rounding;
         quantizing->largest = largest;
     }
@@ -181,8 +183,8 @@ static nib_status keep_float(struct job *job, const struct choice *choice) {
         nib_layer expert = {matrix->name, layer->convention, layer->format, .rows = matrix->rows,
                             .columns = layer->columns};
         expert.bytes = layer->bytes / layer->experts / layer->rows * matrix->rows;
-        TRY(nib_add_expansion(job, nib_pool_print(&job->pool, "%s.weight", matrix->name), *matrix,
-                              0, float_dtype(layer), false));
+        TRY(nib_add_expansion(job, nib_pool_print(&job->pool, "%s.weight", matrix->name),
+                              (struct expansion){*matrix, .dtype = float_dtype(layer)}));
         return nib_add_float(job, &expert, choice->reason);
     }
     if (matrix->expert || matrix->first_row) return NIB_OK; // the stack stays whole
@@ -202,11 +204,6 @@ static nib_status refuse_model(struct job *job, const struct choice *choices, si
 static nib_status plan_quantizing(struct job *job, const char *format) {
     nib_rounding rounding = NIB_ROUNDING_DEFAULT;
     TRY(try_format(job, format, &rounding));
-    if (nib_is_rearranged(job->checkpoint))
-        return REFUSE(job, job->input,
-                      "the layers of a " QUOTED
-                      " model cannot be identified safely, since loaders rearrange them",
-                      job->config->model_type);
     struct list listed = {0};
     TRY(nib_choose_matrices(job, format, &listed));
     const struct choice *choices = listed.items;

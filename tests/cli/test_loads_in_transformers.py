@@ -9,6 +9,9 @@ import torch
 import transformers
 from checkpoints import FIXTURES, decode, error, quantization
 from cli_support import USAGE, refusal, run, run_json
+from safetensors.torch import load_file, save_file
+
+import nibblas
 
 SIZES = {
     "vocab_size": 32,
@@ -41,6 +44,7 @@ MODELS = {
         | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14},
     },
 }
+PER_CHANNEL = "FP8_PER_CHANNEL_PER_TOKEN"
 FIRST_BLOCK = ["--ignore", "layers.0"]
 TOKENS = torch.arange(24)[None]
 
@@ -249,9 +253,60 @@ def test_only_vllm_is_told_to_quantize_the_inputs_of_fp8_experts(tmp_path):
     assert group["input_activations"] is None
 
     words = ["quantize", tmp_path / "in", "-o", tmp_path / "both", "--format"]
-    assert "vLLM 0.36" in refusal(*words, "fp8-tensor", status=USAGE)
     run(*words, "fp8-channel")
     experts, others = quantization(tmp_path / "both")["config_groups"].values()
     assert re.match(experts["targets"][0][3:], "model.layers.7.mlp.experts.0.gate_proj")
     assert experts["input_activations"].items() >= {"dynamic": True, "strategy": "token"}.items()
     assert (others["targets"], others["input_activations"]) == (["Linear"], None)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8"])
+def test_a_bf16_model_loads_in_another_dtype_and_with_a_new_head(tmp_path, format):
+    original = make(tmp_path / "in", "llama")
+    run("quantize", tmp_path / "in", "-o", tmp_path / "out", "--format", format)
+    auto = transformers.AutoModelForSequenceClassification
+    model = auto.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    states = model(TOKENS, output_hidden_states=True).hidden_states[-1]
+    assert states.dtype == torch.float32
+    assert distance(states.detach(), original.model(TOKENS)[0].detach()) < 0.3
+
+
+@pytest.mark.parametrize("fixture", ["ct-mxfp4-gpt-oss", "mlx-gpt-oss", "mlx-moe"])
+def test_experts_are_expanded_to_where_transformers_looks_for_them(tmp_path, fixture):
+    run("convert", FIXTURES / fixture, "-o", tmp_path / "out", "--to", "bf16")
+    model, report = auto_class(None).from_pretrained(
+        tmp_path / "out", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    expected = nibblas.hf.load(FIXTURES / fixture, dtype=torch.float32)(TOKENS).logits
+    assert distance(model(TOKENS).logits.detach(), expected) < 0.02
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "granitemoe"])
+def test_experts_that_were_split_are_stacked_again(tmp_path, model_type):
+    original = make(tmp_path / "in", model_type, intermediate_size=192)
+    run("quantize", tmp_path / "in", "-o", tmp_path / "q", "--format=int8-g32", "--loader=vllm")
+    run("convert", tmp_path / "q", "-o", tmp_path / "out", "--to", "bf16")
+    weights = loaded(tmp_path / "out")[0].state_dict()
+    assert max(distance(weights[name], w) for name, w in original.state_dict().items()) < 0.01
+
+
+def test_a_quantized_router_and_embedding_are_expanded_exactly(tmp_path):
+    make(tmp_path / "in", "qwen3_moe")
+    run("quantize", tmp_path / "in", "-o", tmp_path / "q", "--format", "fp8-channel")
+    tensors, expected = load_file(tmp_path / "q" / "model.safetensors"), {}
+    for name in "model.layers.0.mlp.gate.weight", "model.embed_tokens.weight":
+        scales = tensors[name].abs().amax(1, keepdim=True) / 400
+        tensors |= {name: (tensors[name] / scales).to(torch.float8_e4m3fn), f"{name}_scale": scales}
+        expected[name] = tensors[name].float() * scales.float()
+    save_file(tensors, tmp_path / "in" / "model.safetensors")
+    config = json.loads((tmp_path / "in" / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": PER_CHANNEL}
+    (tmp_path / "in" / "config.json").write_text(json.dumps(config))
+
+    run("convert", tmp_path / "in", "-o", tmp_path / "out", "--to", "compressed-tensors")
+    written = load_file(tmp_path / "out" / "model.safetensors")
+    weights = loaded(tmp_path / "out")[0].state_dict()
+    for name, values in expected.items():
+        assert torch.equal(written[name], values)
+        assert torch.equal(weights[name], values.bfloat16())

@@ -147,7 +147,10 @@ def test_stacks_that_loaders_cannot_read_stay_float_with_a_note(tmp_path, model_
     name = f"{EXPERTS}.gate_up_proj"
     assert "stacked experts" in layers[name]["reason"]
     assert load(out)[name].tobytes() == tensors[name].tobytes()
-    assert {EXPERTS, f"{EXPERTS}.0.gate_proj"} <= set(quantization(out)["ignore"])
+    ignored = quantization(out)["ignore"]
+    [pattern] = (entry[3:] for entry in ignored if entry.startswith("re:"))
+    assert EXPERTS in ignored
+    assert re.match(pattern, f"{EXPERTS}.0.gate_proj")
 
 
 def test_float_experts_of_a_prediction_head_are_no_obstacle(tmp_path):
@@ -281,10 +284,54 @@ def test_side_files_are_copied_but_not_stale_or_private_ones(tmp_path):
     assert [note["name"] for note in report["notes"]] == ["notes.txt"]
 
 
-def test_a_model_that_loaders_rearrange_is_refused(tmp_path):
-    model = save(tmp_path / "in", llama(), model_type="zamba2")
+@pytest.mark.parametrize(
+    ("config", "loader", "other"),
+    [
+        ({"model_type": "zamba2"}, "vLLM", "transformers"),
+        (
+            {"model_type": "dpt", "backbone_config": {"model_type": "dinov2"}},
+            "transformers",
+            "vllm",
+        ),
+    ],
+)
+def test_a_model_that_one_loader_cannot_load_is_written_only_for_the_other(
+    tmp_path, config, loader, other
+):
+    model = save(tmp_path / "in", llama(), **config)
     words = ["quantize", model, "-o", tmp_path / "out", "--format", "mxfp4"]
-    assert '"zamba2" model cannot be identified' in refusal(*words, status=USAGE)
+    assert re.search(f"{loader} .* cannot load .* --loader {other}", refusal(*words, status=USAGE))
+    run(*words, "--loader", other)
+
+
+@pytest.mark.parametrize(("architecture", "is_fused"), [("OlmoHybrid", True), ("Llama", False)])
+def test_a_gate_is_fused_with_attention_only_in_some_models(tmp_path, architecture, is_fused):
+    gate = f"{BLOCK}.self_attn.g_proj"
+    tensors = llama() | gaussian({f"{gate}.weight": (128, 128)})
+    model = save(tmp_path / "in", tensors, architectures=[f"{architecture}ForCausalLM"])
+    written = load(quantize(model, "nvfp4")[0])
+    shared = written[f"{BLOCK}.self_attn.q_proj.weight_global_scale"]
+    assert (written.get(f"{gate}.weight_global_scale") == shared) == is_fused
+
+
+def test_a_layer_beside_a_tensor_of_unknown_use_stays_float(tmp_path):
+    tensors = llama() | gaussian({f"{BLOCK}.mlp.down_proj.input_max": (1,)})
+    out, layers, _ = quantize(save(tmp_path / "in", tensors), "int4-g32")
+    assert list(left_float(layers)) == ["lm_head", "model.embed_tokens", "mlp.down_proj"]
+    assert run_json("inspect", out)["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("format", "stored"), [("int8-channel", "int8-g32"), ("fp8-tensor", "fp8-channel")]
+)
+def test_experts_repeat_their_scales_where_vllm_wants_more(tmp_path, format, stored):
+    model = save(tmp_path / "in", stacks(), model_type="qwen3_moe")
+    out, layers, _ = quantize(model, format)
+    assert layers[f"{EXPERTS}.0.up_proj"]["format"] == stored
+    assert layers[f"{BLOCK}.self_attn.o_proj"]["format"] == format
+    run("quantize", model, "-o", tmp_path / "plain", "--format", format, "--loader", "transformers")
+    for name, values in decode(tmp_path / "plain").items():
+        assert np.array_equal(nibblas.open_checkpoint(out)[name].dequantize(), values)
 
 
 def test_a_tied_head_of_another_name_is_ignored(tmp_path):

@@ -137,7 +137,8 @@ def test_auto_round_overrides_and_converting(tmp_path):
         tensors |= more
     overrides = {"a.k_proj": {"bits": 8, "group_size": 64}, "v_pro[j]": {"sym": False}}
     config = auto_round("auto_round", extra_config=overrides | {"a.gate": {"bits": 16}})
-    nibblas.convert_checkpoint(save(tmp_path / "in", tensors, config), tmp_path / "out", "gptq")
+    source = save(tmp_path / "in", tensors, config)
+    nibblas.convert_checkpoint(source, tmp_path / "out", "gptq", loader="nibblas")
     for folder in ("in", "out"):
         checkpoint = nibblas.open_checkpoint(tmp_path / folder)
         for name, weight in weights.items():

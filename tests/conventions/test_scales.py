@@ -46,7 +46,8 @@ def test_any_model_reaches_gptq_and_awq(tmp_path, dtype, format, target):
     weights, folder = model(tmp_path / "floats", dtype)
     values = quantized(folder, format)
     assert np.abs(values - weights).max() < (1e-3 if "8-g64" in format else 0.02)
-    nibblas.convert_checkpoint(tmp_path / "quantized", tmp_path / "converted", target)
+    folders = tmp_path / "quantized", tmp_path / "converted"
+    nibblas.convert_checkpoint(*folders, target, loader="transformers")
     converted = nibblas.open_checkpoint(tmp_path / "converted")[LAYER]
     np.testing.assert_array_equal(decode(converted), values)
 

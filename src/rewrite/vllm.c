@@ -1,0 +1,207 @@
+#include "rewrite/loaders.h"
+
+#include "rewrite/fusions.h"
+#include "rewrite/parts.h"
+#include "runtime/numbers.h"
+
+#include <inttypes.h>
+#include <linkhash.h>
+
+#define FOR_OTHERS "--loader transformers, which writes for transformers and nibblas alone"
+#define CANNOT "vLLM 0.36 cannot load "
+
+// Its models of these types rename, join or add modules in ways that a config cannot follow.
+static const struct failure FAILURES[] = {
+    {"*", ALWAYS, "ergo molmo3 zamba2 zaya"},
+    {"gptq* awq", ALWAYS, "embedding_gemma2 falcon_h1 granitemoehybrid"},
+    {"gptq*", ALWAYS,
+     "bert cohere2_vision exaone lfm3_vl mamba2 minicpm3 paddleocr_vl roberta whisper"},
+    {"modelopt", ALWAYS, "exaone_moe modernbert-decoder"},
+    {"*", WHEN_MIXED, "bert exaone falcon_h1 granitemoehybrid minicpm3 roberta whisper"},
+    {"gptq*", WHEN_MIXED, "axk1 colpali gpt_oss hrm_text lfm2_moe lfm3 paligemma"},
+    {"*", WHEN_PARTIAL, "exaone whisper"},
+};
+
+const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer) {
+    bool is_rearranged = has_model(job, "bloom") && ends_with(layer->name, ".query_key_value");
+    return is_rearranged ? "vLLM rearranges it while loading" : NULL;
+}
+
+// ---- Experts ---------------------------------------------------------------------------------
+
+// On Hopper it wants groups for integer experts, and everywhere input scales for FP8 ones that have
+// one scale per tensor. Rows and columns swap between projections, so all choose the same group.
+void nib_widen_for_vllm(const struct job *job, struct target *target) {
+    nib_stored *stored = &target->stored;
+    if (!is_for(job, "vllm") || !nib_is_single_expert(target->source.name)) return;
+    if (same(stored->format, "fp8-tensor") && target->activations != ACTIVATIONS_FP8_STATIC)
+        (void)snprintf(stored->format, sizeof stored->format, "fp8-channel");
+    if (!is_among(stored->format, "*int[48]-channel")) return;
+    int group = 128;
+    while (group >= 32 && (stored->rows % group || stored->columns % group)) group /= 2;
+    if (group >= 32) (void)snprintf(strchr(stored->format, '-'), sizeof "-g128", "-g%d", group);
+}
+
+// It has no weight-only product for FP8 experts, and scales their inputs as finely as the weights.
+static nib_status suit_experts(struct job *job) {
+    bool quantizes_inputs = false;
+    for (size_t i = 0; i < job->targets.count; i++) {
+        struct target *target = target_at(job, i);
+        const char *format = target->stored.format;
+        if (!nib_is_single_expert(target->source.name)) continue;
+        if (is_among(format, "*int[48]-channel"))
+            return REFUSE(job, target->source.name,
+                          CANNOT "integer experts without groups, and none of 32 fit these; use "
+                                 "an FP8 format, or " FOR_OTHERS);
+        if (!is_among(format, "fp8-*") || target->activations != ACTIVATIONS_FLOAT) continue;
+        target->activations =
+            same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FP8_TOKEN;
+        quantizes_inputs = true;
+    }
+    if (!quantizes_inputs) return NIB_OK;
+    return nib_report_note(job->report, NULL,
+                           "the config has the experts' inputs quantized on the fly, since vLLM "
+                           "runs FP8 experts in no other way");
+}
+
+// It asks about a block's experts by the name of their module.
+static nib_status list_float_experts(struct job *job) {
+    for (size_t i = 0, count = job->floats.count; i < count; i++) {
+        const char *name = float_at(job, i);
+        if (!is_among(name, "*.experts.0.down_proj *.experts.0.w2 *.experts.0.fc2")) continue;
+        NEED(name = nib_pool_print(&job->pool, "%.*s", nib_experts_prefix(name), name));
+        NEED(APPEND(&job->pool, &job->floats, const char *, name));
+    }
+    return NIB_OK;
+}
+
+// In gpt-oss's own convention, it takes the experts of every block for quantized.
+static nib_status check_gpt_oss(const struct job *job) {
+    for (size_t i = 0; i < job->floats.count; i++)
+        if (ends_with(float_at(job, i), ".experts"))
+            return REFUSE(job, float_at(job, i),
+                          "they stay float, but " CANNOT "float gpt-oss experts beside mxfp4 ones; "
+                          "ignore all experts or none, or use " FOR_OTHERS);
+    return NIB_OK;
+}
+
+// ---- Fused modules ---------------------------------------------------------------------------
+
+static nib_status global_scale_of(struct job *job, const struct target *target, float *scale) {
+    *scale = 0; // for one that quantizing will choose, alike for a whole fused set
+    if (!target->source.layer->tensors[NIB_GLOBAL_SCALE]) return NIB_OK;
+    struct worker worker = {.context = job->context};
+    nib_part part = nib_matrix_part(&target->source, 0, (nib_range){0, 1});
+    nib_quantized row = {0};
+    nib_status status = nib_read_part(&worker, target->source.layer, &part, &row);
+    if (status == NIB_OK && row.global_scale) *scale = *row.global_scale;
+    nib_worker_release(&worker);
+    return status;
+}
+
+// `other` is NULL for a float layer.
+static nib_status check_pair(struct job *job, const struct target *first, const char *name,
+                             const struct target *other, bool shares_scale) {
+    if (!other || !same(first->stored.format, other->stored.format) ||
+        first->activations != other->activations)
+        return REFUSE(job, name,
+                      "it is %s, but vLLM 0.36 runs it in one format with " QUOTED
+                      ", which is %s; use bf16, or " FOR_OTHERS,
+                      other ? other->stored.format : "float", first->source.name,
+                      first->stored.format);
+    float scales[2] = {0};
+    if (shares_scale) TRY(global_scale_of(job, first, &scales[0]));
+    if (shares_scale) TRY(global_scale_of(job, other, &scales[1]));
+    if (scales[0] == scales[1]) return NIB_OK;
+    return REFUSE(job, name,
+                  "its global scale differs from that of " QUOTED
+                  ", but vLLM 0.36 keeps one for both; use bf16, or " FOR_OTHERS,
+                  first->source.name);
+}
+
+// Compares a layer with the first target under the same key, or becomes that target.
+static nib_status join(struct job *job, struct lh_table *firsts, const char *key, const char *name,
+                       const struct target *target, bool shares_scale) {
+    void *first = NULL;
+    if (lh_table_lookup_ex(firsts, key, &first))
+        return check_pair(job, first, name, target, shares_scale);
+    NEED(!target || lh_table_insert(firsts, key, target) == 0);
+    return NIB_OK;
+}
+
+static nib_status check_layer(struct job *job, struct lh_table *firsts, const char *name,
+                              const struct target *target) {
+    const char *key = NULL;
+    TRY(nib_fusion_key(&job->pool, job->checkpoint, name, &key));
+    if (key) TRY(join(job, firsts, key, name, target, true));
+    if (!nib_is_single_expert(name)) return NIB_OK;
+    NEED(key = nib_pool_print(&job->pool, "%.*s", nib_experts_prefix(name), name));
+    return join(job, firsts, key, name, target, false);
+}
+
+// It runs a fused set, and all the routed experts of a block, as one module.
+static nib_status check_modules(struct job *job) {
+    struct lh_table *firsts = lh_kchar_table_new(64, NULL);
+    NEED(firsts);
+    nib_status status = NIB_OK;
+    for (size_t i = 0; i < job->targets.count && status == NIB_OK; i++)
+        status = check_layer(job, firsts, target_at(job, i)->source.name, target_at(job, i));
+    for (size_t i = 0; i < job->floats.count && status == NIB_OK; i++)
+        status = check_layer(job, firsts, float_at(job, i), NULL);
+    lh_table_free(firsts);
+    return status;
+}
+
+// ---- Formats ---------------------------------------------------------------------------------
+
+static nib_status check_format(const struct job *job, const struct target *target) {
+    const char *name = target->source.name;
+    bool is_gptq = is_among(job->convention, "gptq*");
+    if (target->stored.act_order)
+        return REFUSE(job, name, "it has act-order, which vLLM 0.36 has dropped; use %s" FOR_OTHERS,
+                      is_gptq ? "" : "gptq with ");
+    const char *unread = same(job->convention, "modelopt") ? "fp8-channel fp8-block" : "uint8*";
+    if (nib_is_single_expert(name) && is_among(target->stored.format, unread))
+        return REFUSE(job, job->input, CANNOT "experts in %s as %s; use %s, or --loader nibblas",
+                      target->stored.format, job->convention,
+                      same(job->convention, "modelopt") ? "compressed-tensors" : "int8 or uint4");
+    if (same(job->convention, "modelopt") && target->format.block_rows > 1 &&
+        target->stored.columns % target->format.block_columns)
+        return REFUSE(job, name,
+                      CANNOT "a short block of inputs as modelopt; use compressed-tensors, or "
+                             "--loader nibblas");
+    if (is_gptq && target->format.zero != NIB_ZERO_NONE)
+        return REFUSE(job, name,
+                      "it has zero points, and " CANNOT "asymmetric gptq; use awq or "
+                      "compressed-tensors, or " FOR_OTHERS);
+    return NIB_OK;
+}
+
+// No config has it leave these formats' inputs float.
+static nib_status note_activations(struct job *job) {
+    for (size_t i = 0; i < job->targets.count; i++) {
+        const struct target *target = target_at(job, i);
+        if (target->activations != ACTIVATIONS_FLOAT || nib_experts_prefix(target->source.name))
+            continue;
+        if (same(target->stored.format, "mxfp8"))
+            return nib_report_note(job->report, NULL,
+                                   "vLLM quantizes the inputs of mxfp8 layers too; in fp8-block "
+                                   "it leaves them float");
+        if (same(target->stored.format, "mxfp4") && job->options.loader)
+            return nib_report_note(job->report, NULL,
+                                   "on Blackwell, vLLM quantizes the inputs of mxfp4 layers to 4 "
+                                   "bits too; in nvfp4 it leaves them float");
+    }
+    return NIB_OK;
+}
+
+nib_status nib_suit_vllm(struct job *job) {
+    if (same(job->convention, "gpt-oss")) return check_gpt_oss(job);
+    TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "vLLM 0.36", FOR_OTHERS));
+    for (size_t i = 0; i < job->targets.count; i++) TRY(check_format(job, target_at(job, i)));
+    TRY(check_modules(job));
+    TRY(list_float_experts(job));
+    if (!same(job->convention, "compressed-tensors")) return NIB_OK;
+    TRY(suit_experts(job));
+    return note_activations(job);
+}

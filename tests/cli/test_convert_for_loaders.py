@@ -1,0 +1,135 @@
+"""What `nibblas convert` tells transformers and vLLM, and what it refuses for their sake.
+
+The rules restated here are checked against the loaders themselves in tests/sweep.
+"""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from checkpoints import BLOCK, FIXTURES, decode, gaussian, llama, load, quantization, save
+from cli_support import USAGE, refusal, run, run_json
+from safetensors.numpy import save_file
+
+CT = "compressed-tensors"
+
+
+def quantized(tmp_path, tensors, format, *options, name="q", **config):
+    model = save(tmp_path / f"{name}-in", tensors, **config)
+    run("quantize", model, "-o", tmp_path / name, "--format", format, "--loader=nibblas", *options)
+    return tmp_path / name
+
+
+def mixed(tmp_path, format, other, layers):
+    """A Llama in one format, but for the layers that a pattern matches."""
+    model = quantized(tmp_path, llama(), format)
+    second = quantized(tmp_path, llama(), other, name="other")
+    tensors = {name: each for name, each in load(model).items() if not re.search(layers, name)}
+    tensors |= {name: each for name, each in load(second).items() if re.search(layers, name)}
+    config = json.loads((model / "config.json").read_text())
+    group = quantization(second)["config_groups"]["group_0"] | {"targets": [f"re:.*({layers})"]}
+    config["quantization_config"]["config_groups"]["other"] = group
+    save_file(tensors, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def convert(model, tmp_path, target, *options):
+    run("convert", model, "-o", tmp_path / "out", "--to", target, *options)
+    return tmp_path / "out"
+
+
+def refused(model, tmp_path, target, *options):
+    return refusal("convert", model, "-o", tmp_path / "no", "--to", target, *options, status=USAGE)
+
+
+def test_gptq_lists_exactly_the_modules_that_transformers_must_swap(tmp_path):
+    shapes = {f"model.layers.{i}.mlp.down_proj.weight": (32, 32) for i in (1, 11)}
+    model = quantized(tmp_path, llama() | gaussian(shapes), "int4-g32", "--ignore=o_proj,layers.11")
+    out = convert(model, tmp_path, "gptq")
+    [endings] = quantization(out)["modules_in_block_to_quantize"]
+    names = {name.rpartition(".")[0] for name in load(out)}
+    assert {name for name in names if name.endswith(tuple(endings))} == set(decode(model))
+
+
+def test_gptq_overrides_name_the_modules_that_vllm_fuses(tmp_path):
+    model = mixed(tmp_path, "int4-g32", "int8-g32", "[qkv]_proj")
+    assert "--loader vllm" in refused(model, tmp_path, "gptq")
+    rules = quantization(convert(model, tmp_path, "gptq", "--loader=vllm"))["dynamic"]
+    for module, bits in {"qkv_proj": [8], "k_proj": [8], "o_proj": []}.items():
+        name = f"{BLOCK}.self_attn.{module}"
+        assert [rule["bits"] for key, rule in rules.items() if re.match(key[2:], name)] == bits
+
+
+def test_asymmetric_attention_in_a_symmetric_model_is_only_for_transformers(tmp_path):
+    model = mixed(tmp_path, "int4-g32", "uint4-g32", "[qkv]_proj")
+    assert "asymmetric gptq" in refused(model, tmp_path, "gptq", "--loader=vllm")
+    assert quantization(convert(model, tmp_path, "gptq", "--loader=transformers"))["sym"] is False
+
+
+def test_a_fused_set_in_two_formats_is_not_for_vllm(tmp_path):
+    model = mixed(tmp_path, "int4-g32", "int8-g32", "v_proj")
+    assert re.search(
+        "v_proj: it is int8-g32.*k_proj", refused(model, tmp_path, "gptq", "--loader=vllm")
+    )
+
+
+def test_a_fused_set_under_two_global_scales_is_not_for_vllm(tmp_path):
+    model = quantized(tmp_path, llama(), "nvfp4")
+    name = f"{BLOCK}.mlp.up_proj.weight_global_scale"
+    save_file(load(model) | {name: 2 * load(model)[name]}, model / "model.safetensors")
+    assert "global scale differs" in refused(model, tmp_path, "modelopt")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "target", "loader", "message"),
+    [
+        ("awq", "gptq", None, "asymmetric gptq; use awq or compressed-tensors"),
+        ("gptq-uint4-act-order", "gptq", "vllm", "act-order, which vLLM 0.36 has dropped"),
+        ("ct-int4-act-order", "gptq", "vllm", "act-order, which vLLM 0.36 has dropped"),
+        ("ct-int4-moe", "gptq", None, "would draw them at random"),
+        ("ct-int4-moe", "awq", "transformers", "would draw them at random"),
+        ("ct-nvfp4", "modelopt", "transformers", "no loader for modelopt"),
+        ("fp8-block-moe", "modelopt", None, "experts in fp8-block as modelopt"),
+    ],
+)
+def test_what_a_loader_would_reject_or_misread(tmp_path, fixture, target, loader, message):
+    options = ["--loader", loader] if loader else []
+    assert message in refused(FIXTURES / fixture, tmp_path, target, *options)
+    convert(FIXTURES / fixture, tmp_path, target, "--loader=nibblas")
+
+
+def test_formats_whose_inputs_engines_quantize_are_not_called_weight_only(tmp_path):
+    model = quantized(tmp_path, llama(), "fp8-block")
+    report = run_json("convert", model, "-o", tmp_path / "out", "--to", "modelopt")
+    assert "engines will quantize activations" in report["notes"][0]["message"]
+    report = run_json("quantize", tmp_path / "q-in", "-o", tmp_path / "mx", "--format", "mxfp8")
+    assert "vLLM quantizes the inputs of mxfp8" in report["notes"][0]["message"]
+
+
+def test_an_mlx_model_whose_values_mlx_may_have_changed_is_refused(tmp_path):
+    model = shutil.copytree(FIXTURES / "mlx-moe", tmp_path / "in")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"model_type": "qwen3_next"}))
+    assert "MLX may have changed" in refused(model, tmp_path, "bf16")
+
+
+def test_awq_divisors_are_made_folded_or_refused(tmp_path):
+    mlp = f"{BLOCK}.mlp"
+    tensors = gaussian({f"{mlp}.c_fc.weight": (96, 64), f"{mlp}.c_proj.weight": (64, 96)})
+    model = quantized(tmp_path, tensors, "uint4-g32", model_type="starcoder2")
+    assert "--loader" in refused(model, tmp_path, "awq")
+    awq = convert(model, tmp_path, "awq", "--loader=transformers").rename(tmp_path / "awq")
+    assert list(load(awq)[f"{mlp}.act.scales"]) == [1] * 96
+    assert f"{mlp}.act.scales" not in load(convert(awq, tmp_path, CT).rename(tmp_path / "ct"))
+
+    divisors = np.linspace(0.3, 3, 96).astype(np.float16)
+    save_file(load(awq) | {f"{mlp}.act.scales": divisors}, awq / "model.safetensors")
+    assert "bf16 can fold it" in refused(awq, tmp_path, CT)
+    written, values = load(convert(awq, tmp_path, "bf16")), decode(model)
+    assert sorted(written) == sorted(tensors)
+    expected = values[f"{mlp}.c_proj"].astype(np.float32) / divisors
+    weight = written[f"{mlp}.c_proj.weight"]
+    assert np.array_equal(weight, expected.astype(weight.dtype))
