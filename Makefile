@@ -19,6 +19,7 @@ BIN := .venv/bin
 # Without bytecode on disk, every process would compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 RUN_PYTHON := PYTHONPATH=build/release/python NIBBLAS_COMMAND=$(abspath $(NIBBLAS)) $(BIN)/python
+SWEEP := NIBBLAS_STRESS=1 OMP_NUM_THREADS=1 NIBBLAS_COMMAND=$(abspath $(NIBBLAS))
 WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON
 C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*.[ch]' -o -name '*.cu' \
@@ -33,7 +34,7 @@ JOBS := $(shell nproc)
 .PHONY: all demo check test test-quick test-c test-sanitize test-races test-tiers test-python \
         stress bench gpu-check lint format \
         install clean build-packages test-packages configure configure-tests configure-sanitize \
-        build-tests build-sanitize build-races test-floors
+        build-tests build-sanitize build-races test-floors test-loaders
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
 endif
@@ -118,7 +119,7 @@ stress: build-tests build-races .venv/test.installed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
-	$(MAKE) --no-print-directory test-floors
+	$(MAKE) --no-print-directory test-floors test-loaders
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	fuzz/run.sh 600 header index layers
 	fuzz/run.sh 240 conventions layouts
@@ -126,6 +127,13 @@ stress: build-tests build-races .venv/test.installed
 # The oldest packages that pyproject.toml allows, in an environment of their own.
 test-floors: build-tests | $(BIN)/uv
 	PYTHONPATH=build/release/python scripts/test-floors.sh $(BIN) .venv/floors
+
+# Every type of model through each output, and back into transformers and vLLM. GPTQModel and vLLM
+# each want other packages than the tests do, and so get an environment of their own.
+test-loaders: build-tests .venv/test.installed .venv/gptq/installed .venv/vllm/installed
+	$(SWEEP) $(BIN)/pytest -n $(JOBS) tests/sweep
+	$(SWEEP) NIBBLAS_STRESS_OUTPUTS=gptq .venv/gptq/bin/pytest -n $(JOBS) tests/sweep
+	$(SWEEP) .venv/vllm/bin/pytest -n $(JOBS) tests/sweep/vllm_checks.py
 
 # bench/engines/ggml.c needs ggml's headers, which only `make bench` installs. The kernels are
 # linted as the emulator compiles them.
@@ -209,4 +217,11 @@ $(SIMDE): | $(BIN)/uv
 	@echo "Installing the Python packages for '$*' into .venv"
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/uv pip install --python $(BIN)/python --group $* \
 	    --constraints scripts/pins.txt --excludes scripts/excluded.txt
+	@touch $@
+
+.venv/%/installed: pyproject.toml scripts/pins.txt | $(BIN)/uv
+	@echo "Installing the Python packages for '$*' into $(@D)"
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	grep -E '^(transformers|accelerate|pytest)' scripts/pins.txt | \
+	    $(BIN)/uv pip install --quiet --python $(@D) --group $* --constraints /dev/stdin
 	@touch $@
