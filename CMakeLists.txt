@@ -48,8 +48,6 @@ if(NIBBLAS_CUDA)
 endif()
 
 if(NIBBLAS_CHECKPOINT)
-  add_subdirectory(src/checkpoint)
-  add_subdirectory(src/rewrite)
   nibblas_publish(nibblas_checkpoint checkpoint)
 endif()
 if(NIBBLAS_CLI)

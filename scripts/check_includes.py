@@ -15,7 +15,6 @@ ORDER = [
     "ops",
     "layouts",
     "conventions",
-    "checkpoint",
     "container",
     "model",
     "rewrite",

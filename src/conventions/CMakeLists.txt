@@ -1,3 +1,12 @@
 target_sources(nibblas_objects PRIVATE
   describe.c dialect.c export.c import.c moves.c restate.c scheme.c zeros.c
-  awq.c compressed_tensors.c float.c fp8.c gpt_oss.c gptq.c mlx.c modelopt.c quark.c)
+  awq/tensors.c compressed_tensors/tensors.c float/tensors.c fp8/tensors.c gpt_oss/tensors.c
+  gptq/tensors.c mlx/tensors.c modelopt/tensors.c quark/tensors.c)
+
+# Settings are JSON, which the core library does without.
+if(NIBBLAS_CHECKPOINT)
+  target_sources(nibblas_checkpoint_objects PRIVATE
+    json_text.c methods.c pattern.c rules.c values.c
+    auto_round/settings.c compressed_tensors/settings.c fp8/settings.c gptq/settings.c
+    mlx/settings.c modelopt/settings.c quark/settings.c torchao/settings.c)
+endif()

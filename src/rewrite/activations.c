@@ -1,8 +1,8 @@
 #include "rewrite/activations.h"
 
-#include "checkpoint/json_text.h"
-#include "checkpoint/names.h"
 #include "conventions/dtypes.h"
+#include "conventions/json_text.h"
+#include "conventions/names.h"
 #include "runtime/numbers.h"
 
 #include <linkhash.h>

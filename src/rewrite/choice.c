@@ -1,8 +1,8 @@
 #include "rewrite/choice.h"
 
-#include "checkpoint/names.h"
-#include "checkpoint/pattern.h"
-#include "rewrite/fusions.h"
+#include "conventions/names.h"
+#include "conventions/pattern.h"
+#include "model/fusions.h"
 #include "rewrite/loaders.h"
 
 #include <inttypes.h>

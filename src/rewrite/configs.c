@@ -1,7 +1,7 @@
 // Reads and writes config.json, and writes the files in which some conventions repeat their part of
 // it.
-#include "checkpoint/json_text.h"
-#include "checkpoint/names.h"
+#include "conventions/json_text.h"
+#include "conventions/names.h"
 #include "rewrite/description.h"
 #include "runtime/numbers.h"
 

@@ -1,4 +1,4 @@
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/activations.h"
 #include "rewrite/divisors.h"
 #include "rewrite/floats.h"

@@ -1,6 +1,6 @@
 #include "rewrite/crew.h"
 
-#include "checkpoint/watch.h"
+#include "container/watch.h"
 #include "runtime/numbers.h"
 
 #include <stdatomic.h>

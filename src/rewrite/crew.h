@@ -3,7 +3,7 @@
 #ifndef NIB_REWRITE_CREW_H
 #define NIB_REWRITE_CREW_H
 
-#include "rewrite/pool.h"
+#include "model/pool.h"
 #include "runtime/context.h"
 
 #include <nibblas/rewrite.h>

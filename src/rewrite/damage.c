@@ -1,8 +1,8 @@
 #include "rewrite/damage.h"
 
-#include "checkpoint/names.h"
-#include "checkpoint/source.h"
+#include "container/source.h"
 #include "conventions/dtypes.h"
+#include "conventions/names.h"
 #include "format/format.h"
 #include "runtime/numbers.h"
 

@@ -1,8 +1,8 @@
 // Describes the output's quantization, in its convention's terms.
 #include "rewrite/description.h"
 
-#include "checkpoint/names.h"
-#include "rewrite/fusions.h"
+#include "conventions/names.h"
+#include "model/fusions.h"
 #include "rewrite/tails.h"
 
 #include <ctype.h>

@@ -1,5 +1,5 @@
 // Decides where an output may go without costing the user anything.
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/file_kinds.h"
 #include "rewrite/folder.h"
 

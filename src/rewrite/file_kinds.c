@@ -1,7 +1,7 @@
 #include "rewrite/file_kinds.h"
 
-#include "checkpoint/json_text.h"
-#include "checkpoint/names.h"
+#include "conventions/json_text.h"
+#include "conventions/names.h"
 
 #include <fcntl.h>
 #include <nibblas/checkpoint.h>

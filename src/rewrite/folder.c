@@ -1,6 +1,6 @@
 #include "rewrite/folder.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/system.h"
 
 #include <fcntl.h>

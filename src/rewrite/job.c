@@ -1,7 +1,7 @@
 #include "rewrite/job.h"
 
-#include "checkpoint/names.h"
-#include "checkpoint/watch.h"
+#include "container/watch.h"
+#include "conventions/names.h"
 #include "rewrite/loaders.h"
 #include "rewrite/side_files.h"
 #include "runtime/options.h"

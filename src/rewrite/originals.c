@@ -1,6 +1,6 @@
 #include "rewrite/originals.h"
 
-#include "checkpoint/json_text.h"
+#include "conventions/json_text.h"
 #include "rewrite/damage.h"
 #include "runtime/numbers.h"
 

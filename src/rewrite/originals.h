@@ -2,8 +2,8 @@
 #ifndef NIB_REWRITE_ORIGINALS_H
 #define NIB_REWRITE_ORIGINALS_H
 
-#include "rewrite/architectures.h"
-#include "rewrite/experts.h"
+#include "model/architectures.h"
+#include "model/experts.h"
 #include "rewrite/report.h"
 
 struct pairing {

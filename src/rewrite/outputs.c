@@ -1,7 +1,7 @@
 // The output's tensors: adding them to the plan, and writing parts of them.
 #include "rewrite/job.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/damage.h"
 #include "runtime/numbers.h"
 

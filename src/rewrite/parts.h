@@ -2,7 +2,7 @@
 #ifndef NIB_REWRITE_PARTS_H
 #define NIB_REWRITE_PARTS_H
 
-#include "checkpoint/queries.h"
+#include "model/queries.h"
 #include "rewrite/crew.h"
 
 nib_status nib_read_part(struct worker *worker, const nib_layer *layer, const nib_part *part,

@@ -1,6 +1,6 @@
 #include "rewrite/paths.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 
 #include <dirent.h>
 #include <stdarg.h>

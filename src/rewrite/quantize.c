@@ -1,4 +1,4 @@
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "format/format.h"
 #include "rewrite/choice.h"
 #include "rewrite/expand.h"

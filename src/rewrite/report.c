@@ -1,6 +1,6 @@
 #include "rewrite/report.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Writes the headers of safetensors files, and their index.
 #include "rewrite/job.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/text.h"
 
 #include <inttypes.h>

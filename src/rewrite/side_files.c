@@ -1,7 +1,7 @@
 #include "rewrite/side_files.h"
 
-#include "checkpoint/safetensors.h"
-#include "checkpoint/watch.h"
+#include "container/safetensors.h"
+#include "container/watch.h"
 #include "rewrite/file_kinds.h"
 
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "rewrite/staging.h"
 
-#include "checkpoint/names.h"
+#include "conventions/names.h"
 #include "rewrite/file_kinds.h"
 #include "rewrite/system.h"
 

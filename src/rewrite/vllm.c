@@ -1,6 +1,6 @@
 #include "rewrite/loaders.h"
 
-#include "rewrite/fusions.h"
+#include "model/fusions.h"
 #include "rewrite/parts.h"
 #include "runtime/numbers.h"
 

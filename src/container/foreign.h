@@ -1,0 +1,12 @@
+// Names what users have in place of safetensors, and says what to do with it.
+#ifndef NIB_CONTAINER_FOREIGN_H
+#define NIB_CONTAINER_FOREIGN_H
+
+#include "container/source.h"
+
+// Each fails if it recognizes the file: by its contents, or the last by its name.
+nib_status nib_refuse_lfs_pointer(nib_context *context, const struct source *source);
+nib_status nib_refuse_foreign_bytes(nib_context *context, const struct source *source);
+nib_status nib_refuse_foreign_name(nib_context *context, const char *folder, const char *name);
+
+#endif

@@ -1,0 +1,117 @@
+// The settings of AutoRound, whose tensors are those of other conventions.
+#include "conventions/settings.h"
+#include "conventions/names.h"
+
+struct scheme {
+    json_object *grouped;             // the object that gives the group size
+    const char *data_type, *integers; // the second is the convention of its integers
+    int64_t bits;
+    bool symmetric;
+};
+
+static nib_status name_fp8(struct settings *settings, json_object *grouped, struct recipe *recipe) {
+    int64_t group = -1;
+    recipe->convention = "fp8";
+    if (json_object_is_type(nib_member(grouped, "group_size"), json_type_array))
+        return nib_name_fp8_blocks(settings, grouped, "group_size", recipe);
+    TRY(nib_read_integer(settings, grouped, "group_size", &group));
+    if (group > 0)
+        return nib_refuse_member(settings, grouped, "group_size", "0, -1 or a block for FP8");
+    return name_format(recipe, group ? "fp8-channel" : "fp8-tensor");
+}
+
+static nib_status name_scheme(struct settings *settings, const struct scheme *scheme,
+                              struct recipe *recipe) {
+    const char *type = scheme->data_type;
+    if (scheme->bits == 8 && is_among(type, "fp fp8 fp8_sym fp8_e4m3 block_fp8_sym"))
+        return name_fp8(settings, scheme->grouped, recipe);
+    int64_t group = -1;
+    TRY(nib_read_integer(settings, scheme->grouped, "group_size", &group));
+    recipe->convention = "compressed-tensors";
+    if (is_among(type, "mx_fp*") && group == 32 && (scheme->bits == 4 || scheme->bits == 8))
+        return name_format(recipe, scheme->bits == 4 ? "mxfp4" : "mxfp8");
+    if (is_among(type, "nv_fp*") && scheme->bits == 4)
+        return nib_name_nvfp4(settings, group, recipe);
+    if (!is_among(type, "int int_sym int_asym"))
+        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
+                             "nibblas does not read the data_type " QUOTED
+                             " with %lld bits in groups of %lld",
+                             type, (long long)scheme->bits, (long long)group);
+    recipe->convention = scheme->integers;
+    bool has_zero_points = !scheme->symmetric || same(scheme->integers, "awq");
+    return nib_name_integers(settings, has_zero_points ? NIB_ZERO_POINT : NIB_ZERO_NONE,
+                             scheme->bits, group, recipe);
+}
+
+// Reads the members that an object has, on top of `scheme`.
+static nib_status read_scheme(struct settings *settings, json_object *object,
+                              struct scheme *scheme) {
+    if (nib_member(object, "group_size")) scheme->grouped = object;
+    if (nib_member(object, "data_type"))
+        TRY(nib_read_text(settings, nib_member(object, "data_type"), &scheme->data_type));
+    TRY(nib_read_integer(settings, object, "bits", &scheme->bits));
+    return nib_read_flag(settings, object, "sym", &scheme->symmetric);
+}
+
+// A key is a layer's name, or a pattern that may match anywhere in one.
+static nib_status add_key(struct settings *settings, struct recipe *recipe, const char *key,
+                          int64_t rank) {
+    if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_add_name(settings, recipe, key, -1);
+    if (!strchr(key, '|') && is_among(key, "^* .[*]*"))
+        return nib_add_pattern(settings, recipe, key, rank);
+    size_t bytes = strlen(key) + sizeof ".*(?:)";
+    char *anywhere = nib_store_allocate(settings->context, settings->checkpoint, bytes);
+    if (!anywhere) return NIB_OUT_OF_MEMORY;
+    (void)snprintf(anywhere, bytes, ".*(?:%s)", key);
+    return nib_add_pattern(settings, recipe, anywhere, rank);
+}
+
+static nib_status read_overrides(struct settings *settings, json_object *layers,
+                                 struct scheme usual) {
+    int64_t rank = 0;
+    json_object_object_foreach(layers, key, layer) {
+        struct scheme scheme = usual;
+        struct recipe recipe = {0}, *added = NULL;
+        TRY(nib_read_object(settings, layers, key, &layer));
+        TRY(read_scheme(settings, layer, &scheme));
+        if (scheme.bits >= 16) continue;
+        TRY(nib_add_override(settings, name_scheme(settings, &scheme, &recipe), &recipe, &added));
+        TRY(add_key(settings, added, key, rank++));
+    }
+    return NIB_OK;
+}
+
+// Only the packers named after AutoGPTQ store each zero point less one.
+static nib_status read_packing(struct settings *settings, json_object *object,
+                               const char **integers) {
+    const char *key = nib_member(object, "packing_format") ? "packing_format" : "backend";
+    const char *packing = NULL;
+    TRY(nib_read_text(settings, nib_member(object, key), &packing));
+    if (packing && is_among(packing, "*fake *e5m3"))
+        return nib_refuse_member(settings, object, key,
+                                 "GPTQ's, AWQ's, FP8's and llm_compressor's");
+    bool is_v1 = !packing || same(packing, "auto") ||
+                 (strstr(packing, "gptq") && !strstr(packing, "gptqmodel"));
+    *integers = is_v1 ? "gptq" : strstr(packing, "awq") ? "awq" : "gptq-v2";
+    return NIB_OK;
+}
+
+nib_status nib_read_auto_round(struct settings *settings, json_object *object) {
+    struct scheme scheme = {.data_type = "int", .symmetric = true};
+    struct recipe usual = {.fallback = true};
+    json_object *layers = NULL;
+    settings->checkpoint->config.convention = "gptq";
+    TRY(nib_require_blank(settings, object, "rotation_config"));
+    TRY(nib_require_blank(settings, object, "spinquant_config"));
+    TRY(nib_require_blank(settings, object, "hadamard_config"));
+    TRY(nib_require_member(settings, object, "bits"));
+    TRY(read_packing(settings, object, &scheme.integers));
+    TRY(read_scheme(settings, object, &scheme));
+    if (scheme.bits < 16) {
+        TRY(name_scheme(settings, &scheme, &usual));
+        TRY(nib_add_recipe(settings, &usual, NULL));
+        settings->checkpoint->config.convention = usual.convention;
+    }
+    TRY(nib_read_object(settings, object, "extra_config", &layers));
+    return layers ? read_overrides(settings, layers, scheme) : NIB_OK;
+}

@@ -1,0 +1,99 @@
+// The settings of FP8 and its offshoots, and of gpt-oss, which has none.
+#include "conventions/settings.h"
+#include "model/queries.h"
+
+static nib_status add(struct settings *settings, struct recipe recipe, const char *format) {
+    recipe.fallback = true;
+    if (format) name_format(&recipe, format);
+    return nib_add_recipe(settings, &recipe, NULL);
+}
+
+// Mistral's names for the block's sides.
+static nib_status restate_mistral_block(struct settings *settings, json_object *object) {
+    int64_t rows = 0, columns = 0;
+    char text[48];
+    TRY(nib_read_choice(settings, object, "qformat_weight", "fp8_e4m3", NULL));
+    TRY(nib_read_integer(settings, object, "block_size_out", &rows));
+    TRY(nib_read_integer(settings, object, "block_size_in", &columns));
+    if (nib_find_choice("block", json_object_get_string(nib_member(object, "qscheme_weight"))) < 0)
+        return NIB_OK;
+    (void)snprintf(text, sizeof text, "%lldx%lld", (long long)rows, (long long)columns);
+    json_object *block = json_object_new_string(text);
+    if (block && json_object_object_add(object, "weight_block_size", block) == 0) return NIB_OK;
+    json_object_put(block);
+    return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+}
+
+static nib_status read_expert_formats(struct settings *settings, json_object *object) {
+    static const char DTYPES[] = "fp8, fp4, mxfp4";
+    int fp4 = is_model(settings->checkpoint, "deepseek_v4*");
+    TRY(nib_read_choice(settings, object, "expert_dtype", DTYPES, &fp4));
+    TRY(nib_read_choice(settings, object, "store_dtype", DTYPES, &fp4));
+    TRY(nib_read_choice(settings, settings->model, "expert_dtype", DTYPES, &fp4));
+    if (fp4) TRY(nib_add_fallback(settings, "mxfp4"));
+    int nvfp4 = -1;
+    TRY(nib_read_choice(settings, object, "moe_quant_algo", "NVFP4", &nvfp4));
+    return nvfp4 < 0 ? NIB_OK : add(settings, (struct recipe){.convention = "modelopt"}, "nvfp4");
+}
+
+nib_status nib_read_fp8(struct settings *settings, json_object *object) {
+    settings->checkpoint->config.convention = "fp8";
+    TRY(restate_mistral_block(settings, object));
+    TRY(nib_read_choice(settings, object, "fmt", "e4m3, float8_e4m3fn", NULL));
+    // Only GPTQModel's weight_scale_inv is what its name says.
+    int inverse = -1;
+    TRY(nib_read_choice(settings, object, "weight_scale_semantics", "inverse", &inverse));
+    struct recipe plain = {.dialect.scales_divide = inverse == 0}, blocks = plain;
+    bool has_blocks = nib_member(object, "weight_block_size") != NULL;
+    if (has_blocks) {
+        TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &blocks));
+        TRY(add(settings, blocks, NULL));
+    }
+    // transformers gives one scale to each embedding that it is asked to convert.
+    if (!has_blocks || inverse == 0 || !nib_is_blank(nib_member(object, "modules_to_convert")))
+        TRY(add(settings, plain, "fp8-tensor"));
+    if (inverse == 0) TRY(add(settings, plain, "fp8-channel"));
+    if (!has_blocks && inverse < 0)
+        TRY(add(settings, (struct recipe){.scale_per_half = true}, "fp8-channel"));
+    return read_expert_formats(settings, object);
+}
+
+nib_status nib_read_fbgemm(struct settings *settings, json_object *object) {
+    (void)object;
+    settings->checkpoint->config.convention = "fp8";
+    settings->transposes_stacks = true;
+    return nib_add_fallback(settings, "fp8-channel");
+}
+
+nib_status nib_read_mxfp8(struct settings *settings, json_object *object) {
+    settings->checkpoint->config.convention = "fp8";
+    struct recipe recipe = {.format = "mxfp8"};
+    if (nib_member(object, "weight_block_size"))
+        TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &recipe));
+    TRY(add(settings, recipe, NULL));
+    // transformers saves its default block of 128 x 128 whatever the method.
+    TRY(nib_add_fallback(settings, "mxfp8"));
+    return read_expert_formats(settings, object);
+}
+
+// Block FP8, with the experts in signed nibbles.
+nib_status nib_read_w4afp8(struct settings *settings, json_object *object) {
+    settings->checkpoint->config.convention = "fp8";
+    struct recipe dense = {.format = "fp8-block"};
+    struct recipe experts = {.convention = "compressed-tensors", .dialect.other_sign = true};
+    int64_t group = 128;
+    if (nib_member(object, "weight_block_size"))
+        TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &dense));
+    TRY(nib_read_integer(settings, object, "group_size", &group));
+    TRY(nib_name_integers(settings, NIB_ZERO_NONE, 4, group, &experts));
+    TRY(add(settings, dense, NULL));
+    return add(settings, experts, NULL);
+}
+
+// Other models with this method name their tensors as Quark does.
+nib_status nib_read_gpt_oss(struct settings *settings, json_object *object) {
+    (void)object;
+    settings->checkpoint->config.convention = "gpt-oss";
+    TRY(nib_add_fallback(settings, "mxfp4"));
+    return add(settings, (struct recipe){.convention = "quark"}, "mxfp4");
+}

@@ -1,0 +1,135 @@
+// What a checkpoint's configuration says of its layers: the recipes that they may follow, and the
+// rules that name a layer's recipe.
+#ifndef NIB_CONVENTIONS_SETTINGS_H
+#define NIB_CONVENTIONS_SETTINGS_H
+
+#include "container/store.h"
+#include "conventions/pattern.h"
+
+#include <json_object.h>
+#include <linkhash.h>
+#include <stdio.h>
+
+enum { MOST_RECIPES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
+
+struct recipe {
+    char format[FORMAT_BYTES];
+    const char *convention; // NULL for the checkpoint's
+    nib_dialect dialect;
+    bool unpacked;
+    bool one_scale;           // for the whole layer, though the format has more
+    bool scale_per_half;      // one for the gate's outputs, and one for the up projection's
+    bool fallback;            // for layers that no rule names
+    const char *refusal;      // why nibblas cannot follow it, or NULL
+    struct pattern_set rules; // that name its layers
+};
+
+// It lasts only while the checkpoint is being opened.
+struct settings {
+    nib_context *context;
+    nib_checkpoint *checkpoint;
+    const char *path;   // of the file being read, for messages
+    json_object *model; // config.json, or NULL
+    bool zeros_borrow;
+    bool transposes_stacks; // where their shapes do not tell
+
+    struct recipe recipes[MOST_RECIPES];
+    size_t recipe_count;
+    struct matcher matcher;
+};
+
+// Fills in the checkpoint's configuration and the settings. Close them whatever the result.
+nib_status nib_read_settings(struct settings *settings);
+void nib_close_settings(struct settings *settings);
+
+// Each reads one quant_method's object, names the convention, and adds recipes and rules.
+typedef nib_status method_reader(struct settings *settings, json_object *object);
+method_reader nib_read_gptq, nib_read_awq, nib_read_compressed_tensors, nib_read_modelopt,
+    nib_read_fp8, nib_read_gpt_oss, nib_read_quark, nib_read_mlx, nib_read_auto_round,
+    nib_read_fbgemm, nib_read_mxfp8, nib_read_w4afp8, nib_read_torchao;
+
+// Reads the settings of the method of this name, or refuses it.
+nib_status nib_read_method(struct settings *settings, const char *method, json_object *object);
+
+// Adds to the message of a refusal what the user can do instead. Returns NIB_UNSUPPORTED.
+nib_status nib_add_way_out(nib_context *context);
+
+// ---- Values ----------------------------------------------------------------------------------
+
+// NULL if there is no such member, or it is null.
+json_object *nib_member(json_object *object, const char *key);
+
+// Whether a value is absent, false, or an empty object or array.
+bool nib_is_blank(json_object *value);
+
+// NIB_UNSUPPORTED, with the member's value and what would have been read.
+nib_status nib_refuse_member(struct settings *settings, json_object *object, const char *key,
+                             const char *expected);
+
+// A string's own text, NULL for null, and the JSON of any other value.
+nib_status nib_read_text(struct settings *settings, json_object *value, const char **text);
+
+// The next four leave their result as it is if there is no such member.
+nib_status nib_read_integer(struct settings *settings, json_object *object, const char *key,
+                            int64_t *value);
+nib_status nib_read_flag(struct settings *settings, json_object *object, const char *key,
+                         bool *value);
+nib_status nib_read_object(struct settings *settings, json_object *object, const char *key,
+                           json_object **value);
+
+// Finds a string among `choices`, which ", " separates, ignoring case. `index` may be NULL.
+nib_status nib_read_choice(struct settings *settings, json_object *object, const char *key,
+                           const char *choices, int *index);
+
+// Reads the outputs and inputs of a block, as in [128, 128] or "128x128".
+nib_status nib_read_block(struct settings *settings, json_object *object, const char *key,
+                          int64_t block[2]);
+
+nib_status nib_require_member(struct settings *settings, json_object *object, const char *key);
+nib_status nib_require_blank(struct settings *settings, json_object *object, const char *key);
+
+// Whether `text` is among `choices`, as above: its index, or -1.
+int nib_find_choice(const char *choices, const char *text);
+
+// ---- Recipes and rules -----------------------------------------------------------------------
+
+// Names an integer format. A group of -1 is a whole row.
+nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int64_t bits,
+                             int64_t group, struct recipe *recipe);
+
+// Names the format of FP8 in the blocks that a member gives.
+nib_status nib_name_fp8_blocks(struct settings *settings, json_object *object, const char *key,
+                               struct recipe *recipe);
+
+// Names NVFP4, whose scales may each cover several of its groups.
+nib_status nib_name_nvfp4(struct settings *settings, int64_t group, struct recipe *recipe);
+
+static inline nib_status name_format(struct recipe *recipe, const char *format) {
+    (void)snprintf(recipe->format, sizeof recipe->format, "%s", format);
+    return NIB_OK;
+}
+
+// Finds or adds an equal recipe. `added` may be NULL.
+nib_status nib_add_recipe(struct settings *settings, const struct recipe *recipe,
+                          struct recipe **added);
+
+// Adds an override, given the result of reading it. One that is unsupported becomes a recipe that
+// refuses only the layers that it names.
+nib_status nib_add_override(struct settings *settings, nib_status status,
+                            const struct recipe *recipe, struct recipe **added);
+
+nib_status nib_add_fallback(struct settings *settings, const char *format);
+
+nib_status nib_add_name(struct settings *settings, struct recipe *recipe, const char *name,
+                        int64_t rank);
+nib_status nib_add_pattern(struct settings *settings, struct recipe *recipe, const char *pattern,
+                           int64_t rank);
+
+// Chooses among the recipes that `fits` marks, or gives NULL if the rules do not decide.
+nib_status nib_choose_recipe(struct settings *settings, const char *name, const bool *fits,
+                             const struct recipe **recipe);
+
+#define MISCONFIGURED(settings, status, ...)                                                       \
+    FAIL_IN((settings)->context, (settings)->path, status, __VA_ARGS__)
+
+#endif

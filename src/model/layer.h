@@ -1,0 +1,46 @@
+// The layer table: how tensors are gathered into layers, and what each layer turns out to be.
+#ifndef NIB_MODEL_LAYER_H
+#define NIB_MODEL_LAYER_H
+
+#include "conventions/settings.h"
+#include "model/queries.h"
+
+// A tensor with a longer name belongs to no layer.
+enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
+
+struct layer {
+    nib_layer public;
+    nib_status status; // of its fault
+    nib_dialect dialect;
+    bool quantized, unpacked, zeros_borrow, scale_per_half;
+    bool is_parameter;  // its tensors' names go on from its own without a dot
+    bool may_be_faulty; // a stack whose experts are sound, but unlike each other
+    char format[FORMAT_BYTES];
+};
+
+static inline struct layer *layer_of(const nib_layer *layer) { return (struct layer *)layer; }
+
+// Adds a layer that has only a name, which must be new.
+nib_status nib_add_layer(nib_context *context, nib_checkpoint *checkpoint, const char *name,
+                         struct layer **layer);
+
+// Keeps the layer's first fault. It fails only when memory runs out.
+__attribute__((format(printf, 4, 5))) nib_status nib_fault(const struct settings *settings,
+                                                           struct layer *layer, nib_status status,
+                                                           const char *format, ...);
+
+// Makes a fault of the context's message, which says what is not supported, and adds the way out.
+nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer);
+
+// The steps of building the table, in order.
+nib_status nib_gather_layers(const struct settings *settings);
+nib_status nib_fault_strays(const struct settings *settings);
+nib_status nib_identify_layer(struct settings *settings, struct layer *layer);
+nib_status nib_find_axes(const struct settings *settings);
+nib_status nib_check_bias(const struct settings *settings, struct layer *layer);
+nib_status nib_stack_experts(const struct settings *settings);
+
+// The layer's tensors, for nib_import.
+nib_stored nib_stored_of(const struct layer *layer);
+
+#endif

@@ -1,0 +1,42 @@
+// What reading and rewriting both ask of a layer.
+#ifndef NIB_MODEL_QUERIES_H
+#define NIB_MODEL_QUERIES_H
+
+#include "conventions/names.h"
+
+#include <nibblas/checkpoint.h>
+
+// Whether the convention's tensors have the outputs along their last axis.
+static inline bool has_outputs_last(const char *convention) {
+    return is_among(convention, "gptq* awq");
+}
+
+// The dtype of a layer that is not quantized.
+static inline nib_dtype float_dtype(const nib_layer *layer) {
+    return same(layer->format, "bf16") ? NIB_BF16 : same(layer->format, "f16") ? NIB_F16 : NIB_F32;
+}
+
+// Whether the model's type matches one of some patterns, as for is_among.
+static inline bool is_model(const nib_checkpoint *checkpoint, const char *models) {
+    const char *type = nib_checkpoint_config(checkpoint)->model_type;
+    return type && is_among(type, models);
+}
+
+// The layer of this name in the same module, or NULL.
+const nib_layer *nib_sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
+                             const char *name);
+
+// Whether the layer's name is that of a Conv1D in some models, and of a linear layer in others.
+bool nib_may_be_conv1d(const nib_layer *layer);
+
+// Whether it is GPT-2's Conv1D, which loaders hold as [K, N].
+bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
+// Rounds floats to the dtype of `to`, which has the same shape.
+nib_status nib_convert_matrix(nib_context *context, const nib_matrix *from, const nib_matrix *to);
+
+// Takes some rows of one expert out of resident memory. Where those are spread over the layer's
+// tensors, only the call that `ends_expert` does, for all its rows.
+void nib_release_part(const nib_layer *layer, const nib_part *part, bool ends_expert);
+
+#endif
