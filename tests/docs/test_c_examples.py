@@ -81,7 +81,7 @@ def test_the_fragments_run(page, workplace):
         subprocess.run([*compiler, "-fsyntax-only"], check=True)
         return
     built = Path(os.environ["NIBBLAS_COMMAND"]).parents[1] / "src"
-    libraries = [built / "checkpoint" / "libnibblas_checkpoint.so", built / "libnibblas.so"]
+    libraries = [built / "libnibblas_checkpoint.so", built / "libnibblas.so"]
     paths = [f"-Wl,-rpath,{library.parent}" for library in libraries]
     subprocess.run([*compiler, *libraries, *paths], check=True)
     subprocess.run(["./a.out"], check=True)
