@@ -1,2 +1,2 @@
 target_sources(nibblas_checkpoint_objects PRIVATE
-  files.c foreign.c json.c safetensors.c source.c store.c watch.c)
+  checkpoint.c files.c foreign.c json.c mapping.c safetensors.c watch.c)

@@ -42,7 +42,7 @@ static nib_status read_shard(struct json_reader *reader, const char *name,
     TRY(nib_json_string(reader, name, &shard));
     if (!stays_in_folder(shard))
         return MALFORMED(reader, "the shard " QUOTED " is not a file within the folder", shard);
-    return nib_join(reader->context, reader->source->path, index->folder_length, shard, path);
+    return nib_join(reader->context, reader->mapping->path, index->folder_length, shard, path);
 }
 
 // A link to nothing counts as present, since it is a download that was cut short.
@@ -62,7 +62,7 @@ static nib_status read_placement(struct json_reader *reader, const char *name, v
     const struct index *index = state;
     char path[PATH_MAX];
     TRY(read_shard(reader, name, index, path));
-    if (!nib_store_source(index->checkpoint, path))
+    if (!nib_find_mapping(index->checkpoint, path))
         TRY(nib_read_safetensors(reader->context, index->checkpoint, path));
     const nib_tensor *tensor = nib_checkpoint_tensor(index->checkpoint, name);
     if (tensor && strcmp(tensor->file, path) == 0) return NIB_OK;
@@ -77,12 +77,13 @@ static nib_status read_index_member(struct json_reader *reader, const char *key,
 }
 
 static nib_status walk_index(nib_context *context, const char *path, struct index *index) {
-    const struct source *source = nib_store_source(index->checkpoint, path);
-    if (!source) TRY(nib_store_map(context, index->checkpoint, path, &source));
-    TRY(nib_refuse_lfs_pointer(context, source));
+    const struct mapping *mapping = nib_find_mapping(index->checkpoint, path);
+    if (!mapping) TRY(nib_add_mapping(context, index->checkpoint, path, &mapping));
+    TRY(nib_refuse_lfs_pointer(context, mapping));
     index->folder_length = (size_t)(last_part(path, '/') - path);
-    size_t mark = nib_byte_order_mark(source);
-    return nib_json_document(context, source, mark, source->size - mark, read_index_member, index);
+    size_t mark = nib_byte_order_mark(mapping);
+    return nib_json_document(context, mapping, mark, mapping->size - mark, read_index_member,
+                             index);
 }
 
 static nib_status read_index(nib_context *context, nib_checkpoint *checkpoint, const char *path) {
@@ -129,8 +130,8 @@ static nib_status find_entry_point(nib_context *context, DIR *listing, const cha
 
 static nib_status read_file(nib_context *context, nib_checkpoint *checkpoint, const char *path) {
     const char *slash = strrchr(path, '/');
-    char *folder = nib_store_named(context, checkpoint, 0, slash ? path : ".");
-    if (!folder) return NIB_OUT_OF_MEMORY;
+    char *folder = nib_pool_copy(&checkpoint->pool, slash ? path : ".");
+    NEED(folder);
     if (slash) folder[slash == path ? 1 : slash - path] = '\0';
     checkpoint->config.folder = folder;
     if (fnmatch("*.json", path, 0) == 0) return read_index(context, checkpoint, path);
@@ -148,8 +149,8 @@ static nib_status follow_cache(nib_context *context, nib_checkpoint *checkpoint,
     if (!has_snapshots || access(followed, F_OK) != 0)
         return nib_join(context, "", 0, path, followed);
 
-    const struct source *reference = NULL;
-    TRY(nib_store_map(context, checkpoint, followed, &reference));
+    const struct mapping *reference = NULL;
+    TRY(nib_add_mapping(context, checkpoint, followed, &reference));
     char name[sizeof "snapshots/" + MOST_COMMIT_BYTES] = "snapshots/",
                                     *commit = name + strlen(name);
     if (reference->size && reference->size <= MOST_COMMIT_BYTES)
@@ -166,7 +167,7 @@ static nib_status refuse_rival(nib_context *context, const nib_checkpoint *check
                                const char *folder) {
     char single[PATH_MAX];
     TRY(nib_join(context, folder, strlen(folder), ENTRY_POINTS[1], single));
-    if (nib_store_source(checkpoint, single) || access(single, F_OK) != 0) return NIB_OK;
+    if (nib_find_mapping(checkpoint, single) || access(single, F_OK) != 0) return NIB_OK;
     return FAIL_IN(context, folder, NIB_BAD_FILE,
                    "it holds two models, in %s and in the shards of %s: name the one to open",
                    ENTRY_POINTS[1], ENTRY_POINTS[0]);

@@ -21,22 +21,22 @@ static const struct {
 // Files that a trainer leaves, and that hold no model.
 static const char TRAINING_STATE[] = "optimizer* scheduler* rng_state* scaler*";
 
-static bool begins_with(const struct source *source, const char *start) {
-    return source->size >= strlen(start) && memcmp(source->bytes, start, strlen(start)) == 0;
+static bool begins_with(const struct mapping *mapping, const char *start) {
+    return mapping->size >= strlen(start) && memcmp(mapping->bytes, start, strlen(start)) == 0;
 }
 
-nib_status nib_refuse_lfs_pointer(nib_context *context, const struct source *source) {
-    if (!begins_with(source, "version https://git-lfs")) return NIB_OK;
-    return FAIL_IN(context, source->path, NIB_BAD_FILE,
+nib_status nib_refuse_lfs_pointer(nib_context *context, const struct mapping *mapping) {
+    if (!begins_with(mapping, "version https://git-lfs")) return NIB_OK;
+    return FAIL_IN(context, mapping->path, NIB_BAD_FILE,
                    "it is a Git LFS pointer, not the file itself: run \"git lfs pull\" in its "
                    "repository");
 }
 
-nib_status nib_refuse_foreign_bytes(nib_context *context, const struct source *source) {
+nib_status nib_refuse_foreign_bytes(nib_context *context, const struct mapping *mapping) {
     for (size_t i = 0; i < COUNT(KINDS); i++)
-        if (begins_with(source, KINDS[i].magic))
-            return FAIL_IN(context, source->path, NIB_UNSUPPORTED, "it is %s", KINDS[i].advice);
-    return nib_refuse_lfs_pointer(context, source);
+        if (begins_with(mapping, KINDS[i].magic))
+            return FAIL_IN(context, mapping->path, NIB_UNSUPPORTED, "it is %s", KINDS[i].advice);
+    return nib_refuse_lfs_pointer(context, mapping);
 }
 
 nib_status nib_refuse_foreign_name(nib_context *context, const char *folder, const char *name) {

@@ -1,23 +1,20 @@
 #include "container/json.h"
 
 #include "conventions/json_text.h"
+#include "runtime/pool.h"
 
 #include <nibblas/checkpoint.h>
 #include <string.h>
 
-static nib_status out_of_memory(const struct json_reader *reader) {
-    return FAIL_IN(reader->context, reader->source->path, NIB_OUT_OF_MEMORY, "out of memory");
-}
-
 static nib_status syntax_error(const struct json_reader *reader, const char *reason) {
-    return MALFORMED(reader, "invalid JSON at byte %td: %s", reader->next - reader->source->bytes,
+    return MALFORMED(reader, "invalid JSON at byte %td: %s", reader->next - reader->mapping->bytes,
                      reason);
 }
 
 static nib_status past_limit(const struct json_reader *reader, int limit, const char *unit) {
-    return FAIL_IN(reader->context, reader->source->path, NIB_UNSUPPORTED,
+    return FAIL_IN(reader->context, reader->mapping->path, NIB_UNSUPPORTED,
                    "the field at byte %td is past the limit of %d %s",
-                   reader->next - reader->source->bytes, limit, unit);
+                   reader->next - reader->mapping->bytes, limit, unit);
 }
 
 char nib_json_peek(struct json_reader *reader) {
@@ -52,7 +49,7 @@ nib_status nib_json_field(struct json_reader *reader) {
         reader->field =
             json_object_new_string_len(reader->next + 1, (int)(quote - reader->next - 1));
         reader->next = quote + 1;
-        return reader->field ? NIB_OK : out_of_memory(reader);
+        return reader->field ? NIB_OK : NIB_OUT_OF_MEMORY;
     }
 
     ptrdiff_t left = reader->end - reader->next;
@@ -60,7 +57,7 @@ nib_status nib_json_field(struct json_reader *reader) {
     struct parsed parsed = nib_json_parse_value(reader->tokener, reader->next,
                                                 limited ? NIB_MAX_FIELD_BYTES : (size_t)left);
     reader->field = parsed.value;
-    if (parsed.out_of_memory) return out_of_memory(reader);
+    if (parsed.out_of_memory) return NIB_OUT_OF_MEMORY;
     enum json_tokener_error error = parsed.error;
     if (error == json_tokener_error_depth)
         return past_limit(reader, NIB_MAX_FIELD_DEPTH, "levels of nesting");
@@ -76,7 +73,7 @@ nib_status nib_json_field(struct json_reader *reader) {
 nib_status nib_json_string(struct json_reader *reader, const char *name, const char **string) {
     TRY(nib_json_field(reader));
     const char *text = reader->field ? json_object_get_string(reader->field) : "null";
-    if (!text) return out_of_memory(reader);
+    NEED(text);
     if (!json_object_is_type(reader->field, json_type_string))
         return MALFORMED(reader, QUOTED " must be a string, not %.60s", name, text);
     if (strlen(text) != (size_t)json_object_get_string_len(reader->field))
@@ -91,9 +88,9 @@ static nib_status read_key(struct json_reader *reader, json_object *keys, const 
     TRY(nib_json_string(reader, "key", key));
     if (json_object_object_get_ex(keys, *key, NULL))
         return MALFORMED(reader, "duplicate key " QUOTED, *key);
-    if (json_object_object_add_ex(keys, *key, reader->field,
-                                  JSON_C_OBJECT_ADD_KEY_IS_NEW | JSON_C_OBJECT_KEY_IS_CONSTANT))
-        return out_of_memory(reader);
+    NEED(json_object_object_add_ex(keys, *key, reader->field,
+                                   JSON_C_OBJECT_ADD_KEY_IS_NEW | JSON_C_OBJECT_KEY_IS_CONSTANT) ==
+         0);
     reader->field = NULL;
     return consume(reader, ':') ? NIB_OK : syntax_error(reader, "expected ':'");
 }
@@ -113,7 +110,7 @@ nib_status nib_json_object(struct json_reader *reader, const char *name, member_
                            void *state) {
     if (!consume(reader, '{')) return MALFORMED(reader, QUOTED " must be a JSON object", name);
     json_object *keys = json_object_new_object();
-    if (!keys) return out_of_memory(reader);
+    NEED(keys);
     nib_status status = read_members(reader, keys, read_member, state);
     json_object_put(keys);
     return status;
@@ -127,21 +124,21 @@ static nib_status read_document(struct json_reader *reader, member_reader *read_
     return reader->next == reader->end ? NIB_OK : syntax_error(reader, "text follows the object");
 }
 
-nib_status nib_json_document(nib_context *context, const struct source *source, size_t offset,
+nib_status nib_json_document(nib_context *context, const struct mapping *mapping, size_t offset,
                              size_t size, member_reader *read_member, void *state) {
-    if (size == 0) return FAIL_IN(context, source->path, NIB_BAD_FILE, "the JSON text is empty");
+    if (size == 0) return FAIL_IN(context, mapping->path, NIB_BAD_FILE, "the JSON text is empty");
     if (size > NIB_MAX_HEADER_BYTES)
-        return FAIL_IN(context, source->path, NIB_UNSUPPORTED,
+        return FAIL_IN(context, mapping->path, NIB_UNSUPPORTED,
                        "%zu bytes of JSON are past the limit of %d", size, NIB_MAX_HEADER_BYTES);
 
     struct json_reader reader = {
         .context = context,
-        .source = source,
-        .next = source->bytes + offset,
-        .end = source->bytes + offset + size,
+        .mapping = mapping,
+        .next = mapping->bytes + offset,
+        .end = mapping->bytes + offset + size,
         .tokener = json_tokener_new_ex(NIB_MAX_FIELD_DEPTH + 1), // the innermost value counts too
     };
-    if (!reader.tokener) return out_of_memory(&reader);
+    NEED(reader.tokener);
     json_tokener_set_flags(reader.tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8 |
                                                JSON_TOKENER_ALLOW_TRAILING_CHARS);
     nib_status status = read_document(&reader, read_member, state);

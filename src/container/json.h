@@ -5,13 +5,13 @@
 #ifndef NIB_CONTAINER_JSON_H
 #define NIB_CONTAINER_JSON_H
 
-#include "container/source.h"
+#include "container/mapping.h"
 
 #include <json_object.h>
 
 struct json_reader {
     nib_context *context;
-    const struct source *source;
+    const struct mapping *mapping;
     const char *next, *end;
     struct json_tokener *tokener;
     json_object *field; // what nib_json_field read last
@@ -20,8 +20,8 @@ struct json_reader {
 // Must read the member's value, with nib_json_object or nib_json_field.
 typedef nib_status member_reader(struct json_reader *reader, const char *key, void *state);
 
-// Reads `size` bytes of a source, from `offset`, as one object.
-nib_status nib_json_document(nib_context *context, const struct source *source, size_t offset,
+// Reads `size` bytes of a file, from `offset`, as one object.
+nib_status nib_json_document(nib_context *context, const struct mapping *mapping, size_t offset,
                              size_t size, member_reader *read_member, void *state);
 
 // Reads the next value, which must be an object without duplicate keys. `name` is for messages.
@@ -38,6 +38,6 @@ nib_status nib_json_string(struct json_reader *reader, const char *name, const c
 char nib_json_peek(struct json_reader *reader);
 
 #define MALFORMED(reader, ...)                                                                     \
-    FAIL_IN((reader)->context, (reader)->source->path, NIB_BAD_FILE, __VA_ARGS__)
+    FAIL_IN((reader)->context, (reader)->mapping->path, NIB_BAD_FILE, __VA_ARGS__)
 
 #endif

@@ -73,9 +73,8 @@ static nib_status read_shape(struct json_reader *reader, struct entry *entry) {
                           field_text(reader));
 
     tensor->rank = json_object_array_length(reader->field);
-    int64_t *shape =
-        nib_store_allocate(reader->context, entry->file->checkpoint, tensor->rank * sizeof *shape);
-    if (!shape) return NIB_OUT_OF_MEMORY;
+    int64_t *shape = nib_pool_take(&entry->file->checkpoint->pool, tensor->rank, sizeof *shape);
+    NEED(shape);
     tensor->shape = shape;
     tensor->elements = 1;
     for (size_t i = 0; i < tensor->rank; i++) {
@@ -147,10 +146,10 @@ static nib_status check_metadata(struct json_reader *reader, const char *key) {
 
 static nib_status read_header_member(struct json_reader *reader, const char *key, void *state) {
     if (strcmp(key, "__metadata__") == 0) return check_metadata(reader, key);
-    struct entry entry = {.file = state, .tensor = {.name = key, .file = reader->source->path}};
+    struct entry entry = {.file = state, .tensor = {.name = key, .file = reader->mapping->path}};
     TRY(nib_json_object(reader, key, read_tensor_field, &entry));
     TRY(check_tensor(reader, &entry.tensor));
-    return nib_store_add(reader->context, entry.file->checkpoint, &entry.tensor);
+    return nib_catalog_tensor(reader->context, entry.file->checkpoint, &entry.tensor);
 }
 
 static int by_position(const void *left, const void *right) {
@@ -163,7 +162,7 @@ static int by_position(const void *left, const void *right) {
 // The file's tensors, those from `first` on, must cover its data exactly once.
 static nib_status check_tiling(nib_context *context, const char *path, const struct file *file,
                                size_t first) {
-    nib_store_sort(&file->checkpoint->tensors, first, by_position);
+    nib_sort_catalog(&file->checkpoint->tensors, first, by_position);
     int64_t covered = 0;
     for (size_t i = first; i < file->checkpoint->tensors.count; i++) {
         const nib_tensor *tensor = file->checkpoint->tensors.items[i];
@@ -180,46 +179,46 @@ static nib_status check_tiling(nib_context *context, const char *path, const str
                    file->data_bytes - covered);
 }
 
-static nib_status read_header_length(nib_context *context, const struct source *source,
+static nib_status read_header_length(nib_context *context, const struct mapping *mapping,
                                      size_t *header_bytes) {
-    if (source->size <= LENGTH_BYTES)
-        return FAIL_IN(context, source->path, NIB_BAD_FILE,
-                       "%zu bytes are too few for a safetensors file", source->size);
-    if (source->bytes[LENGTH_BYTES] != '{')
-        return FAIL_IN(context, source->path, NIB_BAD_FILE, "%s",
-                       memcmp(source->bytes, "version ", LENGTH_BYTES) == 0
+    if (mapping->size <= LENGTH_BYTES)
+        return FAIL_IN(context, mapping->path, NIB_BAD_FILE,
+                       "%zu bytes are too few for a safetensors file", mapping->size);
+    if (mapping->bytes[LENGTH_BYTES] != '{')
+        return FAIL_IN(context, mapping->path, NIB_BAD_FILE, "%s",
+                       memcmp(mapping->bytes, "version ", LENGTH_BYTES) == 0
                            ? "this is a Git LFS pointer; fetch the file that it stands for"
                            : "not a safetensors file: the header does not begin with '{'");
 
     uint64_t length = 0;
-    for (int i = 0; i < LENGTH_BYTES; i++) length |= (uint64_t)(uint8_t)source->bytes[i] << 8 * i;
-    if (length > source->size - LENGTH_BYTES)
-        return FAIL_IN(context, source->path, NIB_BAD_FILE,
+    for (int i = 0; i < LENGTH_BYTES; i++) length |= (uint64_t)(uint8_t)mapping->bytes[i] << 8 * i;
+    if (length > mapping->size - LENGTH_BYTES)
+        return FAIL_IN(context, mapping->path, NIB_BAD_FILE,
                        "the header takes %" PRIu64 " bytes, but there are only %zu: the file is "
                        "truncated",
-                       length, source->size - LENGTH_BYTES);
+                       length, mapping->size - LENGTH_BYTES);
     *header_bytes = (size_t)length;
     return NIB_OK;
 }
 
 nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint,
                                 const char *path) {
-    const struct source *source = NULL;
+    const struct mapping *mapping = NULL;
     size_t header_bytes = 0;
-    TRY(nib_store_map(context, checkpoint, path, &source));
-    nib_status status = read_header_length(context, source, &header_bytes);
+    TRY(nib_add_mapping(context, checkpoint, path, &mapping));
+    nib_status status = read_header_length(context, mapping, &header_bytes);
     // A header's length may spell anything, so only a file without a header is looked into.
-    if (status != NIB_OK || !header_bytes || source->bytes[LENGTH_BYTES] != '{')
-        TRY(nib_refuse_foreign_bytes(context, source));
+    if (status != NIB_OK || !header_bytes || mapping->bytes[LENGTH_BYTES] != '{')
+        TRY(nib_refuse_foreign_bytes(context, mapping));
     TRY(status);
 
     size_t first = checkpoint->tensors.count;
     struct file file = {
         .checkpoint = checkpoint,
-        .data = source->bytes + LENGTH_BYTES + header_bytes,
-        .data_bytes = (int64_t)(source->size - LENGTH_BYTES - header_bytes),
+        .data = mapping->bytes + LENGTH_BYTES + header_bytes,
+        .data_bytes = (int64_t)(mapping->size - LENGTH_BYTES - header_bytes),
     };
-    TRY(nib_json_document(context, source, LENGTH_BYTES, header_bytes, read_header_member, &file));
+    TRY(nib_json_document(context, mapping, LENGTH_BYTES, header_bytes, read_header_member, &file));
     return check_tiling(context, path, &file, first);
 }
 

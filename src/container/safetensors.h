@@ -2,7 +2,7 @@
 #ifndef NIB_CONTAINER_SAFETENSORS_H
 #define NIB_CONTAINER_SAFETENSORS_H
 
-#include "container/store.h"
+#include "container/checkpoint.h"
 
 // Maps the file, checks it, and adds its tensors to the checkpoint.
 nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint, const char *path);

@@ -81,12 +81,13 @@ static void update_handler(void) {
     }
 }
 
-static nib_status add(nib_context *context, const struct source *source, const struct stat *file) {
-    size_t path_bytes = strlen(source->path) + 1;
+static nib_status add(nib_context *context, const struct mapping *mapping,
+                      const struct stat *file) {
+    size_t path_bytes = strlen(mapping->path) + 1;
     struct watched *one = malloc(sizeof *one + path_bytes);
     if (!one) return FAIL(context, NIB_OUT_OF_MEMORY, "out of memory");
-    *one = (struct watched){NULL, context, source->bytes, source->size, *file, false};
-    memcpy(one->path, source->path, path_bytes);
+    *one = (struct watched){NULL, context, mapping->bytes, mapping->size, *file, false};
+    memcpy(one->path, mapping->path, path_bytes);
     lock();
     one->next = all;
     all = one;
@@ -104,7 +105,7 @@ static struct watched *next_of(const nib_context *context, struct watched *one) 
 }
 
 nib_status nib_watch_begin(nib_context *context) {
-    return add(context, &(struct source){.path = ""}, &(struct stat){0});
+    return add(context, &(struct mapping){.path = ""}, &(struct stat){0});
 }
 
 void nib_watch_end(const nib_context *context) {
@@ -122,15 +123,15 @@ void nib_watch_end(const nib_context *context) {
     unlock();
 }
 
-nib_status nib_watch_add(nib_context *context, const struct source *source,
+nib_status nib_watch_add(nib_context *context, const struct mapping *mapping,
                          const struct stat *file) {
-    return next_of(context, NULL) ? add(context, source, file) : NIB_OK;
+    return next_of(context, NULL) ? add(context, mapping, file) : NIB_OK;
 }
 
-void nib_watch_forget(const struct source *source) {
+void nib_watch_forget(const struct mapping *mapping) {
     lock();
     for (struct watched *one = all; one; one = one->next)
-        if (one->bytes == source->bytes) one->bytes = NULL;
+        if (one->bytes == mapping->bytes) one->bytes = NULL;
     unlock();
 }
 

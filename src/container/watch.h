@@ -6,20 +6,20 @@
 #ifndef NIB_CONTAINER_WATCH_H
 #define NIB_CONTAINER_WATCH_H
 
-#include "container/source.h"
+#include "container/mapping.h"
 
 #include <sys/stat.h>
 
 #define CHANGED_MEANWHILE "the file was truncated or changed while it was being read: run again"
 
-// From now on, watches the sources that are mapped with this context.
+// From now on, watches the files that are mapped with this context.
 nib_status nib_watch_begin(nib_context *context);
 void nib_watch_end(const nib_context *context);
 
-// `file` is what the source was when it was mapped. Does nothing unless the context is watched.
-nib_status nib_watch_add(nib_context *context, const struct source *source,
+// `file` is what the file was when it was mapped. Does nothing unless the context is watched.
+nib_status nib_watch_add(nib_context *context, const struct mapping *mapping,
                          const struct stat *file);
-void nib_watch_forget(const struct source *source);
+void nib_watch_forget(const struct mapping *mapping);
 
 // Whether zeros were read in place of some page. It is quick, and does not see every change.
 bool nib_watch_has_fired(const nib_context *context);

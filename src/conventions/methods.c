@@ -69,7 +69,7 @@ static nib_status read_or_refuse(struct settings *settings, const char *method,
                                  json_object *object) {
     for (size_t i = 0; i < COUNT(METHODS); i++) {
         if (nib_find_choice(METHODS[i].names, method) < 0) continue;
-        settings->checkpoint->config.dialect = METHODS[i].dialect;
+        settings->config->dialect = METHODS[i].dialect;
         return METHODS[i].read(settings, object);
     }
     const char *reason = "nibblas does not know it";

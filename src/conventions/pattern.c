@@ -1,7 +1,5 @@
 #include "conventions/pattern.h"
 
-#include "container/store.h"
-
 // The 8-bit library caps a compiled pattern near 64 KB.
 #define PCRE2_CODE_UNIT_WIDTH 32
 #include <ctype.h>
@@ -161,10 +159,15 @@ static size_t translate(const char *text, PCRE2_UCHAR *wide) {
 
 static void free_entry(struct lh_entry *entry) { free(lh_entry_v(entry)); }
 
+static struct named *find_name(const struct pattern_set *set, const char *name) {
+    struct lh_entry *entry = set->names ? lh_table_lookup_entry(set->names, name) : NULL;
+    return entry ? lh_entry_v(entry) : NULL;
+}
+
 // Takes over `named`.
 static nib_status keep_name(struct matcher *matcher, struct pattern_set *set, struct named *named) {
     if (!set->names) set->names = lh_kchar_table_new(16, free_entry);
-    struct named *known = set->names ? nib_look_up(set->names, named->name) : NULL;
+    struct named *known = find_name(set, named->name);
     if (known && named->rank < known->rank) known->rank = named->rank;
     if (!known && set->names && lh_table_insert(set->names, named->name, named) == 0) return NIB_OK;
     free(named);
@@ -276,7 +279,7 @@ nib_status nib_set_add_pattern(struct matcher *matcher, struct pattern_set *set,
 // ---- Matching --------------------------------------------------------------------------------
 
 void nib_set_look_up(const struct pattern_set *set, const char *name, int64_t *rank) {
-    const struct named *named = set->names ? nib_look_up(set->names, name) : NULL;
+    const struct named *named = find_name(set, name);
     if (named && named->rank < *rank) *rank = named->rank;
 }
 

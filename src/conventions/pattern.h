@@ -3,7 +3,7 @@
 #ifndef NIB_CONVENTIONS_PATTERN_H
 #define NIB_CONVENTIONS_PATTERN_H
 
-#include "container/source.h"
+#include "runtime/blame.h"
 
 // What some sets of patterns share, and their limits. Begin with only `context` set.
 struct matcher {

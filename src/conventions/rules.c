@@ -84,9 +84,7 @@ nib_status nib_add_override(struct settings *settings, nib_status status,
                             const struct recipe *recipe, struct recipe **added) {
     if (status != NIB_UNSUPPORTED)
         return status == NIB_OK ? nib_add_recipe(settings, recipe, added) : status;
-    nib_context *context = settings->context;
-    struct recipe refused = {
-        .refusal = nib_store_named(context, settings->checkpoint, 0, context->message)};
+    struct recipe refused = {.refusal = nib_pool_copy(settings->pool, settings->context->message)};
     return refused.refusal ? nib_add_recipe(settings, &refused, added) : NIB_OUT_OF_MEMORY;
 }
 

@@ -3,12 +3,16 @@
 #ifndef NIB_CONVENTIONS_SETTINGS_H
 #define NIB_CONVENTIONS_SETTINGS_H
 
-#include "container/store.h"
 #include "conventions/pattern.h"
+#include "runtime/pool.h"
 
 #include <json_object.h>
 #include <linkhash.h>
+#include <nibblas/checkpoint.h>
 #include <stdio.h>
+
+// A tensor with a longer name belongs to no layer.
+enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
 
 enum { MOST_RECIPES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
 
@@ -28,6 +32,8 @@ struct recipe {
 struct settings {
     nib_context *context;
     nib_checkpoint *checkpoint;
+    nib_config *config; // the checkpoint's, as the pool is
+    struct pool *pool;
     const char *path;   // of the file being read, for messages
     json_object *model; // config.json, or NULL
     bool zeros_borrow;
@@ -67,7 +73,7 @@ nib_status nib_refuse_member(struct settings *settings, json_object *object, con
                              const char *expected);
 
 // A string's own text, NULL for null, and the JSON of any other value.
-nib_status nib_read_text(struct settings *settings, json_object *value, const char **text);
+nib_status nib_read_text(json_object *value, const char **text);
 
 // The next four leave their result as it is if there is no such member.
 nib_status nib_read_integer(struct settings *settings, json_object *object, const char *key,

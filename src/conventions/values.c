@@ -30,11 +30,11 @@ nib_status nib_refuse_member(struct settings *settings, json_object *object, con
                          key, value ? value : "?", expected);
 }
 
-nib_status nib_read_text(struct settings *settings, json_object *value, const char **text) {
+nib_status nib_read_text(json_object *value, const char **text) {
     *text = !value || json_object_is_type(value, json_type_string)
                 ? json_object_get_string(value)
                 : nib_json_print(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-    return *text || !value ? NIB_OK : MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    return *text || !value ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 
 // Gives NULL for a member that is absent.
@@ -93,7 +93,7 @@ nib_status nib_read_block(struct settings *settings, json_object *object, const 
                           int64_t block[2]) {
     const char *text = NULL;
     char *end = NULL;
-    TRY(nib_read_text(settings, nib_member(object, key), &text));
+    TRY(nib_read_text(nib_member(object, key), &text));
     block[0] = text ? strtoll(text + (*text == '['), &end, 10) : 0;
     block[1] = end && (*end == ',' || *end == 'x') ? strtoll(end + 1, &end, 10) : 0;
     if (block[0] > 0 && block[1] > 0 && end && (!*end || strcmp(end, "]") == 0)) return NIB_OK;

@@ -1,4 +1,5 @@
 // Finds the quantization settings among a checkpoint's configuration files.
+#include "container/checkpoint.h"
 #include "container/foreign.h"
 #include "conventions/json_text.h"
 #include "conventions/settings.h"
@@ -10,26 +11,25 @@
 
 enum { FIRST_STEPS = 5000000 };
 
-static nib_status keep_text(struct settings *settings, const struct source *source, char **text) {
-    if (source->size > NIB_MAX_CONFIG_BYTES)
+static nib_status keep_text(struct settings *settings, const struct mapping *mapping, char **text) {
+    if (mapping->size > NIB_MAX_CONFIG_BYTES)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED, "%zu bytes are past the limit of %d",
-                             source->size, NIB_MAX_CONFIG_BYTES);
-    TRY(nib_refuse_lfs_pointer(settings->context, source));
-    if (!source->size) return MISCONFIGURED(settings, NIB_BAD_FILE, "the file is empty");
-    if (memchr(source->bytes, '\0', source->size))
+                             mapping->size, NIB_MAX_CONFIG_BYTES);
+    TRY(nib_refuse_lfs_pointer(settings->context, mapping));
+    if (!mapping->size) return MISCONFIGURED(settings, NIB_BAD_FILE, "the file is empty");
+    if (memchr(mapping->bytes, '\0', mapping->size))
         return MISCONFIGURED(settings, NIB_BAD_FILE,
                              "the file holds a NUL; if it is UTF-16, save it as UTF-8");
-    size_t skipped = nib_byte_order_mark(source);
-    *text = nib_store_allocate(settings->context, settings->checkpoint, source->size - skipped + 1);
-    if (!*text) return NIB_OUT_OF_MEMORY;
-    memcpy(*text, source->bytes + skipped, source->size - skipped);
-    (*text)[source->size - skipped] = '\0';
+    size_t skipped = nib_byte_order_mark(mapping);
+    *text = nib_pool_take(settings->pool, mapping->size - skipped + 1, 1);
+    NEED(*text);
+    memcpy(*text, mapping->bytes + skipped, mapping->size - skipped);
     return NIB_OK;
 }
 
 static nib_status parse(struct settings *settings, const char *text, json_object **object) {
     struct parsed parsed = nib_json_parse_config(text);
-    if (parsed.out_of_memory) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    if (parsed.out_of_memory) return NIB_OUT_OF_MEMORY;
     *object = parsed.value;
     enum json_tokener_error error = parsed.error;
     if (error == json_tokener_error_depth)
@@ -46,15 +46,15 @@ static nib_status parse(struct settings *settings, const char *text, json_object
 static nib_status read_file(struct settings *settings, const char *name, json_object **object,
                             const char **text) {
     char path[PATH_MAX], *kept = NULL;
-    const char *folder = settings->checkpoint->config.folder;
+    const char *folder = settings->config->folder;
     TRY(nib_join(settings->context, folder, strlen(folder), name, path));
     struct stat entry; // a link to nothing is an error, since a download may have been cut short
     if (lstat(path, &entry) != 0 && errno == ENOENT) return NIB_OK;
 
-    const struct source *source = NULL;
-    TRY(nib_store_map(settings->context, settings->checkpoint, path, &source));
-    settings->path = source->path;
-    TRY(keep_text(settings, source, &kept));
+    const struct mapping *mapping = NULL;
+    TRY(nib_add_mapping(settings->context, settings->checkpoint, path, &mapping));
+    settings->path = mapping->path;
+    TRY(keep_text(settings, mapping, &kept));
     TRY(parse(settings, kept, object));
     if (text) *text = kept;
     return NIB_OK;
@@ -65,8 +65,7 @@ static nib_status merge(struct settings *settings, json_object *object, json_obj
     if (!json_object_is_type(more, json_type_object)) return NIB_OK;
     json_object_object_foreach(more, key, value) {
         json_object *known = nib_member(object, key);
-        if (!known && json_object_object_add(object, key, value) != 0)
-            return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+        if (!known && json_object_object_add(object, key, value) != 0) return NIB_OUT_OF_MEMORY;
         if (!known) json_object_get(value);
         if (known && value && nib_find_choice("bits, group_size, checkpoint_format", key) >= 0 &&
             !json_object_equal(known, value))
@@ -98,8 +97,8 @@ static nib_status find_in_model(struct settings *settings, json_object **found) 
     return nib_read_object(settings, model, "quantization_config", found);
 }
 
-static nib_status read_name(struct settings *settings, json_object *object, const char **method) {
-    return nib_read_text(settings, nib_member(object, "quant_method"), method);
+static nib_status read_name(json_object *object, const char **method) {
+    return nib_read_text(nib_member(object, "quant_method"), method);
 }
 
 // Older files name no method, but their keys tell it.
@@ -132,7 +131,7 @@ static nib_status gather(struct settings *settings, json_object *object, const c
     TRY(merge(settings, object, found));
     TRY(merge(settings, object, nib_member(found, "quantization")));
     if (!settings->model) TRY(merge_params(settings, object));
-    TRY(read_name(settings, object, method));
+    TRY(read_name(object, method));
     if (!*method || strncasecmp(*method, "modelopt", strlen("modelopt")) == 0)
         TRY(merge_file(settings, object, "hf_quant_config.json", "quantization"));
     if (!*method) *method = method_by_keys(object);
@@ -142,7 +141,7 @@ static nib_status gather(struct settings *settings, json_object *object, const c
     TRY(merge_file(settings, object, "quantize_config.json", NULL));
     TRY(merge_file(settings, object, "quant_config.json", NULL));
     if (nib_is_blank(object)) TRY(merge_file(settings, object, "quantization_config.json", NULL));
-    TRY(read_name(settings, object, method));
+    TRY(read_name(object, method));
     if (*method || nib_is_blank(object)) return NIB_OK;
     if (unnamed_in_model) return nib_require_member(settings, object, "quant_method");
     *method = nib_member(object, "w_bit") || nib_member(object, "zero_point") ? "awq" : "gptq";
@@ -150,7 +149,7 @@ static nib_status gather(struct settings *settings, json_object *object, const c
 }
 
 static nib_status keep_string(struct settings *settings, const char *text, const char **kept) {
-    *kept = text ? nib_store_named(settings->context, settings->checkpoint, 0, text) : NULL;
+    *kept = text ? nib_pool_copy(settings->pool, text) : NULL;
     return *kept || !text ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 
@@ -159,13 +158,13 @@ static nib_status follow(struct settings *settings, json_object *object) {
     TRY(gather(settings, object, &method));
     if (!method) return NIB_OK;
     const char *text = NULL;
-    TRY(nib_read_text(settings, object, &text));
-    TRY(keep_string(settings, text, &settings->checkpoint->config.quantization));
+    TRY(nib_read_text(object, &text));
+    TRY(keep_string(settings, text, &settings->config->quantization));
     return nib_read_method(settings, method, object);
 }
 
 nib_status nib_read_settings(struct settings *settings) {
-    nib_config *config = &settings->checkpoint->config;
+    nib_config *config = settings->config;
     config->convention = "float";
     settings->path = config->folder;
     settings->matcher = (struct matcher){settings->context, .steps = FIRST_STEPS};
@@ -178,7 +177,7 @@ nib_status nib_read_settings(struct settings *settings) {
                         &config->architecture));
 
     json_object *object = json_object_new_object();
-    if (!object) return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    if (!object) return NIB_OUT_OF_MEMORY;
     nib_status status = follow(settings, object);
     json_object_put(object);
     return status;

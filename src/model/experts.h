@@ -6,8 +6,8 @@
 #ifndef NIB_MODEL_EXPERTS_H
 #define NIB_MODEL_EXPERTS_H
 
-#include "model/pool.h"
 #include "model/queries.h"
+#include "runtime/pool.h"
 
 // A layer, a whole stack, or some rows of one expert in a stack as a module of their own.
 struct matrix {

@@ -2,8 +2,8 @@
 #ifndef NIB_MODEL_FUSIONS_H
 #define NIB_MODEL_FUSIONS_H
 
-#include "model/pool.h"
 #include "model/queries.h"
+#include "runtime/pool.h"
 
 struct fusion {
     const char *architectures; // patterns for the config's, by which vLLM chooses its model

@@ -117,8 +117,7 @@ static bool proves_quantized(const struct gathering *at, const struct part_endin
     if (part->proves == ANY_CONVENTION) return true;
     // AWQ divides an activation's output by a vector of "scales".
     if (same(part->ending, ".scales") && tensor->rank == 1) return false;
-    if (part->proves &&
-        nib_find_choice(part->proves, at->settings->checkpoint->config.convention) >= 0)
+    if (part->proves && nib_find_choice(part->proves, at->settings->config->convention) >= 0)
         return true;
     if (part->role != NIB_CODES || tensor->rank < 2) return false;
     bool small_float =
@@ -131,7 +130,7 @@ static nib_status start_quantized(struct gathering *at) {
     const struct part_ending *part = part_ending(at->tensor);
     if (!proves_quantized(at, part) || find_layer(at, part->ending, "")) return NIB_OK;
     struct layer *layer = NULL;
-    TRY(nib_add_layer(at->settings->context, at->settings->checkpoint, at->name, &layer));
+    TRY(nib_add_layer(at->settings->checkpoint, at->name, &layer));
     layer->quantized = true;
     layer->is_parameter = *part->ending != '.';
     return NIB_OK;
@@ -160,7 +159,7 @@ static nib_status start_float(struct gathering *at, const char *ending) {
         !tensor->elements || !ends_with(tensor->name, ending) || find_layer(at, ending, ""))
         return NIB_OK;
     struct layer *layer = NULL;
-    TRY(nib_add_layer(at->settings->context, at->settings->checkpoint, at->name, &layer));
+    TRY(nib_add_layer(at->settings->checkpoint, at->name, &layer));
     layer->public.bytes = tensor->bytes;
     return claim(at, layer, &layer->public.tensors[NIB_CODES]);
 }

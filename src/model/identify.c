@@ -243,7 +243,7 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     static const struct recipe GPT_OSS = {.format = "mxfp4"};
     nib_context *context = settings->context;
     nib_layer *public = &layer->public;
-    const nib_config *config = &settings->checkpoint->config;
+    const nib_config *config = settings->config;
     const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
     const struct recipe *recipe = NULL;
     public->convention = config->convention;
@@ -276,7 +276,7 @@ nib_status nib_identify_layer(struct settings *settings, struct layer *layer) {
     layer->format[0] = '\0';
     layer->public.experts = layer->public.rows = layer->public.columns = 0;
     layer->public.axes = NIB_AXES_STANDARD;
-    if (status == NIB_UNSUPPORTED && !settings->checkpoint->config.fault)
+    if (status == NIB_UNSUPPORTED && !settings->config->fault)
         return nib_refuse_layer(settings, layer);
     return nib_fault(settings, layer, status == NIB_INVALID_ARGUMENT ? NIB_BAD_FILE : status, "%s",
                      settings->context->message);

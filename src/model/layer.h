@@ -2,11 +2,9 @@
 #ifndef NIB_MODEL_LAYER_H
 #define NIB_MODEL_LAYER_H
 
+#include "container/checkpoint.h"
 #include "conventions/settings.h"
 #include "model/queries.h"
-
-// A tensor with a longer name belongs to no layer.
-enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
 
 struct layer {
     nib_layer public;
@@ -21,8 +19,7 @@ struct layer {
 static inline struct layer *layer_of(const nib_layer *layer) { return (struct layer *)layer; }
 
 // Adds a layer that has only a name, which must be new.
-nib_status nib_add_layer(nib_context *context, nib_checkpoint *checkpoint, const char *name,
-                         struct layer **layer);
+nib_status nib_add_layer(nib_checkpoint *checkpoint, const char *name, struct layer **layer);
 
 // Keeps the layer's first fault. It fails only when memory runs out.
 __attribute__((format(printf, 4, 5))) nib_status nib_fault(const struct settings *settings,
@@ -34,7 +31,7 @@ nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer
 
 // The steps of building the table, in order.
 nib_status nib_gather_layers(const struct settings *settings);
-nib_status nib_fault_strays(const struct settings *settings);
+nib_status nib_fault_unclaimed(const struct settings *settings);
 nib_status nib_identify_layer(struct settings *settings, struct layer *layer);
 nib_status nib_find_axes(const struct settings *settings);
 nib_status nib_check_bias(const struct settings *settings, struct layer *layer);

@@ -11,22 +11,20 @@ static int by_name(const void *left, const void *right) {
 static nib_status configure(struct settings *settings, bool lenient) {
     nib_status status = nib_read_settings(settings);
     if (status == NIB_OK || status == NIB_OUT_OF_MEMORY || !lenient) return status;
-    nib_config *config = &settings->checkpoint->config;
-    config->fault =
-        nib_store_named(settings->context, settings->checkpoint, 0, settings->context->message);
-    return config->fault ? NIB_OK : NIB_OUT_OF_MEMORY;
+    NEED(settings->config->fault = nib_pool_copy(settings->pool, settings->context->message));
+    return NIB_OK;
 }
 
 static nib_status find_layers(struct settings *settings, bool lenient) {
     struct catalog *layers = &settings->checkpoint->layers;
     TRY(configure(settings, lenient));
     TRY(nib_gather_layers(settings));
-    TRY(nib_fault_strays(settings));
+    TRY(nib_fault_unclaimed(settings));
     for (size_t i = 0; i < layers->count; i++) TRY(nib_identify_layer(settings, layers->items[i]));
     TRY(nib_find_axes(settings));
     for (size_t i = 0; i < layers->count; i++) TRY(nib_check_bias(settings, layers->items[i]));
     TRY(nib_stack_experts(settings));
-    nib_store_sort(layers, 0, by_name);
+    nib_sort_catalog(layers, 0, by_name);
 
     for (size_t i = 0; !lenient && i < layers->count; i++) {
         const struct layer *layer = layers->items[i];
@@ -39,8 +37,9 @@ static nib_status find_layers(struct settings *settings, bool lenient) {
 static nib_status fill(nib_context *context, nib_checkpoint *checkpoint, const char *path,
                        bool lenient) {
     TRY(nib_read_files(context, checkpoint, path));
-    nib_store_sort(&checkpoint->tensors, 0, by_name);
-    struct settings settings = {.context = context, .checkpoint = checkpoint};
+    nib_sort_catalog(&checkpoint->tensors, 0, by_name);
+    struct settings settings = {context, checkpoint, &checkpoint->config,
+                                .pool = &checkpoint->pool};
     nib_status status = find_layers(&settings, lenient);
     nib_close_settings(&settings);
     return status;
@@ -54,13 +53,14 @@ static nib_status open_checkpoint(nib_context *context, const char *path, bool l
     REQUIRE(context, path && path[0], "path is %s", path ? "empty" : "null");
 
     nib_checkpoint *opened = NULL;
-    nib_status status = nib_store_create(context, &opened);
+    nib_status status = nib_create_checkpoint(context, &opened);
     if (status == NIB_OK) status = fill(context, opened, path, lenient);
     if (status == NIB_OK)
         *checkpoint = opened;
     else
         nib_checkpoint_close(opened);
-    return status;
+    if (status != NIB_OUT_OF_MEMORY) return status;
+    return FAIL_IN(context, path, status, "out of memory while opening it");
 }
 
 nib_status nib_checkpoint_open(nib_context *context, const char *path,

@@ -1,5 +1,5 @@
 // Takes what has been read out of resident memory, so that reading a model does not fill it.
-#include "container/source.h"
+#include "container/mapping.h"
 #include "model/layer.h"
 #include "runtime/numbers.h"
 

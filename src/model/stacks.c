@@ -31,7 +31,7 @@ static nib_status enrol(const struct settings *settings, nib_layer *member) {
     char name[NAME_ROOM];
     if (member->experts || split_name(member->name, name) < 0) return NIB_OK;
     struct layer *stack = layer_of(nib_checkpoint_layer(settings->checkpoint, name));
-    if (!stack) TRY(nib_add_layer(settings->context, settings->checkpoint, name, &stack));
+    if (!stack) TRY(nib_add_layer(settings->checkpoint, name, &stack));
     if (!is_stack(stack)) return NIB_OK;
     member->stack = &stack->public;
     stack->public.experts++;
@@ -41,12 +41,9 @@ static nib_status enrol(const struct settings *settings, nib_layer *member) {
 
 static nib_status seat(const struct settings *settings, const nib_layer *member) {
     nib_layer *stack = &layer_of(member->stack)->public;
-    if (!stack->members) {
-        size_t bytes = (size_t)stack->experts * sizeof(nib_layer *);
-        void *members = nib_store_allocate(settings->context, settings->checkpoint, bytes);
-        if (!members) return NIB_OUT_OF_MEMORY;
-        stack->members = (const nib_layer *const *)memset(members, 0, bytes);
-    }
+    if (!stack->members)
+        NEED(stack->members = (const nib_layer *const *)nib_pool_take(
+                 settings->pool, (size_t)stack->experts, sizeof(nib_layer *)));
     char name[NAME_ROOM];
     int64_t index = split_name(member->name, name);
     if (index < stack->experts) ((const nib_layer **)stack->members)[index] = member;

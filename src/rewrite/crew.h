@@ -3,8 +3,8 @@
 #ifndef NIB_REWRITE_CREW_H
 #define NIB_REWRITE_CREW_H
 
-#include "model/pool.h"
 #include "runtime/context.h"
+#include "runtime/pool.h"
 
 #include <nibblas/rewrite.h>
 

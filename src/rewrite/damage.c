@@ -1,6 +1,6 @@
 #include "rewrite/damage.h"
 
-#include "container/source.h"
+#include "container/mapping.h"
 #include "conventions/dtypes.h"
 #include "conventions/names.h"
 #include "format/format.h"

@@ -53,12 +53,12 @@ nib_status nib_list_modules(nib_context *context, struct pool *pool, const char 
     struct path file = nib_path("%s/modules.json", folder);
     if (!nib_exists(file.text)) return NIB_OK;
     TRY(nib_refuse_pointer(context, file.text));
-    struct source source = {.path = file.text};
-    TRY(nib_source_map(context, &source));
+    struct mapping source = {.path = file.text};
+    TRY(nib_map(context, &source));
     size_t mark = nib_byte_order_mark(&source);
     int length = source.size > NIB_MAX_FIELD_BYTES ? 0 : (int)(source.size - mark);
     const char *text = nib_pool_print(pool, "%.*s", length, length ? source.bytes + mark : "");
-    nib_source_unmap(&source);
+    nib_unmap(&source);
     NEED(text);
 
     struct parsed modules = nib_json_parse_config(text);

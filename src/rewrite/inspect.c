@@ -1,4 +1,4 @@
-#include "container/store.h"
+#include "container/checkpoint.h"
 #include "container/watch.h"
 #include "conventions/names.h"
 #include "model/fusions.h"
@@ -242,8 +242,8 @@ static nib_status check_fusions(struct inspection *all) {
 static nib_status watch_files(nib_context *context, const nib_checkpoint *checkpoint) {
     struct lh_entry *entry = NULL;
     struct stat file;
-    lh_foreach(checkpoint->sources, entry) {
-        const struct source *source = lh_entry_v(entry);
+    lh_foreach(checkpoint->mappings, entry) {
+        const struct mapping *source = lh_entry_v(entry);
         if (stat(source->path, &file) != 0) file = (struct stat){0};
         TRY(nib_watch_add(context, source, &file));
     }

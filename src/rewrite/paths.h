@@ -2,8 +2,8 @@
 #ifndef NIB_REWRITE_PATHS_H
 #define NIB_REWRITE_PATHS_H
 
-#include "container/source.h"
-#include "model/pool.h"
+#include "container/mapping.h"
+#include "runtime/pool.h"
 
 // Returned by value, so that one call can take two. Empty, and so of no file, if it is too long.
 struct path {

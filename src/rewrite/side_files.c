@@ -163,7 +163,7 @@ static bool is_named_in_config(const struct job *job, const char *name) {
 static nib_status shares_a_tensor(const struct job *job, const char *path, bool *shares) {
     TRY(nib_refuse_pointer(job->context, path));
     nib_checkpoint *other = NULL;
-    nib_status status = nib_store_create(job->context, &other);
+    nib_status status = nib_create_checkpoint(job->context, &other);
     if (status == NIB_OK) status = nib_read_safetensors(job->context, other, path);
     for (size_t i = 0; status == NIB_OK && i < nib_checkpoint_tensor_count(other); i++)
         *shares |=
@@ -206,7 +206,7 @@ static nib_status choose(struct carrier *carrier, const char *name) {
     struct path path = nib_path("%s/%s", carrier->input, name);
     if (name[0] == '.' || is_among(name, REWRITTEN)) return NIB_OK;
     if (is_among(name, DESCRIPTIONS)) return job->keeps_config ? carry_file(carrier, name) : NIB_OK;
-    if (nib_store_source(job->checkpoint, path.text) || nib_store_source(job->checkpoint, name))
+    if (nib_find_mapping(job->checkpoint, path.text) || nib_find_mapping(job->checkpoint, name))
         return NIB_OK;
     struct stat status = {0};
     if (stat(path.text, &status) == 0 && S_ISDIR(status.st_mode))

@@ -2,7 +2,7 @@
 #ifndef NIB_REWRITE_TEXT_H
 #define NIB_REWRITE_TEXT_H
 
-#include "model/pool.h"
+#include "runtime/pool.h"
 
 struct text {
     struct pool *pool;

@@ -48,7 +48,7 @@ static nib_status read_scheme(struct settings *settings, json_object *object,
                               struct scheme *scheme) {
     if (nib_member(object, "group_size")) scheme->grouped = object;
     if (nib_member(object, "data_type"))
-        TRY(nib_read_text(settings, nib_member(object, "data_type"), &scheme->data_type));
+        TRY(nib_read_text(nib_member(object, "data_type"), &scheme->data_type));
     TRY(nib_read_integer(settings, object, "bits", &scheme->bits));
     return nib_read_flag(settings, object, "sym", &scheme->symmetric);
 }
@@ -59,10 +59,8 @@ static nib_status add_key(struct settings *settings, struct recipe *recipe, cons
     if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_add_name(settings, recipe, key, -1);
     if (!strchr(key, '|') && is_among(key, "^* .[*]*"))
         return nib_add_pattern(settings, recipe, key, rank);
-    size_t bytes = strlen(key) + sizeof ".*(?:)";
-    char *anywhere = nib_store_allocate(settings->context, settings->checkpoint, bytes);
-    if (!anywhere) return NIB_OUT_OF_MEMORY;
-    (void)snprintf(anywhere, bytes, ".*(?:%s)", key);
+    const char *anywhere = nib_pool_print(settings->pool, ".*(?:%s)", key);
+    NEED(anywhere);
     return nib_add_pattern(settings, recipe, anywhere, rank);
 }
 
@@ -86,7 +84,7 @@ static nib_status read_packing(struct settings *settings, json_object *object,
                                const char **integers) {
     const char *key = nib_member(object, "packing_format") ? "packing_format" : "backend";
     const char *packing = NULL;
-    TRY(nib_read_text(settings, nib_member(object, key), &packing));
+    TRY(nib_read_text(nib_member(object, key), &packing));
     if (packing && is_among(packing, "*fake *e5m3"))
         return nib_refuse_member(settings, object, key,
                                  "GPTQ's, AWQ's, FP8's and llm_compressor's");
@@ -100,7 +98,7 @@ nib_status nib_read_auto_round(struct settings *settings, json_object *object) {
     struct scheme scheme = {.data_type = "int", .symmetric = true};
     struct recipe usual = {.fallback = true};
     json_object *layers = NULL;
-    settings->checkpoint->config.convention = "gptq";
+    settings->config->convention = "gptq";
     TRY(nib_require_blank(settings, object, "rotation_config"));
     TRY(nib_require_blank(settings, object, "spinquant_config"));
     TRY(nib_require_blank(settings, object, "hadamard_config"));
@@ -110,7 +108,7 @@ nib_status nib_read_auto_round(struct settings *settings, json_object *object) {
     if (scheme.bits < 16) {
         TRY(name_scheme(settings, &scheme, &usual));
         TRY(nib_add_recipe(settings, &usual, NULL));
-        settings->checkpoint->config.convention = usual.convention;
+        settings->config->convention = usual.convention;
     }
     TRY(nib_read_object(settings, object, "extra_config", &layers));
     return layers ? read_overrides(settings, layers, scheme) : NIB_OK;

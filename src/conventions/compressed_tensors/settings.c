@@ -48,7 +48,7 @@ static nib_status name_integers(struct settings *settings, const struct weights 
         TRY(nib_read_block(settings, weights->object, "block_structure", block));
     recipe->dialect.block_rows = block[0];
     const char *order = NULL;
-    TRY(nib_read_text(settings, nib_member(weights->object, "actorder"), &order));
+    TRY(nib_read_text(nib_member(weights->object, "actorder"), &order));
     recipe->dialect.needs_order =
         block[1] != -1 && nib_find_choice("group, dynamic, true", order) >= 0;
     // Unpacked, a narrower code takes a whole byte, and is the same number as an 8-bit one.
@@ -110,7 +110,7 @@ static nib_status read_group(struct settings *settings, json_object *group, int 
 }
 
 nib_status nib_read_compressed_tensors(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "compressed-tensors";
+    settings->config->convention = "compressed-tensors";
     json_object *sparsity = nib_member(object, "sparsity_config"), *groups = NULL;
     // Zeros that are stored like any other weight need nothing more.
     if (nib_find_choice("dense", json_object_get_string(nib_member(sparsity, "format"))) < 0)

@@ -1,6 +1,6 @@
 // The settings of FP8 and its offshoots, and of gpt-oss, which has none.
 #include "conventions/settings.h"
-#include "model/queries.h"
+#include "conventions/names.h"
 
 static nib_status add(struct settings *settings, struct recipe recipe, const char *format) {
     recipe.fallback = true;
@@ -21,12 +21,13 @@ static nib_status restate_mistral_block(struct settings *settings, json_object *
     json_object *block = json_object_new_string(text);
     if (block && json_object_object_add(object, "weight_block_size", block) == 0) return NIB_OK;
     json_object_put(block);
-    return MISCONFIGURED(settings, NIB_OUT_OF_MEMORY, "out of memory");
+    return NIB_OUT_OF_MEMORY;
 }
 
 static nib_status read_expert_formats(struct settings *settings, json_object *object) {
     static const char DTYPES[] = "fp8, fp4, mxfp4";
-    int fp4 = is_model(settings->checkpoint, "deepseek_v4*");
+    const char *model = settings->config->model_type;
+    int fp4 = model && is_among(model, "deepseek_v4*");
     TRY(nib_read_choice(settings, object, "expert_dtype", DTYPES, &fp4));
     TRY(nib_read_choice(settings, object, "store_dtype", DTYPES, &fp4));
     TRY(nib_read_choice(settings, settings->model, "expert_dtype", DTYPES, &fp4));
@@ -37,7 +38,7 @@ static nib_status read_expert_formats(struct settings *settings, json_object *ob
 }
 
 nib_status nib_read_fp8(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "fp8";
+    settings->config->convention = "fp8";
     TRY(restate_mistral_block(settings, object));
     TRY(nib_read_choice(settings, object, "fmt", "e4m3, float8_e4m3fn", NULL));
     // Only GPTQModel's weight_scale_inv is what its name says.
@@ -60,13 +61,13 @@ nib_status nib_read_fp8(struct settings *settings, json_object *object) {
 
 nib_status nib_read_fbgemm(struct settings *settings, json_object *object) {
     (void)object;
-    settings->checkpoint->config.convention = "fp8";
+    settings->config->convention = "fp8";
     settings->transposes_stacks = true;
     return nib_add_fallback(settings, "fp8-channel");
 }
 
 nib_status nib_read_mxfp8(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "fp8";
+    settings->config->convention = "fp8";
     struct recipe recipe = {.format = "mxfp8"};
     if (nib_member(object, "weight_block_size"))
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &recipe));
@@ -78,7 +79,7 @@ nib_status nib_read_mxfp8(struct settings *settings, json_object *object) {
 
 // Block FP8, with the experts in signed nibbles.
 nib_status nib_read_w4afp8(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "fp8";
+    settings->config->convention = "fp8";
     struct recipe dense = {.format = "fp8-block"};
     struct recipe experts = {.convention = "compressed-tensors", .dialect.other_sign = true};
     int64_t group = 128;
@@ -93,7 +94,7 @@ nib_status nib_read_w4afp8(struct settings *settings, json_object *object) {
 // Other models with this method name their tensors as Quark does.
 nib_status nib_read_gpt_oss(struct settings *settings, json_object *object) {
     (void)object;
-    settings->checkpoint->config.convention = "gpt-oss";
+    settings->config->convention = "gpt-oss";
     TRY(nib_add_fallback(settings, "mxfp4"));
     return add(settings, (struct recipe){.convention = "quark"}, "mxfp4");
 }

@@ -21,7 +21,7 @@ static nib_status read_grid(struct settings *settings, json_object *object, stru
 }
 
 static bool is_awq(const struct settings *settings) {
-    return strcmp(settings->checkpoint->config.convention, "awq") == 0;
+    return strcmp(settings->config->convention, "awq") == 0;
 }
 
 // Reads the members that an object has, on top of `grid`.
@@ -65,7 +65,7 @@ static nib_status read_quark_packing(struct settings *settings, json_object *obj
     TRY(nib_read_flag(settings, object, "zero_point", &has_zero_points));
     grid->is_signed = !has_zero_points;
     grid->in_order = order == 1;
-    if (grid->is_signed || grid->in_order) settings->checkpoint->config.dialect = "quark";
+    if (grid->is_signed || grid->in_order) settings->config->dialect = "quark";
     return NIB_OK;
 }
 
@@ -96,19 +96,19 @@ static bool subtracts_from_words(const char *producers) {
 nib_status nib_read_gptq(struct settings *settings, json_object *object) {
     static const char VERSIONS[] = "gptq, gptq_v2";
     int version = 0;
-    settings->checkpoint->config.convention = "gptq";
+    settings->config->convention = "gptq";
     TRY(nib_require_blank(settings, object, "is_marlin_format"));
     const char *key = nib_member(object, "checkpoint_format") ? "checkpoint_format" : "format";
     TRY(nib_read_choice(settings, object, key, VERSIONS, &version));
-    if (version) settings->checkpoint->config.convention = "gptq-v2";
+    if (version) settings->config->convention = "gptq-v2";
     const char *producers = NULL;
-    TRY(nib_read_text(settings, nib_member(nib_member(object, "meta"), "quantizer"), &producers));
+    TRY(nib_read_text(nib_member(nib_member(object, "meta"), "quantizer"), &producers));
     settings->zeros_borrow = subtracts_from_words(producers);
     return read_grids(settings, object);
 }
 
 nib_status nib_read_awq(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "awq";
+    settings->config->convention = "awq";
     TRY(nib_read_choice(settings, object, "version", "gemm", NULL));
     TRY(nib_read_choice(settings, object, "format", "gemm", NULL));
     TRY(nib_read_choice(settings, object, "checkpoint_format", "gemm", NULL));

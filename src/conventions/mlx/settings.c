@@ -26,7 +26,7 @@ static nib_status read_recipe(struct settings *settings, json_object *object,
 }
 
 nib_status nib_read_mlx(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "mlx";
+    settings->config->convention = "mlx";
     struct recipe usual = {.fallback = true};
     TRY(read_recipe(settings, object, &usual));
     TRY(nib_add_recipe(settings, &usual, NULL));

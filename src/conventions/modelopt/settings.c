@@ -35,7 +35,7 @@ static nib_status add_format(struct settings *settings, json_object *object, con
 
 static nib_status read_algorithm(struct settings *settings, json_object *object) {
     const char *name = NULL;
-    TRY(nib_read_text(settings, nib_member(object, "quant_algo"), &name));
+    TRY(nib_read_text(nib_member(object, "quant_algo"), &name));
     if (!name || nib_find_choice("MIXED_PRECISION", name) == 0) return NIB_OK;
     for (size_t i = 0; i < COUNT(ALGORITHMS); i++) {
         if (nib_find_choice(ALGORITHMS[i].algorithms, name) < 0) continue;
@@ -49,7 +49,7 @@ static nib_status read_algorithm(struct settings *settings, json_object *object)
 }
 
 nib_status nib_read_modelopt(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "modelopt";
+    settings->config->convention = "modelopt";
     settings->transposes_stacks = true; // it splits all but those of gpt-oss and Llama 4
     json_object *layers = NULL;
     TRY(read_algorithm(settings, object));

@@ -1,5 +1,6 @@
 // The settings of AMD Quark. Its integers are arranged as AWQ's or compressed-tensors' are.
-#include "model/layer.h"
+#include "conventions/settings.h"
+#include "conventions/names.h"
 
 enum dtype { FP4, FP8, INT4, UINT4, INT8, UINT8, FIRST_FLOAT };
 static const char DTYPES[] = "fp4, fp8_e4m3, int4, uint4, int8, uint8, bfloat16, float16";
@@ -141,7 +142,7 @@ static nib_status refuse_rotations(struct settings *settings, json_object *algor
 }
 
 nib_status nib_read_quark(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "quark";
+    settings->config->convention = "quark";
     json_object *export = nib_member(object, "export");
     struct recipe *usual = NULL;
     int in_order = 0;

@@ -20,7 +20,7 @@ static nib_status add_integers(struct settings *settings, json_object *data) {
     TRY(nib_read_integer(settings, data_of(data, "granularity"), "group_size", &group));
     TRY(nib_read_integer(settings, data_of(data, "weight_granularity"), "group_size", &group));
     json_object *type = data_of(data, "mapping_type");
-    TRY(nib_read_text(settings, type ? type : data_of(data, "weight_mapping_type"), &mapping));
+    TRY(nib_read_text(type ? type : data_of(data, "weight_mapping_type"), &mapping));
     nib_zero_kind zero = mapping && same(mapping, "ASYMMETRIC") ? NIB_ZERO_POINT : NIB_ZERO_NONE;
     struct recipe recipe = {.unpacked = true, .fallback = true};
     TRY(nib_name_integers(settings, zero, 8, group, &recipe));
@@ -34,7 +34,7 @@ static nib_status read_configuration(struct settings *settings, json_object *obj
     const char *type = NULL;
     json_object *data = nib_member(object, "_data"), *layers = NULL;
     if (!object) return NIB_OK;
-    TRY(nib_read_text(settings, nib_member(object, "_type"), &type));
+    TRY(nib_read_text(nib_member(object, "_type"), &type));
     if (nib_find_choice(INTEGER_TYPES, type) >= 0) return add_integers(settings, data);
     if (nib_find_choice(FP8_TYPES, type) >= 0) {
         TRY(nib_add_fallback(settings, "fp8-channel"));
@@ -53,7 +53,7 @@ static nib_status read_configuration(struct settings *settings, json_object *obj
 }
 
 nib_status nib_read_torchao(struct settings *settings, json_object *object) {
-    settings->checkpoint->config.convention = "compressed-tensors";
+    settings->config->convention = "compressed-tensors";
     json_object *usual = nib_member(nib_member(object, "quant_type"), "default");
     if (usual) return read_configuration(settings, usual);
     return nib_refuse_member(settings, object, "quant_type", "torchao's configuration objects");

@@ -1,4 +1,4 @@
-#include "model/pool.h"
+#include "runtime/pool.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,8 +12,12 @@ struct pool_block {
 
 void *nib_pool_take(struct pool *pool, size_t count, size_t size) {
     if (count > PTRDIFF_MAX / size) return NULL;
-    struct pool_block *block = calloc(1, sizeof *block + count * size);
+    const nib_allocator *own = &pool->allocator;
+    size_t bytes = sizeof(struct pool_block) + count * size;
+    struct pool_block *block =
+        own->allocate ? own->allocate(own->state, bytes, _Alignof(max_align_t)) : calloc(1, bytes);
     if (!block) return NULL;
+    if (own->allocate) memset(block, 0, bytes);
     block->previous = pool->last;
     pool->last = block;
     return block->contents;
@@ -31,11 +35,17 @@ char *nib_pool_print(struct pool *pool, const char *format, ...) {
     return text;
 }
 
+char *nib_pool_copy(struct pool *pool, const char *text) {
+    char *copy = nib_pool_take(pool, strlen(text) + 1, 1);
+    return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
 void nib_pool_release(struct pool *pool) {
     while (pool->last) {
         struct pool_block *block = pool->last;
         pool->last = block->previous;
-        free(block);
+        pool->allocator.release ? pool->allocator.release(pool->allocator.state, block)
+                                : free(block);
     }
 }
 

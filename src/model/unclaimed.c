@@ -37,14 +37,14 @@ static bool holds_codes(const nib_checkpoint *checkpoint, size_t index) {
            has_scales_beside(&checkpoint->tensors, index);
 }
 
-nib_status nib_fault_strays(const struct settings *settings) {
+nib_status nib_fault_unclaimed(const struct settings *settings) {
     nib_checkpoint *checkpoint = settings->checkpoint;
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         if (!holds_codes(checkpoint, i)) continue;
         nib_tensor *tensor = checkpoint->tensors.items[i];
         struct layer *layer = layer_of(nib_checkpoint_layer(checkpoint, tensor->name));
         if (!layer) {
-            TRY(nib_add_layer(settings->context, checkpoint, tensor->name, &layer));
+            TRY(nib_add_layer(checkpoint, tensor->name, &layer));
             layer->quantized = true;
             layer->public.tensors[NIB_CODES] = tensor;
             layer->public.bytes = tensor->bytes;
