@@ -23,7 +23,6 @@ class Spec(NamedTuple):
     scale: np.dtype | None  # None for float scales
     block: tuple[int, int] | None
     zero: str | None = None  # the attribute that holds it
-    sub_block: int | None = None  # inputs under one 6-bit sub-scale and minimum
 
 
 SPECS = {
@@ -33,10 +32,11 @@ SPECS = {
     "fp8-tensor": Spec(8, E4M3, None, (WHOLE_AXIS, WHOLE_AXIS)),
     "fp8-channel": Spec(8, E4M3, None, (1, WHOLE_AXIS)),
     "fp8-block": Spec(8, E4M3, None, (128, 128)),
-    "q4_k": Spec(4, None, np.dtype(np.float16), (1, 256), "offsets", 32),
+    "q4_k": Spec(4, None, np.dtype(np.float16), (1, 256), "offsets"),
     "bf16": Spec(16, BF16, None, None),
     "f16": Spec(16, np.dtype(np.float16), None, None),
 }
+SUB_BLOCKS = {"q4_k": 32}  # the inputs under one 6-bit sub-scale and minimum
 
 
 def spec(format):
@@ -69,7 +69,7 @@ def unpacked_codes(q):
 def decode(q):
     """The exact values of a whole weight, from its arrays."""
     assert q.origin == (0, 0)
-    bits, element, scale_dtype, block, zero, sub_block = spec(q.format)
+    bits, element, scale_dtype, block, zero = spec(q.format)
     codes = unpacked_codes(q)
     values = wide(codes if element is None else codes.view(element))
     if block is None:
@@ -86,7 +86,7 @@ def decode(q):
     elif element is None and zero is None:
         values -= 2 ** (bits - 1)
     values *= per_element(q.scales if scale_dtype is None else q.scales.view(scale_dtype))
-    if sub_block:
+    if sub_block := SUB_BLOCKS.get(q.format):
         sub_blocks = np.arange(q.shape[-1]) // sub_block
         values *= q.sub_scales[..., sub_blocks]
         values += per_element(q.offsets) * q.minimums[..., sub_blocks]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import reference
-from reference import BOUNDS, E2M1, E4M3, pack_nibbles, spec
+from reference import BOUNDS, E2M1, E4M3, SUB_BLOCKS, pack_nibbles, spec
 
 import nibblas
 
@@ -48,7 +48,7 @@ def random_sub_blocks(rng, scales, shape):
 
 def random_arrays(rng, format, shape, scale_dtype=np.float16):
     """The arrays of a weight with every code and varied scales, which keeps |y| near |x|."""
-    bits, element, scale, block, zero, sub_block = spec(format)
+    bits, element, scale, block, zero = spec(format)
     *experts, rows, columns = shape
     if block is None:
         return {"codes": (gaussian(rng, shape) / columns**0.5).astype(element).view(np.uint8)}
@@ -60,7 +60,7 @@ def random_arrays(rng, format, shape, scale_dtype=np.float16):
     blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
     typical_code = {E2M1: 3, E4M3: 100, None: 2**bits / 3}[element]
     scales = 2 ** rng.uniform(-1.5, 1, blocks) / (typical_code * columns**0.5)
-    if sub_block:
+    if sub_block := SUB_BLOCKS.get(format):
         return arrays | random_sub_blocks(rng, scales, (*blocks[:-1], -(-columns // sub_block)))
     if scale == E4M3:
         arrays["global_scale"] = (scales.max() / rng.uniform(100, 448, experts)).astype(np.float32)
@@ -94,7 +94,7 @@ def from_codes(format, codes, **arrays):
 
 def with_zeros(rng, format, shape, where, act_order=False):
     """A random weight that is exactly zero in some columns, or wherever a 2-D mask says."""
-    bits, element, _, block, zero, sub_block = spec(format)
+    bits, element, _, block, zero = spec(format)
     q = random_weight(rng, format, shape)
     codes, arrays = reference.unpacked_codes(q), arrays_of(q)
     if block is None:
@@ -110,7 +110,7 @@ def with_zeros(rng, format, shape, where, act_order=False):
         zero_code = q.zeros[..., groups]
     elif zero == "offsets":
         arrays["offsets"], zero_code = q.scales * -4, 4
-        if sub_block:
+        if format in SUB_BLOCKS:
             arrays["minimums"] = q.sub_scales
     else:
         zero_code = 2 ** (bits - 1) if element is None else 0
