@@ -97,7 +97,7 @@ static inline int64_t words_for(const struct scheme *scheme, int64_t fields) {
 
 // The top bit of each code in a byte.
 static inline uint8_t sign_bits(const nib_format *format) {
-    return format->bits == 4 ? 0x88 : 0x80;
+    return (uint8_t)(UINT8_MAX / largest_entry(format, NIB_PLANE_CODES) * middle_code(format));
 }
 
 // The format's blocks that share a stored scale, along each axis.

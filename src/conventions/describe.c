@@ -2,19 +2,15 @@
 #include "conventions/convention.h"
 
 const char *nib_scale_dtype_name(const struct scheme *scheme) {
-    enum scale_type type = scheme->whole.scale_type;
-    return type == SCALE_E8M0   ? "U8"
-           : type == SCALE_E4M3 ? "F8_E4M3"
-                                : name_of_dtype(scheme->stored.scale_dtype);
+    nib_entry entry = scheme->whole.sizes.planes[NIB_PLANE_SCALES].entry;
+    return entry == NIB_ENTRY_E8M0 ? "U8" : name_of_entry(entry);
 }
 
 void nib_add_plain_codes(struct scheme *scheme, const char *suffix) {
-    static const char *const DTYPES[] = {
-        [NIB_ELEMENT_E2M1] = "U8",   [NIB_ELEMENT_INT8] = "I8", [NIB_ELEMENT_E4M3] = "F8_E4M3",
-        [NIB_ELEMENT_BF16] = "BF16", [NIB_ELEMENT_F16] = "F16",
-    };
     const struct view *whole = &scheme->whole;
-    ADD_TENSOR(scheme, NIB_CODES, suffix, DTYPES[whole->format.element], whole->arrays.rows,
+    const char *dtype = name_of_entry(whole->sizes.planes[NIB_PLANE_CODES].entry);
+    if (!dtype) dtype = whole->format.bits < 8 ? "U8" : "I8";
+    ADD_TENSOR(scheme, NIB_CODES, suffix, dtype, whole->arrays.rows,
                smaller(whole->sizes.code_row_bytes, whole->arrays.columns));
 }
 

@@ -49,7 +49,8 @@ static uint8_t bias_of(const struct scheme *scheme) {
 // What turns a whole stored word into zero points, where its fields borrow from each other.
 static uint32_t word_bias_of(const struct scheme *scheme) {
     if (!scheme->zeros_less_one || !scheme->stored.zeros_borrow) return 0;
-    return scheme->whole.format.bits == 4 ? 0x11111111 : 0x01010101;
+    return UINT32_MAX /
+           (uint32_t)largest_entry(&scheme->whole.format, NIB_PLANE_CODES); // 1 in each
 }
 
 static void gather_words(const struct zeros_job *job, const struct band *band, int64_t first,

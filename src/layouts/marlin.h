@@ -39,9 +39,7 @@ static inline bool has_act_order(const struct pairing *pairing) {
     return pairing->marlin.perm.rows != 0;
 }
 
-static inline bool has_fp8_scales(const struct view *view) {
-    return view->format.element == NIB_ELEMENT_E4M3 && view->format.scale == NIB_SCALE_FLOAT;
-}
+static inline bool has_fp8_scales(const struct view *view) { return view->rule == RULE_FP8; }
 
 static inline struct runs scale_runs(const struct view *view) {
     return runs_of(view->arrays.scales, view->arrays.experts, view->sizes.scale_rows,

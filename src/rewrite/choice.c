@@ -2,6 +2,7 @@
 
 #include "conventions/names.h"
 #include "conventions/pattern.h"
+#include "format/format.h"
 #include "model/fusions.h"
 #include "rewrite/loaders.h"
 
@@ -66,8 +67,7 @@ static nib_status ignore_matches(struct job *job, const char *pattern, struct li
 
 static nib_status check_shape(struct job *job, const nib_format *format, struct choice *choice) {
     int64_t rows = choice->matrix.rows, columns = choice->matrix.layer->columns;
-    bool is_packed = format->element == NIB_ELEMENT_INT4 || format->element == NIB_ELEMENT_INT8;
-    int64_t per_word = is_packed ? 32 / format->bits : 1;
+    int64_t per_word = is_integer(format->element) ? 32 / format->bits : 1;
     int64_t row_step = format->zero == NIB_ZERO_NONE ? 1 : per_word;
     int64_t column_step = format->block_columns ? format->block_columns : per_word;
     if (format->block_rows > 1) { // edge blocks may be short, but not where another layer follows

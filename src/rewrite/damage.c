@@ -6,8 +6,6 @@
 #include "format/format.h"
 #include "runtime/numbers.h"
 
-#include <math.h>
-
 // Attention masks, clipping bounds, and what is added to logits or is a logarithm.
 static const char MAY_BE_INFINITE[] = "*mask *masks masked_bias min max *_min *_max min_* max_* "
                                       "*bound *bounds *clip* *limit *threshold *logits_bias "
@@ -106,28 +104,28 @@ static int64_t count_in_plane(const nib_plane *plane, const char *dtype, int64_t
     return found;
 }
 
+// In the codes, or else in all the other planes. Codes that take no scale are plain tensors.
+static nib_status count_in_planes(nib_context *context, const nib_quantized *quantized,
+                                  bool in_codes, int64_t *count) {
+    nib_plane_sizes sizes;
+    TRY(nib_quantized_sizes(context, quantized, &sizes));
+    *count = 0;
+    FOR_EACH_ROLE (role) {
+        nib_plane plane = nib_quantized_plane(quantized, role);
+        nib_plane_extent extent = sizes.planes[role];
+        const char *dtype = name_of_entry(extent.entry);
+        if (dtype && plane.data && sizes.scale_bytes && in_codes == (role == NIB_PLANE_CODES))
+            *count += count_in_plane(&plane, dtype, extent.rows, extent.columns);
+    }
+    return NIB_OK;
+}
+
 nib_status nib_count_bad_codes(nib_context *context, const nib_quantized *quantized,
                                int64_t *count) {
-    nib_format format;
-    TRY(nib_format_describe(context, quantized->format, &format));
-    *count = format.element == NIB_ELEMENT_E4M3
-                 ? count_in_plane(&quantized->codes, "F8_E4M3", quantized->rows, quantized->columns)
-                 : 0;
-    return NIB_OK;
+    return count_in_planes(context, quantized, true, count);
 }
 
 nib_status nib_count_bad_scales(nib_context *context, const nib_quantized *quantized,
                                 int64_t *count) {
-    nib_format format;
-    nib_plane_sizes sizes;
-    TRY(nib_format_describe(context, quantized->format, &format));
-    TRY(nib_quantized_sizes(context, quantized, &sizes));
-    const char *dtype = format.scale == NIB_SCALE_E8M0   ? "F8_E8M0"
-                        : format.scale == NIB_SCALE_E4M3 ? "F8_E4M3"
-                                                         : name_of_dtype(quantized->scale_dtype);
-    *count = quantized->global_scale && !isfinite(*quantized->global_scale);
-    *count += count_in_plane(&quantized->scales, dtype, sizes.scale_rows, sizes.scale_columns);
-    if (format.zero == NIB_ZERO_OFFSET)
-        *count += count_in_plane(&quantized->zeros, dtype, sizes.scale_rows, sizes.scale_columns);
-    return NIB_OK;
+    return count_in_planes(context, quantized, false, count);
 }

@@ -37,7 +37,7 @@ static nib_status describe(nib_context *context, struct scheme *scheme) {
         ADD_TENSOR(scheme, NIB_SCALES, ".weight_scale", nib_scale_dtype_name(scheme), 1);
     if (is_integer(format->element)) return describe_integers(context, scheme);
 
-    nib_add_plain_codes(scheme, format->bits == 4 ? ".weight_packed" : ".weight");
+    nib_add_plain_codes(scheme, format->bits < 8 ? ".weight_packed" : ".weight");
     if (format->has_global_scale)
         ADD_TENSOR(scheme, NIB_GLOBAL_SCALE, ".weight_global_scale", "F32", 1);
     scheme->divides = true;
