@@ -113,19 +113,24 @@ INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, 
            (expert * sizes->scale_rows + scale_row(job->target, row)) * sizes->scale_columns;
 }
 
-// Apart from the loop, whose registers the other rules need.
-__attribute__((noinline)) static struct block
-quantize_divided_block(const struct quantize_job *job, vint *const entries[NIB_PLANE_ROLES],
-                       int64_t column, struct block block) {
-    const nib_format *format = &job->target->format;
-    block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
-    block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
-    quantize_sub_blocks(rule_for(job->target, job->weights->dtype, job->rounding), format, &block);
-    return block;
+// The values become their codes, and the block's other entries go to their place in `entries`.
+INLINE void quantize_values(bool is_divided, const struct rule *rule, const nib_format *format,
+                            vint *values, int64_t count, vint *const entries[NIB_PLANE_ROLES],
+                            int64_t column) {
+    struct block block = {.values = (vfloat *)values, .count = count, .codes = values};
+    if (is_divided) {
+        block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
+        block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
+        quantize_sub_blocks(*rule, format, &block);
+    } else {
+        quantize_block(rule, &block);
+    }
+    entries[NIB_PLANE_SCALES][column] = block.scale;
+    entries[NIB_PLANE_ZEROS][column] = block.zero;
 }
 
-static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
-                          void *scratch) {
+INLINE void quantize_rows_as(bool is_divided, const struct quantize_job *job, int64_t expert,
+                             int64_t first_row, void *scratch) {
     const struct view *target = job->target;
     const nib_quantized *arrays = &target->arrays;
     int64_t span = quantizer_window(target);
@@ -149,17 +154,10 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
         }
         int64_t column = scale_column(target, window.first_column);
         for (int64_t k = 0; k < window.columns; k += width, column++) {
-            struct block block = {.values = (vfloat *)values + k,
-                                  .count = smaller(width, window.columns - k),
-                                  .codes = values + k};
-            if (!is_one_block(job)) prefetch_share_of(job, &next, block.count);
+            int64_t count = smaller(width, window.columns - k);
+            if (!is_one_block(job)) prefetch_share_of(job, &next, count);
             rule.largest = maxima ? maxima + column : NULL;
-            if (has_sub_blocks(&target->format))
-                block = quantize_divided_block(job, entries, column, block);
-            else
-                quantize_block(&rule, &block);
-            entries[NIB_PLANE_SCALES][column] = block.scale;
-            entries[NIB_PLANE_ZEROS][column] = block.zero;
+            quantize_values(is_divided, &rule, &target->format, values + k, count, entries, column);
         }
         store_plane(&arrays->codes, window, target->format.bits, values);
     }
@@ -175,6 +173,21 @@ static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_
         store_plane(strided_plane(arrays, role), window, target->sizes.planes[role].entry_bits,
                     entries[role]);
     }
+}
+
+// Out of line, or the other rules lose registers to it.
+__attribute__((noinline)) static void quantize_divided_rows(const struct quantize_job *job,
+                                                            int64_t expert, int64_t first_row,
+                                                            void *scratch) {
+    quantize_rows_as(true, job, expert, first_row, scratch);
+}
+
+static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
+                          void *scratch) {
+    if (has_sub_blocks(&job->target->format))
+        quantize_divided_rows(job, expert, first_row, scratch);
+    else
+        quantize_rows_as(false, job, expert, first_row, scratch);
 }
 
 #endif
