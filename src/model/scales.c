@@ -88,7 +88,22 @@ static nib_status redo_groups(const struct requantizing *job, int64_t scales) {
     return NIB_OK;
 }
 
-static bool is_compact(nib_plane plane) { return !plane.row_bytes && !plane.expert_bytes; }
+// Strides that only restate the default are dropped, since the scales change width on the way.
+static nib_status drop_strides(nib_context *context, const nib_plane_sizes *sizes,
+                               nib_quantized *quantized) {
+    FOR_EACH_ROLE (role) {
+        if (!sizes->planes[role].entry) continue;
+        nib_plane plane = nib_quantized_plane(quantized, role);
+        int64_t row_bytes = sizes->planes[role].row_bytes;
+        REQUIRE(
+            context,
+            (!plane.row_bytes || plane.row_bytes == row_bytes) &&
+                (!plane.expert_bytes || plane.expert_bytes == sizes->planes[role].rows * row_bytes),
+            "the planes must be compact");
+        nib_quantized_set_plane(quantized, role, (nib_plane){.data = plane.data});
+    }
+    return NIB_OK;
+}
 
 nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
                               const nib_matrix *weights, const nib_quantized *quantized,
@@ -97,13 +112,12 @@ nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
     TRY(nib_require_host(context));
     REQUIRE(context, layer && !layer->fault && same(layer->convention, "float"),
             "layer must be a sound layer of floats");
-    struct requantizing job = {context, .quantized = quantized, .options = options};
+    struct requantizing job = {context, .options = options};
     TRY(nib_quantized_sizes(context, quantized, &job.sizes));
     TRY(nib_format_describe(context, quantized->format, &job.format));
-    REQUIRE(context,
-            is_compact(quantized->codes) && is_compact(quantized->scales) &&
-                is_compact(quantized->zeros),
-            "the planes must be compact, with strides of 0");
+    nib_quantized compact = *quantized;
+    TRY(drop_strides(context, &job.sizes, &compact));
+    job.quantized = quantized = &compact;
     if (!is_integer(job.format.element) || job.format.zero == NIB_ZERO_OFFSET ||
         quantized->scale_dtype == NIB_F16 || !suits_f16(context, layer))
         return nib_quantize(context, weights, quantized, options);

@@ -110,7 +110,7 @@ def test_route_and_repeat_heads(gpu, rng):
 
 
 @pytest.mark.parametrize(
-    ("format", "options"), [("nvfp4", {"global_scale": 0.01}), ("uint4-g32", {})]
+    ("format", "options"), [("nvfp4", {"global_scale": 0.01}), ("uint4-g32", {}), ("q4_k", {})]
 )
 def test_quantized_weights(gpu, rng, format, options):
     values = gaussian(rng, (2, 16, 64), BF16)
@@ -139,7 +139,7 @@ def test_layouts(gpu, rng):
     assert_holds(words.cpu(), nibblas.export_layer(q, "gptq-v2").tensors["qweight"])
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4"])
+@pytest.mark.parametrize("format", [None, "nvfp4", "q4_k"])
 def test_packing_a_checkpoint(gpu, rng, tmp_path, format):
     layers = {name: gaussian(rng, (64, 96), np.float16) for name in "ab"}
     save_file({f"{name}.weight": w for name, w in layers.items()}, tmp_path / "model.safetensors")
@@ -147,7 +147,7 @@ def test_packing_a_checkpoint(gpu, rng, tmp_path, format):
     cuts = {"rows": [slice(5, 90), slice(8)], "columns": slice(14, 64), "axes": "transposed"}
     weight = checkpoint.pack(["a", "b"], format=format, device="cuda", **cuts)
     shards = [
-        nibblas.quantize(w.T, format or "f16")[rows, 14:].dequantize()
+        nibblas.quantize(w.T, format or "f16", rounding="search")[rows, 14:].dequantize()
         for w, rows in zip(layers.values(), cuts["rows"], strict=True)
     ]
     y = nibblas.matmul(up(x), weight, out_dtype=np.float32)
