@@ -151,7 +151,7 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
         return "is a sparse or nested tensor, but must be a dense one"
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return f"is a {type(tensor).__name__}, but must be a plain tensor"
-    if torch.jit.is_tracing() or (  # type: ignore[attr-defined, no-untyped-call]
+    if torch._C._is_tracing() or (
         torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FX_TRACING)
     ):
         return "is being traced, which would not record this call; use nibblas.nn or nibblas.ops"
@@ -161,6 +161,8 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
 def _wants_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
+    if forward_ad._current_level < 0:  # and asking would take as long as a small product
+        return False
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
