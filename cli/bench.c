@@ -80,36 +80,35 @@ static void measure_times(const struct bench *bench, struct section *section,
     }
 }
 
-// Lists the layer's own name, such as "q_proj" in "layers.3.q_proj.weight", if it is new.
+// Lists the layer's own name, such as "q_proj" in "layers.3.q_proj", if it is new.
 static void add_name(struct section *section, const char *full_name) {
-    const char *end = strrchr(full_name, '.');
-    if (!end) end = full_name + strlen(full_name);
-    const char *start = end;
-    while (start > full_name && start[-1] != '.') start--;
-
-    struct phrase name = phrase("%.*s", (int)(end - start), start);
+    const char *dot = strrchr(full_name, '.');
+    struct phrase name = phrase("%s", dot ? dot + 1 : full_name);
     size_t used = strlen(section->name);
     if (!strstr(section->name, name.text))
         (void)snprintf(section->name + used, sizeof section->name - used, "%s%s", used ? ", " : "",
                        name.text);
 }
 
-// Quantizes and checks every one of `count` layers of one shape, and times their products.
-static void bench_dense(struct bench *bench, struct section *section, const struct linear *layers,
-                        size_t count) {
+// Quantizes and checks every one of `count` layers of one shape, and times their products. A layer
+// without tensors gets Gaussian weights.
+static void bench_dense(struct bench *bench, struct section *section,
+                        const nib_layer *const *layers, size_t count) {
     section->layers = (int64_t)count;
-    section->outputs = layers->outputs;
-    section->inputs = layers->inputs;
-    struct problem problem = {.x = random_matrix(bench, bench->most_rows, layers->inputs, 1)};
+    section->outputs = layers[0]->rows;
+    section->inputs = layers[0]->columns;
+    struct problem problem = {.x = random_matrix(bench, bench->most_rows, layers[0]->columns, 1)};
     struct rotation rotation = {0};
     errors worst = {0};
     for (size_t i = 0; i < count; i++) {
-        const struct linear *linear = &layers[i];
-        add_name(section, linear->name);
-        section->transposed_layers += linear->is_transposed;
-        nib_matrix weights = weights_of(bench->context, linear);
+        const nib_layer *layer = layers[i];
+        add_name(section, layer->name);
+        section->transposed_layers += layer->axes == NIB_AXES_TRANSPOSED;
+        nib_matrix weights =
+            layer->bytes ? weights_of(bench->context, layer)
+                         : random_matrix(bench, layer->rows, layer->columns, WEIGHT_DEVIATION);
         problem.layers[0] = measure_quantizing(bench, section, &weights, 1);
-        if (weights.data != linear->stored.data) free(weights.data);
+        free(weights.data);
 
         struct packed packed = pack_problem(bench->context, &problem);
         measure_errors(bench, &problem, &packed, worst);
@@ -127,14 +126,9 @@ static void bench_dense(struct bench *bench, struct section *section, const stru
 
 static void bench_built_in(struct bench *bench, const char *format) {
     const struct settings *settings = &bench->settings;
-    struct linear layer = {
-        .name = "Gaussian",
-        .stored = random_matrix(bench, settings->outputs, settings->inputs, WEIGHT_DEVIATION),
-        .outputs = settings->outputs,
-        .inputs = settings->inputs,
-    };
+    const nib_layer *layer =
+        &(nib_layer){"Gaussian", .rows = settings->outputs, .columns = settings->inputs};
     bench_dense(bench, &(struct section){.format = format}, &layer, 1);
-    free(layer.stored.data);
 }
 
 static void add_section(struct section *sum, const struct section *part) {
@@ -166,15 +160,14 @@ static void add_section(struct section *sum, const struct section *part) {
 
 static void bench_model(struct bench *bench, const char *format, const struct model *model) {
     struct section sum = {.format = format, .name = "all"};
-    const struct linear *end = model->layers + model->layer_count;
-    for (const struct linear *first = model->layers; first < end;) {
-        const struct linear *next = first;
-        while (next < end && next->outputs == first->outputs && next->inputs == first->inputs)
-            next++;
+    const nib_layer *const *layers = model->layers;
+    for (size_t first = 0, end = 0; first < model->layer_count; first = end) {
+        while (end < model->layer_count && layers[end]->rows == layers[first]->rows &&
+               layers[end]->columns == layers[first]->columns)
+            end++;
         struct section section = {.format = format};
-        bench_dense(bench, &section, first, (size_t)(next - first));
+        bench_dense(bench, &section, layers + first, end - first);
         add_section(&sum, &section);
-        first = next;
     }
     report_section(&bench->report, &sum);
 }

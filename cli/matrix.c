@@ -104,14 +104,6 @@ static void copy_element(const nib_matrix *target, int64_t to, const nib_matrix 
         memcpy((char *)target->data + 2 * to, (const char *)source->data + 2 * from, 2);
 }
 
-nib_matrix transposed(const nib_matrix *matrix) {
-    nib_matrix made = new_matrix(matrix->dtype, matrix->columns, matrix->rows);
-    for (int64_t row = 0; row < made.rows; row++)
-        for (int64_t column = 0; column < made.columns; column++)
-            copy_element(&made, row * made.columns + column, matrix, column * made.rows + row);
-    return made;
-}
-
 // Knuth's 64-bit linear congruential generator, whose high half is the random one.
 static uint32_t random_bits(uint64_t *seed) {
     *seed = *seed * 6364136223846793005U + 1442695040888963407U;

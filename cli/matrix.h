@@ -18,7 +18,6 @@ void store_float(void *array, nib_dtype dtype, int64_t index, double value);
 
 // Each of these gives a matrix whose data is for free().
 nib_matrix new_matrix(nib_dtype dtype, int64_t rows, int64_t columns);
-nib_matrix transposed(const nib_matrix *matrix);
 nib_matrix gaussian_matrix(uint64_t *seed, nib_dtype dtype, int64_t rows, int64_t columns,
                            double deviation);
 

@@ -1,16 +1,8 @@
-// Finds the linear layers among a checkpoint's tensors.
+// The layers of a checkpoint that `bench` multiplies by.
 #ifndef NIBBLAS_CLI_MODEL_H
 #define NIBBLAS_CLI_MODEL_H
 
 #include <nibblas/checkpoint.h>
-
-struct linear {
-    const char *name;
-    nib_matrix stored;
-    const nib_layer *quantized; // in place of `stored`, or NULL
-    bool is_transposed;         // stored as [inputs, outputs]
-    int64_t outputs, inputs;
-};
 
 struct skipped {
     const char *name, *reason;
@@ -18,7 +10,7 @@ struct skipped {
 
 struct model {
     nib_checkpoint *checkpoint;
-    struct linear *layers; // those of one shape together
+    const nib_layer **layers; // those of one shape together
     size_t layer_count;
     struct skipped *skipped; // the weights of two or more axes that are not among the layers
     size_t skipped_count;
@@ -28,8 +20,8 @@ struct model {
 // Ends the command if the checkpoint does not open, or has no linear layer.
 struct model open_model(nib_context *context, const char *path);
 
-// The layer's weights as [outputs, inputs]. Their data is for free(), unless it is `stored`'s.
-nib_matrix weights_of(nib_context *context, const struct linear *layer);
+// The layer's weights as [outputs, inputs]. Their data is for free().
+nib_matrix weights_of(nib_context *context, const nib_layer *layer);
 
 void close_model(const struct model *model);
 

@@ -46,6 +46,7 @@ typedef struct nib_config {
     const char *fault;        // why the configuration cannot be followed, or NULL
     const char *dialect; // the method that the settings name, if it only borrows the convention
     const char *architecture; // the first of its `architectures`, or NULL
+    const char *altered;      // why the values may not be those that transformers expects, or NULL
 } nib_config;
 
 // It lasts until the checkpoint is closed.
@@ -105,6 +106,16 @@ typedef enum nib_extra {
     NIB_EXTRAS,
 } nib_extra;
 
+// What a layer is for, by its name and its model's type. Safetensors files do not say.
+typedef enum nib_layer_role {
+    NIB_LAYER_OTHER = 0,     // a convolution, a table, or a float matrix with an unfamiliar name
+    NIB_LAYER_LINEAR = 1,    // a dense projection
+    NIB_LAYER_EXPERT = 2,    // a projection of one routed expert, or a stack of them
+    NIB_LAYER_ROUTER = 3,    // chooses experts, or weighs a shared one
+    NIB_LAYER_EMBEDDING = 4, // of tokens, positions or patches
+    NIB_LAYER_HEAD = 5,      // gives logits, or a task's scores
+} nib_layer_role;
+
 // A quantized weight, or any float tensor of two or three axes. All of it lasts until its
 // checkpoint is closed.
 //
@@ -128,6 +139,15 @@ typedef struct nib_layer {
     // Why it cannot be read, or NULL. Its format may then be "". Only nib_checkpoint_survey gives
     // such layers, apart from a stack whose experts differ in format or shape.
     const char *fault;
+
+    nib_layer_role role;
+    bool in_tower; // it handles images or sound, in a model that has other blocks for text
+    bool in_draft; // it only predicts further tokens, for speculative decoding
+
+    // The layers of its module that engines run as one product, as they do q_proj, k_proj and
+    // v_proj, in order of their names. A layer that runs alone is the only one in its set.
+    const struct nib_layer *const *fused; // [fused_count]
+    size_t fused_count;
 } nib_layer;
 
 NIB_API size_t nib_checkpoint_layer_count(const nib_checkpoint *checkpoint);

@@ -58,8 +58,9 @@ static PyObject *checkpoint_describe(PyObject *Py_UNUSED(module), PyObject *argu
     const nib_checkpoint *checkpoint = NULL;
     if (!PyArg_ParseTuple(arguments, "O&", to_checkpoint, &checkpoint)) return NULL;
     const nib_config *config = nib_checkpoint_config(checkpoint);
-    return Py_BuildValue("ysyynn", config->folder, config->convention, config->text,
-                         config->quantization, (Py_ssize_t)nib_checkpoint_layer_count(checkpoint),
+    return Py_BuildValue("ysyyynn", config->folder, config->convention, config->text,
+                         config->quantization, config->altered,
+                         (Py_ssize_t)nib_checkpoint_layer_count(checkpoint),
                          (Py_ssize_t)nib_checkpoint_tensor_count(checkpoint));
 }
 
@@ -117,12 +118,15 @@ static PyObject *layer_describe(PyObject *Py_UNUSED(module), PyObject *arguments
     const nib_layer *layer = entry.layer;
     if (!layer) Py_RETURN_NONE;
     size_t members = layer->members ? (size_t)layer->experts : 0, step = sizeof(void *);
-    return Py_BuildValue("ss(LLL)iLNNNN", layer->format, layer->convention, layer->experts,
-                         layer->rows, layer->columns, layer->axes, layer->bytes,
-                         from_each(from_tensor_name, (const void *)layer->tensors, NIB_ROLES, step),
-                         from_each(from_tensor_name, (const void *)layer->extras, NIB_EXTRAS, step),
-                         from_each(from_layer_name, (const void *)layer->members, members, step),
-                         from_name(layer->stack ? layer->stack->name : NULL));
+    return Py_BuildValue(
+        "ss(LLL)iLNNNNiNNN", layer->format, layer->convention, layer->experts, layer->rows,
+        layer->columns, layer->axes, layer->bytes,
+        from_each(from_tensor_name, (const void *)layer->tensors, NIB_ROLES, step),
+        from_each(from_tensor_name, (const void *)layer->extras, NIB_EXTRAS, step),
+        from_each(from_layer_name, (const void *)layer->members, members, step),
+        from_name(layer->stack ? layer->stack->name : NULL), layer->role,
+        PyBool_FromLong(layer->in_tower), PyBool_FromLong(layer->in_draft),
+        from_each(from_layer_name, (const void *)layer->fused, layer->fused_count, step));
 }
 
 static PyObject *layer_read(PyObject *Py_UNUSED(module), PyObject *arguments) {

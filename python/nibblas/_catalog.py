@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from ._stored import DTYPES, shape_of
 
 Axes: TypeAlias = Literal["unknown", "standard", "transposed"]
 AXES: tuple[Axes, ...] = ("unknown", "standard", "transposed")  # as in nib_axes
+Role: TypeAlias = Literal["other", "linear", "expert", "router", "embedding", "head"]
+_ROLES: tuple[Role, ...] = get_args(Role)  # as in nib_layer_role
 Entry = TypeVar("Entry")
 
 
@@ -33,6 +35,10 @@ class Layer:
         bias: That of the bias, or None.
         members: For a stack of experts that are stored one each, their layers' names, in order.
         stack: The name of the stack that it is a member of, or None.
+        role: What it is for, by its name. "other" includes float matrices with unfamiliar names.
+        in_tower: Whether it handles images or sound, in a model that has other blocks for text.
+        in_draft: Whether it only predicts further tokens, for speculative decoding.
+        fused: The names of the layers that engines run as one product with it, and its own.
     """
 
     name: str
@@ -46,6 +52,10 @@ class Layer:
     bias: str | None
     members: tuple[str, ...]
     stack: str | None
+    role: Role
+    in_tower: bool
+    in_draft: bool
+    fused: tuple[str, ...]
 
 
 class Handle:
@@ -77,7 +87,8 @@ class Handle:
 def _describe_layer(capsule: object, name: str) -> Layer | None:
     if (found := _core.layer_describe((capsule, name))) is None:
         return None
-    format, convention, extent, axes, nbytes, tensors, extras, members, stack = found
+    format, convention, extent, axes, nbytes, tensors, extras, members, stack = found[:9]
+    role, in_tower, in_draft, fused = found[9:]
     bias = extras[_core.BIAS]
     for member in filter(None, (_describe_layer(capsule, member) for member in members)):
         tensors += member.tensors
@@ -94,6 +105,10 @@ def _describe_layer(capsule: object, name: str) -> Layer | None:
         bias,
         tuple(members),
         stack,
+        _ROLES[role],
+        in_tower,
+        in_draft,
+        tuple(fused),
     )
 
 

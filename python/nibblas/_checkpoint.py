@@ -52,17 +52,18 @@ class Checkpoint(Mapping[str, Quantized]):
             a byte comes as uint8.
         convention: How the quantized layers are stored; "float" if there are none.
         folder: Where the files are; in a cache, the snapshot.
+        altered: Why the values may not be those that transformers expects, or None.
     """
 
     def __init__(self, path: PathName) -> None:
         capsule = _core.checkpoint_open(file_path("path", path))
         self._handle = handle = Handle(capsule)
-        folder, convention, config, quantization, layers, tensors = _core.checkpoint_describe(
-            capsule
-        )
+        described = _core.checkpoint_describe(capsule)
+        folder, convention, config, quantization, altered, layers, tensors = described
         self._config, self._quantization = config, quantization
         self.folder = Path(os.fsdecode(folder))
         self.convention = convention
+        self.altered = None if altered is None else altered.decode(errors="replace")
         self.layers: Mapping[str, Layer] = Catalog(
             handle, layers, _core.layer_name_at, handle.layer
         )

@@ -1,6 +1,6 @@
 target_sources(nibblas_checkpoint_objects PRIVATE
   config.c gather.c identify.c layer.c open.c stacks.c unclaimed.c
 
-  architectures.c axes.c experts.c fusions.c
+  axes.c experts.c fusions.c roles.c
 
   buffer.c expand.c pack.c quantizer.c read.c release.c scales.c selection.c)

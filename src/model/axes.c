@@ -21,6 +21,12 @@ bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer) {
     return nib_may_be_conv1d(layer) && is_model(checkpoint, CONV1D_MODELS);
 }
 
+bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    if (!layer->experts) return nib_is_conv1d(checkpoint, layer);
+    return is_among(layer->name, "*.experts.*_proj") &&
+           (same(layer->convention, "gpt-oss") || is_model(checkpoint, "gpt_oss llama4*"));
+}
+
 // The layer's rows and columns are still those of its tensor.
 static nib_axes by_length(const nib_layer *layer, int64_t outputs) {
     if (layer->rows == layer->columns) return NIB_AXES_UNKNOWN;
@@ -35,12 +41,21 @@ static nib_axes opposite(nib_axes axes) {
                                        : NIB_AXES_STANDARD;
 }
 
+static nib_axes by_bias(const nib_layer *layer) {
+    const nib_tensor *bias = layer->extras[NIB_BIAS];
+    // A convolution has three axes and a bias too, but that bias has one.
+    if (!bias || bias->rank != (layer->experts ? 2 : 1)) return NIB_AXES_UNKNOWN;
+    return by_length(layer, bias->shape[bias->rank - 1]);
+}
+
 static nib_axes axes_of_module(const nib_checkpoint *checkpoint, const nib_layer *layer) {
-    if (!checkpoint->config.model_type || !ends_with(layer->tensors[NIB_CODES]->name, ".weight"))
-        return NIB_AXES_UNKNOWN;
-    if (nib_is_conv1d(checkpoint, layer)) return NIB_AXES_TRANSPOSED;
-    bool is_linear = !nib_may_be_conv1d(layer) || is_model(checkpoint, LINEAR_MODELS);
-    return is_linear ? NIB_AXES_STANDARD : NIB_AXES_UNKNOWN;
+    if (!ends_with(layer->tensors[NIB_CODES]->name, ".weight")) return NIB_AXES_UNKNOWN;
+    if (!nib_may_be_conv1d(layer))
+        return checkpoint->config.model_type ? NIB_AXES_STANDARD : NIB_AXES_UNKNOWN;
+    if (is_model(checkpoint, CONV1D_MODELS)) return NIB_AXES_TRANSPOSED;
+    if (is_model(checkpoint, LINEAR_MODELS)) return NIB_AXES_STANDARD;
+    const nib_layer *oblong = nib_sibling(checkpoint, layer, "c_attn");
+    return oblong && !layer_of(oblong)->quantized ? by_bias(oblong) : NIB_AXES_UNKNOWN;
 }
 
 static nib_axes axes_of_pair(const nib_layer *first, const nib_layer *second) {
@@ -94,13 +109,10 @@ static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *
 }
 
 static nib_axes axes_of(const struct settings *settings, const nib_layer *layer) {
-    const nib_tensor *bias = layer->extras[NIB_BIAS];
-    nib_axes axes = layer->experts ? axes_of_stack(settings, layer)
-                                   : axes_of_module(settings->checkpoint, layer);
-    // A convolution has three axes and a bias too, but that bias has one.
-    if (!bias || bias->rank != (layer->experts ? 2 : 1)) return axes;
-    nib_axes told = by_length(layer, bias->shape[bias->rank - 1]);
-    return told != NIB_AXES_UNKNOWN ? told : axes;
+    nib_axes told = by_bias(layer);
+    if (told != NIB_AXES_UNKNOWN) return told;
+    return layer->experts ? axes_of_stack(settings, layer)
+                          : axes_of_module(settings->checkpoint, layer);
 }
 
 // Its `axes` say which ways its tensors fit the format.

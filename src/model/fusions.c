@@ -1,5 +1,6 @@
 #include "model/fusions.h"
 
+#include "model/layer.h"
 #include "runtime/numbers.h"
 
 // The first match counts.
@@ -46,5 +47,39 @@ nib_status nib_fusion_key(struct pool *pool, const nib_checkpoint *checkpoint, c
     const struct fusion *fusion = nib_fusion_of(checkpoint, name);
     *key = NULL;
     if (fusion) NEED(*key = nib_pool_print(pool, "%.*s%s", parent_length(name), name, fusion->set));
+    return NIB_OK;
+}
+
+// Counts the layers of the set that begins at `first`, and lists them if there is a `set`.
+static size_t list_set(const struct catalog *layers, size_t first, const nib_layer **set) {
+    const struct layer *leader = layers->items[first];
+    size_t count = 0, parent = (size_t)parent_length(leader->public.name);
+    for (size_t i = first; i < layers->count; i++) {
+        const struct layer *layer = layers->items[i];
+        if (strncmp(layer->public.name, leader->public.name, parent) != 0) break;
+        if (layer->fusion != leader->fusion || strchr(layer->public.name + parent, '.')) continue;
+        if (set) set[count] = &layer->public;
+        count++;
+    }
+    return count;
+}
+
+nib_status nib_find_fused_sets(nib_checkpoint *checkpoint) {
+    const struct catalog *layers = &checkpoint->layers;
+    for (size_t i = 0; i < layers->count; i++) {
+        struct layer *layer = layers->items[i];
+        if (layer->public.fused) continue;
+        layer->itself = &layer->public;
+        const nib_layer **set = &layer->itself;
+        size_t count = layer->fusion ? list_set(layers, i, NULL) : 1;
+        if (count > 1) {
+            NEED(set = (const nib_layer **)nib_pool_take(&checkpoint->pool, count, sizeof(void *)));
+            list_set(layers, i, set);
+        }
+        for (size_t member = 0; member < count; member++) {
+            layer_of(set[member])->public.fused = set;
+            layer_of(set[member])->public.fused_count = count;
+        }
+    }
     return NIB_OK;
 }

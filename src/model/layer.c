@@ -32,6 +32,12 @@ nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer
     return nib_fault(settings, layer, status, "%s", settings->context->message);
 }
 
+bool nib_is_weight(const nib_tensor *tensor) {
+    for (int role = 0; tensor->layer && role < NIB_ROLES; role++)
+        if (tensor->layer->tensors[role] == tensor) return true;
+    return false;
+}
+
 const nib_layer *nib_sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
                              const char *name) {
     char whole[NAME_ROOM];

@@ -11,8 +11,11 @@ struct layer {
     nib_status status; // of its fault
     nib_dialect dialect;
     bool quantized, unpacked, zeros_borrow, scale_per_half;
-    bool is_parameter;  // its tensors' names go on from its own without a dot
-    bool may_be_faulty; // a stack whose experts are sound, but unlike each other
+    int64_t index;               // among the members of its stack
+    const struct fusion *fusion; // or NULL
+    const nib_layer *itself;     // the fused set of a layer that runs alone
+    bool is_parameter;           // its tensors' names go on from its own without a dot
+    bool may_be_faulty;          // a stack whose experts are sound, but unlike each other
     char format[FORMAT_BYTES];
 };
 
@@ -36,6 +39,8 @@ nib_status nib_identify_layer(struct settings *settings, struct layer *layer);
 nib_status nib_find_axes(const struct settings *settings);
 nib_status nib_check_bias(const struct settings *settings, struct layer *layer);
 nib_status nib_stack_experts(const struct settings *settings);
+void nib_find_roles(const nib_checkpoint *checkpoint);
+nib_status nib_find_fused_sets(nib_checkpoint *checkpoint); // of layers that are sorted by now
 
 // The layer's tensors, for nib_import.
 nib_stored nib_stored_of(const struct layer *layer);

@@ -22,6 +22,9 @@ static inline bool is_model(const nib_checkpoint *checkpoint, const char *models
     return type && is_among(type, models);
 }
 
+// Whether the tensor is part of a layer's weight, and not a bias or anything else beside it.
+bool nib_is_weight(const nib_tensor *tensor);
+
 // The layer of this name in the same module, or NULL.
 const nib_layer *nib_sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,
                              const char *name);
@@ -31,6 +34,9 @@ bool nib_may_be_conv1d(const nib_layer *layer);
 
 // Whether it is GPT-2's Conv1D, which loaders hold as [K, N].
 bool nib_is_conv1d(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
+// Whether the model's loaders expect this layer, as a float tensor, with its inputs first.
+bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
 // Rounds floats to the dtype of `to`, which has the same shape.
 nib_status nib_convert_matrix(nib_context *context, const nib_matrix *from, const nib_matrix *to);

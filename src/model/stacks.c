@@ -27,9 +27,10 @@ static bool is_stack(const struct layer *layer) {
 }
 
 // Counts the layer into its stack's `experts`.
-static nib_status enrol(const struct settings *settings, nib_layer *member) {
+static nib_status count_member(const struct settings *settings, nib_layer *member) {
     char name[NAME_ROOM];
-    if (member->experts || split_name(member->name, name) < 0) return NIB_OK;
+    if (member->experts || (layer_of(member)->index = split_name(member->name, name)) < 0)
+        return NIB_OK;
     struct layer *stack = layer_of(nib_checkpoint_layer(settings->checkpoint, name));
     if (!stack) TRY(nib_add_layer(settings->checkpoint, name, &stack));
     if (!is_stack(stack)) return NIB_OK;
@@ -39,13 +40,12 @@ static nib_status enrol(const struct settings *settings, nib_layer *member) {
     return NIB_OK;
 }
 
-static nib_status seat(const struct settings *settings, const nib_layer *member) {
+static nib_status place_member(const struct settings *settings, const nib_layer *member) {
     nib_layer *stack = &layer_of(member->stack)->public;
     if (!stack->members)
         NEED(stack->members = (const nib_layer *const *)nib_pool_take(
                  settings->pool, (size_t)stack->experts, sizeof(nib_layer *)));
-    char name[NAME_ROOM];
-    int64_t index = split_name(member->name, name);
+    int64_t index = layer_of(member)->index;
     if (index < stack->experts) ((const nib_layer **)stack->members)[index] = member;
     return NIB_OK;
 }
@@ -91,10 +91,10 @@ static nib_status describe(const struct settings *settings, struct layer *stack)
 nib_status nib_stack_experts(const struct settings *settings) {
     const struct catalog *layers = &settings->checkpoint->layers;
     size_t stored = layers->count;
-    for (size_t i = 0; i < stored; i++) TRY(enrol(settings, layers->items[i]));
+    for (size_t i = 0; i < stored; i++) TRY(count_member(settings, layers->items[i]));
     for (size_t i = 0; i < stored; i++) {
         const nib_layer *layer = layers->items[i];
-        if (layer->stack) TRY(seat(settings, layer));
+        if (layer->stack) TRY(place_member(settings, layer));
     }
     for (size_t i = stored; i < layers->count; i++) TRY(describe(settings, layers->items[i]));
     return NIB_OK;

@@ -11,6 +11,42 @@
 
 static const char STACKED[] = "stacked experts that the loaders cannot read quantized";
 
+// Whether its module holds a tensor besides the weight and the bias, which may depend on them.
+static bool has_other_tensors(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    size_t length = strlen(layer->name), first = 0, end = nib_checkpoint_tensor_count(checkpoint);
+    while (first < end) { // to the first name that begins with the layer's and a dot
+        size_t middle = first + (end - first) / 2;
+        const char *name = nib_checkpoint_tensor_at(checkpoint, middle)->name;
+        int order = strncmp(name, layer->name, length);
+        if (order < 0 || (order == 0 && (unsigned char)name[length] < '.'))
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    for (const nib_tensor *tensor; (tensor = nib_checkpoint_tensor_at(checkpoint, first));
+         first++) {
+        if (strncmp(tensor->name, layer->name, length) != 0 || tensor->name[length] != '.') break;
+        if (tensor->layer != layer && !strchr(tensor->name + length + 1, '.')) return true;
+    }
+    return false;
+}
+
+const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    if (layer->in_tower) return "part of a vision or audio tower";
+    if (layer->role == NIB_LAYER_HEAD || layer->in_draft) return "an output head";
+    if (layer->role == NIB_LAYER_EMBEDDING) return "an embedding";
+    if (layer->role == NIB_LAYER_ROUTER) return "a router";
+    if (layer->experts) return layer->role == NIB_LAYER_EXPERT ? NULL : "not a matrix";
+    if (nib_is_conv1d(checkpoint, layer))
+        return "a transposed Conv1D, which compressed-tensors cannot hold";
+    if (layer->role == NIB_LAYER_OTHER) return "not known as a linear layer";
+    const nib_tensor *bias = layer->extras[NIB_BIAS];
+    if (layer->axes == NIB_AXES_TRANSPOSED || (bias && bias->elements != layer->rows))
+        return "stored transposed, which compressed-tensors cannot hold";
+    return has_other_tensors(checkpoint, layer) ? "its module has tensors of an unknown kind"
+                                                : NULL;
+}
+
 struct ignoring {
     const char *pattern;
     struct matcher matcher;
@@ -107,13 +143,12 @@ static void keep_modules_whole(struct choice *choices, size_t count) {
 }
 
 static nib_status add_layer(struct job *job, const nib_layer *layer, const nib_format *format,
-                            bool has_trunk, struct list *choices) {
+                            struct list *choices) {
     if (!same(layer->convention, "float"))
         return REFUSE(job, job->input,
                       "it is already quantized (%s): convert it, or expand it to bf16 first",
                       layer->convention);
     const char *reason = nib_why_float(job->checkpoint, layer);
-    if (has_trunk && nib_is_in_tower(layer->name)) reason = "part of a vision or audio tower";
     if (!reason) reason = nib_why_float_in_loaders(job, layer);
     struct matrix whole = whole_layer(layer);
     struct list matrices = {&whole, 1, 1};
@@ -174,10 +209,9 @@ nib_status nib_choose_matrices(struct job *job, const char *format, struct list 
     nib_format described;
     TRY(nib_format_describe(job->context, format, &described));
     job->convention = "compressed-tensors";
-    bool has_trunk = nib_has_trunk(job->checkpoint);
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (!layer->members) TRY(add_layer(job, layer, &described, has_trunk, choices));
+        if (!layer->members) TRY(add_layer(job, layer, &described, choices));
     }
     REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
             "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);

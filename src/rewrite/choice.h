@@ -10,6 +10,9 @@ struct choice {
     const char *fusion; // the same for projections that engines fuse
 };
 
+// Why a float layer must not be quantized, whatever the format and the loader; or NULL.
+const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *layer);
+
 // Lists every layer, with stacks split where they must be, and each fusion's members together. It
 // also chooses the job's convention.
 nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices);

@@ -64,12 +64,13 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
 
 // Why the target's loaders take this layer only as floats, or NULL.
 static const char *why_expanded(const struct job *job, const nib_layer *layer) {
-    if (nib_is_embedding(layer->name)) return "an embedding";
+    if (layer->role == NIB_LAYER_EMBEDDING) return "an embedding";
     if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
         return "a transposed Conv1D, which only gptq can hold";
     if (is_for(job, "nibblas") && job->options.loader) return NULL;
-    if (nib_is_router(layer->name)) return "a router";
-    if (nib_is_head(layer->name) && same(job->convention, "awq")) return "an output head";
+    if (layer->role == NIB_LAYER_ROUTER) return "a router";
+    if ((layer->role == NIB_LAYER_HEAD || layer->in_draft) && same(job->convention, "awq"))
+        return "an output head";
     return nib_why_float_in_loaders(job, layer);
 }
 
@@ -175,10 +176,7 @@ static nib_status plan_converting(struct job *job, const char *target) {
                      !same(job->options.loader, "nibblas");
     job->keeps_config =
         same(job->convention, job->config->convention) && !job->config->dialect && !is_redone;
-    if (same(job->config->convention, "mlx") && !nib_mlx_keeps_values(job->checkpoint))
-        return REFUSE(job, job->input,
-                      "MLX may have changed this type of model's values while converting them; "
-                      "quantize the original instead");
+    if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);
 
     struct declared declared;
     bool drops_scales = false;

@@ -1,7 +1,6 @@
 #include "container/checkpoint.h"
 #include "container/watch.h"
 #include "conventions/names.h"
-#include "model/fusions.h"
 #include "rewrite/measure.h"
 #include "rewrite/originals.h"
 #include "rewrite/parts.h"
@@ -18,7 +17,6 @@ enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20, PIECE_BYTES = 4 << 2
 
 struct inspected {
     const nib_layer *layer;
-    const char *fusion;
     struct matrix original; // its `layer` is NULL if there is nothing to compare with
     struct energy energy;
     float global_scale;
@@ -212,29 +210,24 @@ static nib_status check_fusion(struct inspection *all, const struct inspected *f
     return (is_problem ? nib_report_problem : nib_report_note)(all->report, name, message);
 }
 
-static int by_fusion(const void *left, const void *right) {
-    const struct inspected *a = *(struct inspected *const *)left;
-    const struct inspected *b = *(struct inspected *const *)right;
-    int order = strcmp(a->fusion, b->fusion);
-    return order ? order : strcmp(a->layer->name, b->layer->name);
+static int by_name(const void *name, const void *inspected) {
+    return strcmp(name, ((const struct inspected *)inspected)->layer->name);
 }
 
+static bool is_sound(const struct inspected *one) {
+    return one && !one->layer->fault && !one->fault && !one->bad_scales;
+}
+
+// Holds each sound layer against the first such one in its fused set.
 static nib_status check_fusions(struct inspection *all) {
-    struct inspected **fused =
-        (struct inspected **)nib_pool_take(&all->pool, all->count, sizeof(void *));
-    NEED(fused);
-    size_t count = 0;
-    for (struct inspected *one = all->layers; one < all->layers + all->count; one++) {
-        TRY(nib_fusion_key(&all->pool, all->checkpoint, one->layer->name, &one->fusion));
-        if (one->fusion && !one->layer->fault && !one->fault && !one->bad_scales)
-            fused[count++] = one;
+    for (const struct inspected *one = all->layers; one < all->layers + all->count; one++) {
+        if (!is_sound(one)) continue;
+        const struct inspected *first = NULL;
+        for (size_t i = 0; !is_sound(first); i++)
+            first = bsearch(one->layer->fused[i]->name, all->layers, all->count, sizeof *first,
+                            by_name);
+        if (first != one) TRY(check_fusion(all, first, one));
     }
-    qsort((void *)fused, count, sizeof(void *), by_fusion);
-    for (size_t first = 0, i = 1; i < count; i++)
-        if (same(fused[i]->fusion, fused[first]->fusion))
-            TRY(check_fusion(all, fused[first], fused[i]));
-        else
-            first = i;
     return NIB_OK;
 }
 

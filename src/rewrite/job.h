@@ -3,8 +3,8 @@
 #ifndef NIB_REWRITE_JOB_H
 #define NIB_REWRITE_JOB_H
 
-#include "model/architectures.h"
 #include "model/experts.h"
+#include "model/roles.h"
 #include "rewrite/folder.h"
 #include "rewrite/report.h"
 

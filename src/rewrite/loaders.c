@@ -1,5 +1,7 @@
 #include "rewrite/loaders.h"
 
+#include "rewrite/choice.h"
+
 bool nib_is_mixed(const struct job *job) {
     const char *format = NULL;
     for (size_t i = 0; i < job->targets.count; i++) {
@@ -13,11 +15,10 @@ bool nib_is_mixed(const struct job *job) {
 
 // Whether it leaves a linear layer float that could have been quantized.
 static bool is_partial(const struct job *job) {
-    bool has_trunk = nib_has_trunk(job->checkpoint);
     for (size_t i = 0; i < job->floats.count; i++) {
         const nib_layer *layer = nib_checkpoint_layer(job->checkpoint, float_at(job, i));
-        if (layer && !layer->experts && !nib_why_float(job->checkpoint, layer) &&
-            !(has_trunk && nib_is_in_tower(layer->name)))
+        if (layer && !layer->experts && same(layer->convention, "float") &&
+            !nib_why_float(job->checkpoint, layer))
             return true;
     }
     return false;

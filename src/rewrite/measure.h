@@ -2,8 +2,8 @@
 #ifndef NIB_REWRITE_MEASURE_H
 #define NIB_REWRITE_MEASURE_H
 
-#include "rewrite/crew.h"
 #include "rewrite/damage.h"
+#include "rewrite/workers.h"
 
 // The bits of the largest magnitude in a compact matrix, as an f32. NaN is above infinity.
 int32_t nib_largest_magnitude(const nib_context *context, const nib_matrix *matrix);

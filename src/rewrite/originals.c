@@ -15,9 +15,6 @@ static const char SCALES[] = "*input_scale *input_global_scale *output_scale *ac
 static const char BUFFERS[] = "*inv_freq *position_ids *.masked_bias *.attn.bias *.attention.bias "
                               "*.causal_mask *.cos_cached *.sin_cached";
 
-// Layers that only predict further tokens, which transformers does not keep.
-static const char DRAFT_LAYERS[] = "mtp.* *.mtp.*";
-
 static int by_name(const void *left, const void *right) {
     return strcmp(((const struct matrix *)left)->name, ((const struct matrix *)right)->name);
 }
@@ -25,7 +22,7 @@ static int by_name(const void *left, const void *right) {
 // A tied head is the embedding again, so a checkpoint is whole with or without it.
 static nib_status is_tied_head(const struct pairing *pairing, const char *name, bool *is_tied) {
     const char *text = nib_checkpoint_config(pairing->original)->text;
-    *is_tied = is_among(name, "*lm_head *embed_out *proj_out *predictions.decoder");
+    *is_tied = nib_may_be_tied(name);
     if (!*is_tied || !text) return NIB_OK;
     struct parsed config = nib_json_parse_config(text);
     NEED(!config.out_of_memory);
@@ -59,7 +56,7 @@ static nib_status report_lone_layer(struct pairing *pairing, const nib_layer *la
     if (is_among(layer->name, BUFFERS) || is_among(layer->name, SCALES)) return NIB_OK;
     TRY(is_tied_head(pairing, layer->name, &is_harmless));
     if (is_harmless) return NIB_OK;
-    is_harmless = is_missing && is_among(layer->name, DRAFT_LAYERS);
+    is_harmless = is_missing && nib_is_in_draft(layer->name);
     if (!can_pair_experts) TRY(is_laid_out_otherwise(pairing, layer, other, &is_harmless));
     return (is_harmless ? nib_report_note : nib_report_problem)(
         pairing->report, layer->name,
@@ -85,7 +82,7 @@ static nib_status find_missing_tensors(struct pairing *pairing) {
         if (nib_is_weight(tensor) || nib_checkpoint_tensor(pairing->checkpoint, name) ||
             is_among(name, SCALES) || is_among(name, BUFFERS))
             continue;
-        TRY((is_among(name, DRAFT_LAYERS) ? nib_report_note : nib_report_problem)(
+        TRY((nib_is_in_draft(name) ? nib_report_note : nib_report_problem)(
             pairing->report, name, "only the original has this tensor"));
     }
     return NIB_OK;

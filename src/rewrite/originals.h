@@ -2,8 +2,8 @@
 #ifndef NIB_REWRITE_ORIGINALS_H
 #define NIB_REWRITE_ORIGINALS_H
 
-#include "model/architectures.h"
 #include "model/experts.h"
+#include "model/roles.h"
 #include "rewrite/report.h"
 
 struct pairing {

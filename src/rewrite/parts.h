@@ -3,7 +3,7 @@
 #define NIB_REWRITE_PARTS_H
 
 #include "model/queries.h"
-#include "rewrite/crew.h"
+#include "rewrite/workers.h"
 
 nib_status nib_read_part(struct worker *worker, const nib_layer *layer, const nib_part *part,
                          nib_quantized *quantized);

@@ -2,7 +2,7 @@
 #ifndef NIB_REWRITE_REPORT_H
 #define NIB_REWRITE_REPORT_H
 
-#include "rewrite/crew.h"
+#include "rewrite/workers.h"
 
 struct report {
     nib_report shown;

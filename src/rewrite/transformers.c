@@ -171,7 +171,7 @@ static bool runs_in_bf16(const struct job *job) {
     if (job->dtype) return same(job->dtype, "bfloat16");
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (nib_is_embedding(layer->name) && !same(layer->format, "bf16")) return false;
+        if (layer->role == NIB_LAYER_EMBEDDING && !same(layer->format, "bf16")) return false;
     }
     return true;
 }

@@ -125,14 +125,6 @@ def test_biases_tell_conv1d_from_linear_layers_of_the_same_names(tmp_path, trans
     assert list(skipped) == ["wte.weight"]
 
 
-def test_a_square_layer_is_skipped_when_the_others_disagree(tmp_path):
-    layers = {name: uneven_layer(n, n, 64) for name, n in [("a", 192), ("b", 64), ("c", 96)]}
-    save_file(gpt2_tensors(layers, ["a"]), tmp_path / "model.safetensors")
-    sections, skipped = bench_model(tmp_path)
-    assert list(sections) == [(96, 64), (192, 64), (None, None)]
-    assert "unclear" in skipped["b.weight"]
-
-
 def test_an_error_over_the_promise_fails_and_names_stay_text(tmp_path):
     overflowing = np.full((64, 64), 3e38, np.float32)
     save_file({"\x1b[2J.weight": overflowing}, tmp_path / "model.safetensors")

@@ -11,14 +11,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-# MLX converts each architecture in its own way, and for some it changes values under the same
-# names. These keep the values that transformers expects.
-MLX_MODEL_TYPES = (
-    *("cohere", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama"),
-    *("mistral", "mixtral", "olmo2", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"),
-    *("qwen3_moe", "smollm3", "starcoder2"),
-)
-
 # What a checkpoint may hold that cannot change a model's output, besides what the model declares.
 _HARMLESS = (
     # Activations stay float.

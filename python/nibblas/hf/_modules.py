@@ -1,7 +1,6 @@
 """Puts nibblas' modules into a loaded model, in the places that the plan names."""
 
 import inspect
-import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -18,10 +17,6 @@ from ._scaled import ScaledActivation
 from ._stand_in import StandIn
 from ._stepwise import StepwiseExperts
 from ._stored import Packer, StoredMatrix, read_tensor
-
-# A router is small, and rounding its input or its weight would choose other experts.
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|wg)(\.(classifier|layer|linear))?$")
-_MOST_ROUTER_OUTPUTS = 1024
 
 # By model_type, the layers that a model writes to as it runs.
 _WRITTEN = {"rwkv": ("attention.output", "feed_forward.value")}
@@ -87,8 +82,9 @@ class Installer:
 
     def _format(self, path: str, layer: str) -> str | None:
         """The format in which a module will run, or None if it is left to PyTorch."""
-        if self._packer.checkpoint.layers[layer].convention == "float" and self._is_router(path):
-            return None
+        stored = self._packer.checkpoint.layers[layer]
+        if stored.convention == "float" and stored.role == "router":
+            return None  # it is small, and rounding its input or weight would choose other experts
         return self._packer.format_of(layer, self._wanted_format(path))
 
     def _wanted_format(self, path: str) -> str | None:
@@ -98,11 +94,6 @@ class Installer:
             return self._packer.head_format
         is_task_head = model.base_model is not model and not path.startswith(prefix)
         return None if is_task_head else self._packer.format
-
-    def _is_router(self, path: str) -> bool:
-        return (
-            bool(_ROUTER.search(path)) and len(self._modules[path].weight) <= _MOST_ROUTER_OUTPUTS
-        )
 
     def _is_read_by_parent(self, path: str) -> bool:
         parent, _, leaf = path.rpartition(".")

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import Checkpoint
 from .._arrays import FLOATS
-from ._architecture import MLX_MODEL_TYPES, Architecture
+from ._architecture import Architecture
 from ._experts import Stack, find_stacks, weights_of
 
 # A quantized matrix that belongs to no linear layer, such as a router's, is expanded up to this.
@@ -63,7 +63,8 @@ class Plan:
         self.converted: dict[str, str] = {}
         self.scaled: dict[str, str] = {}
 
-        self._require_known_values()
+        if checkpoint.altered:
+            raise ValueError(checkpoint.altered)
         self._experts = find_stacks(architecture, checkpoint)
         for stack in self._experts.values():
             formats = {checkpoint.layers[name].format for name in stack.layers.values()}
@@ -81,16 +82,6 @@ class Plan:
         self._share_tied()
         self._require_all_matched(unused)
         self.used = [name for name in checkpoint.tensors if name not in self._unplaced]
-
-    def _require_known_values(self) -> None:
-        kind = self._architecture.model.config.model_type
-        is_mlx = any(layer.convention == "mlx" for layer in self._checkpoint.layers.values())
-        is_from_transformers = self._checkpoint.quantization.get("quant_method") == "metal"
-        if is_mlx and not is_from_transformers and kind not in MLX_MODEL_TYPES:
-            raise ValueError(
-                f"MLX may have changed the weights of model_type {kind!r} while converting them; "
-                f"those known to load are {', '.join(MLX_MODEL_TYPES)}"
-            )
 
     def _match(self, stored: Iterable[str], parameters: Iterable[str]) -> None:
         for name in stored:

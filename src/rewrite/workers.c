@@ -1,4 +1,4 @@
-#include "rewrite/crew.h"
+#include "rewrite/workers.h"
 
 #include "container/watch.h"
 #include "runtime/numbers.h"
@@ -13,12 +13,12 @@ enum { MOST_WORKERS = 32 };
 
 static const double ROUND_SECONDS = 0.05; // between calls for progress
 
-struct crew {
-    struct member {
+struct schedule {
+    struct thread {
         struct worker worker;
         nib_status status;
         size_t last_piece;
-    } members[MOST_WORKERS];
+    } threads[MOST_WORKERS];
     int count;
     struct piece *pieces;
     atomic_size_t next;
@@ -65,43 +65,44 @@ void nib_worker_release(struct worker *worker) {
 }
 
 static void work(void *argument, int index) {
-    struct crew *crew = argument;
-    struct member *member = &crew->members[index];
+    struct schedule *schedule = argument;
+    struct thread *thread = &schedule->threads[index];
     do {
-        member->last_piece = atomic_fetch_add(&crew->next, 1);
-        if (member->last_piece >= crew->end) return;
-        struct piece *piece = &crew->pieces[member->last_piece];
-        member->worker.buffers_taken = 0;
-        member->status = piece->run(&member->worker, piece);
-    } while (member->status == NIB_OK && now() < crew->deadline);
+        thread->last_piece = atomic_fetch_add(&schedule->next, 1);
+        if (thread->last_piece >= schedule->end) return;
+        struct piece *piece = &schedule->pieces[thread->last_piece];
+        thread->worker.buffers_taken = 0;
+        thread->status = piece->run(&thread->worker, piece);
+    } while (thread->status == NIB_OK && now() < schedule->deadline);
 }
 
-static nib_status first_failure(nib_context *context, const struct crew *crew) {
-    const struct member *first = NULL;
-    for (const struct member *one = crew->members; one < crew->members + crew->count; one++)
+static nib_status first_failure(nib_context *context, const struct schedule *schedule) {
+    const struct thread *first = NULL;
+    for (const struct thread *one = schedule->threads; one < schedule->threads + schedule->count;
+         one++)
         if (one->status != NIB_OK && (!first || one->last_piece < first->last_piece)) first = one;
     return first ? FAIL(context, first->status, "%s", nib_last_error(first->worker.context))
                  : NIB_OK;
 }
 
-static nib_status run_rounds(nib_context *context, struct crew *crew, size_t count,
+static nib_status run_rounds(nib_context *context, struct schedule *schedule, size_t count,
                              nib_progress *progress, void *progress_state) {
     int64_t done = 0, total = 0;
-    for (size_t i = 0; i < count; i++) total += crew->pieces[i].bytes;
+    for (size_t i = 0; i < count; i++) total += schedule->pieces[i].bytes;
     for (size_t first = 0;;) {
         if (progress && !progress(progress_state, done, total))
             return FAIL(context, NIB_CANCELLED, "cancelled");
         if (first == count) return NIB_OK;
-        if (crew->end == first) do
-                crew->end++;
-            while (crew->end < count && !crew->pieces[crew->end].waits);
-        crew->next = first;
-        crew->deadline = now() + ROUND_SECONDS;
-        TRY(nib_run_tasks(context, crew->count, work, crew));
-        TRY(first_failure(context, crew));
+        if (schedule->end == first) do
+                schedule->end++;
+            while (schedule->end < count && !schedule->pieces[schedule->end].waits);
+        schedule->next = first;
+        schedule->deadline = now() + ROUND_SECONDS;
+        TRY(nib_run_tasks(context, schedule->count, work, schedule));
+        TRY(first_failure(context, schedule));
         if (nib_watch_has_fired(context)) return nib_watch_check(context, NIB_OK);
-        for (; first < crew->next && first < crew->end; first++) {
-            const struct piece *piece = &crew->pieces[first];
+        for (; first < schedule->next && first < schedule->end; first++) {
+            const struct piece *piece = &schedule->pieces[first];
             done += piece->bytes;
             if (!piece->sum) continue;
             piece->sum->error += piece->energy.error;
@@ -113,16 +114,16 @@ static nib_status run_rounds(nib_context *context, struct crew *crew, size_t cou
 
 nib_status nib_run_pieces(nib_context *context, const struct list *pieces, nib_progress *progress,
                           void *progress_state) {
-    struct crew crew = {.count = (int)smaller(nib_threads(context), MOST_WORKERS),
-                        .pieces = pieces->items};
+    struct schedule schedule = {.count = (int)smaller(nib_threads(context), MOST_WORKERS),
+                                .pieces = pieces->items};
     nib_context_options options = {.size = sizeof options, .threads = 1, .isa = nib_isa(context)};
     nib_status status = NIB_OK;
-    for (int i = 0; i < crew.count && status == NIB_OK; i++)
-        status = nib_context_create(&options, &crew.members[i].worker.context);
+    for (int i = 0; i < schedule.count && status == NIB_OK; i++)
+        status = nib_context_create(&options, &schedule.threads[i].worker.context);
     if (status == NIB_OK)
-        status = run_rounds(context, &crew, pieces->count, progress, progress_state);
-    for (int i = 0; i < crew.count; i++) {
-        struct worker *worker = &crew.members[i].worker;
+        status = run_rounds(context, &schedule, pieces->count, progress, progress_state);
+    for (int i = 0; i < schedule.count; i++) {
+        struct worker *worker = &schedule.threads[i].worker;
         nib_context_destroy(worker->context);
         nib_worker_release(worker);
     }

@@ -1,7 +1,7 @@
 // Runs a list of pieces on the context's threads. A piece is read, worked on and written by one
 // thread, so it stays in that core's cache and one thread's files overlap another's arithmetic.
-#ifndef NIB_REWRITE_CREW_H
-#define NIB_REWRITE_CREW_H
+#ifndef NIB_REWRITE_WORKERS_H
+#define NIB_REWRITE_WORKERS_H
 
 #include "runtime/context.h"
 #include "runtime/pool.h"

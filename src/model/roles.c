@@ -1,0 +1,109 @@
+#include "model/roles.h"
+
+#include "model/experts.h"
+#include "model/fusions.h"
+#include "model/layer.h"
+
+const char nib_tower_words[] = "vision|visual|image|img|video|audio|speech|sound|projector|"
+                               "connector|resampler|perceiver|qformer|merger|aligner";
+
+static const char VOCABULARY_HEADS[] = "*lm_head *embed_out proj_out *predictions.decoder";
+static const char OTHER_HEADS[] = "*lm_head* output *.head head score classifier*";
+static const char EMBEDDINGS[] = "*embed* *emb wte wpe shared *attention_bias";
+
+// The names that are a linear layer, stored as [N, K], in every model that uses them.
+static const char PROJECTIONS[] =
+    "[qkvo]_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj w[123] fc[12] dense "
+    "query key value query_key_value dense_h_to_4h dense_4h_to_h q_[ab]_proj kv_a_proj_with_mqa "
+    "kv_b_proj w[qkvo] [wW]qkv W_pack W[io] fc_in fc_out [qkvo] wi wi_[01] [qkv]_lin out_lin "
+    "lin[12] c_fc_[01] in_proj in_proj_qkv in_proj_z in_proj_qkvz input_linear output_linear "
+    "qkv linear_fc[12] att_proj attn_out ff_proj ff_out linear_[qkv] linear_out "
+    "intermediate_dense output_dense project_[qkv] attention_out w_[01] w_out [qkv]_head post_proj "
+    "linear_[12] layer_[12] pwconv[12] pointwise_conv[12] w[qkvr]_d[uv] wo_ud w13_dn w2_md";
+
+// The same, by the ends of their paths.
+static const char NESTED_PROJECTIONS[] = "*.attn.proj *_proj.linear *.ffw_layer_[12].linear";
+
+bool nib_is_in_tower(const char *name) {
+    for (const char *word = nib_tower_words; *word; word += *word == '|') {
+        char alone[16] = {0};
+        for (size_t length = 0; *word && *word != '|'; word++) alone[length++] = *word;
+        if (strstr(name, alone)) return true;
+    }
+    return false;
+}
+
+bool nib_is_in_draft(const char *name) { return is_among(name, "mtp.* *.mtp.*"); }
+
+bool nib_may_be_tied(const char *name) { return is_among(name, VOCABULARY_HEADS); }
+
+static bool is_output(const char *name) {
+    return nib_may_be_tied(name) || is_among(name, OTHER_HEADS);
+}
+
+bool nib_is_head(const char *name) { return is_output(name) || nib_is_in_draft(name); }
+
+bool nib_is_embedding(const char *name) {
+    return is_among(last_part(name, '.'), EMBEDDINGS) && !is_output(name);
+}
+
+static bool is_in_block(const char *name) { return is_among(name, "*.[0-9]*.*"); }
+
+// Some MLPs call their own, far wider, projection "gate".
+static bool is_router(const nib_layer *layer) {
+    enum { MOST_EXPERTS = 1024 };
+    return is_among(layer->name, "*router* *expert_gate *.gate.*") ||
+           (ends_with(layer->name, ".gate") && layer->rows <= MOST_EXPERTS);
+}
+
+static bool is_known_as_linear(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    const char *name = layer->name, *own = last_part(name, '.');
+    if (!is_in_block(name) || is_among(name, "*.indexer.* *adapter* *lora*") ||
+        !ends_with(layer->tensors[NIB_CODES]->name, ".weight"))
+        return false;
+    if (same(own, "g_proj")) return nib_fusion_of(checkpoint, name) != NULL; // else a small gate
+    return is_among(own, PROJECTIONS) || is_among(name, NESTED_PROJECTIONS) ||
+           (nib_may_be_conv1d(layer) && layer->axes != NIB_AXES_UNKNOWN);
+}
+
+static nib_layer_role role_of(const nib_checkpoint *checkpoint, const nib_layer *layer) {
+    const char *name = layer->name;
+    if (is_output(name)) return NIB_LAYER_HEAD;
+    if (nib_is_embedding(name)) return NIB_LAYER_EMBEDDING;
+    if (is_router(layer)) return NIB_LAYER_ROUTER;
+    bool is_product = layer_of(layer)->quantized ||
+                      (layer->experts ? nib_experts_prefix(name) ||
+                                            is_among(last_part(name, '.'), "*_linear *_proj")
+                                      : is_known_as_linear(checkpoint, layer));
+    if (!is_product) return NIB_LAYER_OTHER;
+    return layer->experts || layer->stack ? NIB_LAYER_EXPERT : NIB_LAYER_LINEAR;
+}
+
+// The layer that speaks for it. Like experts are judged once, since there may be 100,000.
+static const nib_layer *representative_of(const nib_layer *layer) {
+    const nib_layer *stack = layer->stack ? layer->stack : layer;
+    return stack->members && !stack->fault ? stack->members[0] : layer;
+}
+
+void nib_find_roles(const nib_checkpoint *checkpoint) {
+    const struct catalog *layers = &checkpoint->layers;
+    bool has_trunk = false;
+    for (size_t i = 0; i < layers->count; i++) {
+        struct layer *layer = layers->items[i];
+        nib_layer *public = &layer->public;
+        if (representative_of(public) != public) continue;
+        public->role = role_of(checkpoint, public);
+        public->in_tower = nib_is_in_tower(public->name);
+        public->in_draft = nib_is_in_draft(public->name);
+        layer->fusion = nib_fusion_of(checkpoint, public->name);
+        has_trunk |= !public->in_tower && is_in_block(public->name);
+    }
+    for (size_t i = 0; i < layers->count; i++) {
+        struct layer *layer = layers->items[i];
+        const nib_layer *judged = representative_of(&layer->public);
+        layer->public.role = judged->role;
+        layer->public.in_tower = judged->in_tower && has_trunk;
+        layer->public.in_draft = judged->in_draft;
+        layer->fusion = layer_of(judged)->fusion;
+    }
+}
