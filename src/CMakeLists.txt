@@ -51,7 +51,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(NIBBLAS_CHECKPOINT)
-  add_library(nibblas_checkpoint_objects OBJECT runtime/blame.c runtime/pool.c)
+  add_library(nibblas_checkpoint_objects OBJECT runtime/blame.c runtime/json.c runtime/pool.c)
   target_include_directories(nibblas_checkpoint_objects PRIVATE . ../include)
   add_library(nibblas_checkpoint SHARED $<TARGET_OBJECTS:nibblas_checkpoint_objects>)
   add_library(nibblas_checkpoint_static STATIC $<TARGET_OBJECTS:nibblas_checkpoint_objects>)

@@ -1,7 +1,7 @@
 #include "container/files.h"
 
 #include "container/foreign.h"
-#include "container/json.h"
+#include "container/json_reader.h"
 #include "container/safetensors.h"
 #include "conventions/names.h"
 

@@ -1,8 +1,9 @@
 #include "container/safetensors.h"
 
 #include "container/foreign.h"
-#include "container/json.h"
+#include "container/json_reader.h"
 #include "conventions/dtypes.h"
+#include "runtime/json.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -19,6 +20,8 @@ static const struct {
     {"I32", 32},        {"U32", 32},    {"F32", 32},    {"I64", 64},    {"U64", 64},
     {"F64", 64},        {"C64", 64},
 };
+
+// ---- Reading ---------------------------------------------------------------------------------
 
 struct file {
     nib_checkpoint *checkpoint;
@@ -237,4 +240,48 @@ nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor, nib
     for (size_t i = 0; i + 1 < tensor->rank; i++) view.rows *= tensor->shape[i];
     *matrix = view;
     return NIB_OK;
+}
+
+// ---- Writing ---------------------------------------------------------------------------------
+
+static void describe_tensor(struct json object, const nib_tensor *tensor, int64_t offset) {
+    set_string(object, "dtype", tensor->dtype);
+    struct json shape = set_array(object, "shape");
+    for (size_t axis = 0; axis < tensor->rank; axis++) append_integer(shape, tensor->shape[axis]);
+    struct json offsets = set_array(object, "data_offsets");
+    append_integer(offsets, offset);
+    append_integer(offsets, offset + tensor->bytes);
+}
+
+nib_status nib_make_safetensors_header(nib_context *context, struct pool *pool,
+                                       const nib_tensor *const *tensors, size_t count,
+                                       char **header, size_t *bytes) {
+    struct json document = {json_object_new_object(), &(bool){false}};
+    set_string(set_object(document, "__metadata__"), "format", "pt");
+    int64_t offset = 0;
+    for (size_t i = 0; i < count; offset += tensors[i++]->bytes)
+        describe_tensor(set_object(document, tensors[i]->name), tensors[i], offset);
+    const char *text = nib_json_finish(document, JSON_C_TO_STRING_PLAIN, pool);
+    NEED(text);
+
+    uint64_t length = (strlen(text) + 7) / 8 * 8; // spaces align the data
+    if (length > NIB_MAX_HEADER_BYTES)
+        return FAIL_IN(context, tensors[0]->file, NIB_UNSUPPORTED,
+                       "%zu tensors are too many for one file: use smaller shards", count);
+    *bytes = LENGTH_BYTES + length;
+    NEED(*header = nib_pool_print(pool, "%*s%-*s", LENGTH_BYTES, "", (int)length, text));
+    memcpy(*header, &length, LENGTH_BYTES);
+    return NIB_OK;
+}
+
+const char *nib_make_safetensors_index(struct pool *pool, const nib_tensor *const *tensors,
+                                       size_t count) {
+    struct json document = {json_object_new_object(), &(bool){false}};
+    struct json metadata = set_object(document, "metadata");
+    struct json files = set_object(document, "weight_map");
+    int64_t bytes = 0;
+    for (size_t i = 0; i < count; bytes += tensors[i++]->bytes)
+        set_string(files, tensors[i]->name, tensors[i]->file);
+    set_integer(metadata, "total_size", bytes);
+    return nib_json_finish(document, JSON_FOR_PEOPLE, pool);
 }

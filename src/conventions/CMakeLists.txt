@@ -6,7 +6,8 @@ target_sources(nibblas_objects PRIVATE
 # Settings are JSON, which the core library does without.
 if(NIBBLAS_CHECKPOINT)
   target_sources(nibblas_checkpoint_objects PRIVATE
-    json_text.c methods.c pattern.c rules.c values.c
-    auto_round/settings.c compressed_tensors/settings.c fp8/settings.c gptq/settings.c
-    mlx/settings.c modelopt/settings.c quark/settings.c torchao/settings.c)
+    activations.c description.c pattern.c rules.c traits.c values.c
+    auto_round/settings.c awq/settings.c compressed_tensors/settings.c float/settings.c
+    fp8/settings.c gpt_oss/settings.c gptq/settings.c mlx/settings.c modelopt/settings.c
+    quark/settings.c torchao/settings.c)
 endif()

@@ -3,13 +3,12 @@
 #ifndef NIB_CONVENTIONS_SETTINGS_H
 #define NIB_CONVENTIONS_SETTINGS_H
 
+#include "conventions/names.h"
 #include "conventions/pattern.h"
-#include "runtime/pool.h"
+#include "conventions/traits.h"
+#include "runtime/json.h"
 
-#include <json_object.h>
-#include <linkhash.h>
 #include <nibblas/checkpoint.h>
-#include <stdio.h>
 
 // A tensor with a longer name belongs to no layer.
 enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
@@ -44,16 +43,6 @@ struct settings {
     struct matcher matcher;
 };
 
-// Fills in the checkpoint's configuration and the settings. Close them whatever the result.
-nib_status nib_read_settings(struct settings *settings);
-void nib_close_settings(struct settings *settings);
-
-// Each reads one quant_method's object, names the convention, and adds recipes and rules.
-typedef nib_status method_reader(struct settings *settings, json_object *object);
-method_reader nib_read_gptq, nib_read_awq, nib_read_compressed_tensors, nib_read_modelopt,
-    nib_read_fp8, nib_read_gpt_oss, nib_read_quark, nib_read_mlx, nib_read_auto_round,
-    nib_read_fbgemm, nib_read_mxfp8, nib_read_w4afp8, nib_read_torchao;
-
 // Reads the settings of the method of this name, or refuses it.
 nib_status nib_read_method(struct settings *settings, const char *method, json_object *object);
 
@@ -61,9 +50,6 @@ nib_status nib_read_method(struct settings *settings, const char *method, json_o
 nib_status nib_add_way_out(nib_context *context);
 
 // ---- Values ----------------------------------------------------------------------------------
-
-// NULL if there is no such member, or it is null.
-json_object *nib_member(json_object *object, const char *key);
 
 // Whether a value is absent, false, or an empty object or array.
 bool nib_is_blank(json_object *value);

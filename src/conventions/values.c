@@ -1,16 +1,9 @@
 // Reads the values of a configuration, and refuses those of the wrong kind.
-#include "conventions/json_text.h"
 #include "conventions/settings.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-
-json_object *nib_member(json_object *object, const char *key) {
-    json_object *value = NULL;
-    json_object_object_get_ex(object, key, &value);
-    return value;
-}
 
 bool nib_is_blank(json_object *value) {
     switch (json_object_get_type(value)) {
@@ -33,7 +26,7 @@ nib_status nib_refuse_member(struct settings *settings, json_object *object, con
 nib_status nib_read_text(json_object *value, const char **text) {
     *text = !value || json_object_is_type(value, json_type_string)
                 ? json_object_get_string(value)
-                : nib_json_print(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+                : nib_json_print(value, JSON_C_TO_STRING_PLAIN);
     return *text || !value ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 

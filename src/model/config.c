@@ -1,8 +1,6 @@
 // Finds the quantization settings among a checkpoint's configuration files.
-#include "container/checkpoint.h"
 #include "container/foreign.h"
-#include "conventions/json_text.h"
-#include "conventions/settings.h"
+#include "model/layer.h"
 
 #include <errno.h>
 #include <string.h>
@@ -28,8 +26,8 @@ static nib_status keep_text(struct settings *settings, const struct mapping *map
 }
 
 static nib_status parse(struct settings *settings, const char *text, json_object **object) {
-    struct parsed parsed = nib_json_parse_config(text);
-    if (parsed.out_of_memory) return NIB_OUT_OF_MEMORY;
+    struct parsed parsed;
+    TRY(nib_json_parse(text, &parsed));
     *object = parsed.value;
     enum json_tokener_error error = parsed.error;
     if (error == json_tokener_error_depth)

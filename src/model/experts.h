@@ -58,9 +58,6 @@ int nib_experts_parent(const char *name);
 // Whether it names a projection of one routed expert, as "mlp.experts.3.up_proj" does.
 bool nib_is_single_expert(const char *name);
 
-// The same, as a target in a compressed-tensors config.
-#define SINGLE_EXPERTS "re:.*[.]experts[.][0-9]+[.](.*_proj|w[123]|fc[12])$"
-
 // The length of "….experts" at the start of a routed expert's name, or 0.
 int nib_experts_prefix(const char *name);
 

@@ -5,51 +5,6 @@
 
 #include <string.h>
 
-static const char ANY_CONVENTION[] = "";
-
-static const struct part_ending {
-    const char *ending;
-    nib_role role;
-    // The conventions in which this ending alone proves a quantized layer. Float models use the
-    // plainer ones for other things.
-    const char *proves;
-} PARTS[] = {
-    {".qweight", NIB_CODES, ANY_CONVENTION},
-    {".weight_packed", NIB_CODES, ANY_CONVENTION},
-    {"._weight_qdata", NIB_CODES, ANY_CONVENTION},
-    {".weight", NIB_CODES, NULL},
-    {"_packed", NIB_CODES, NULL},
-    {"_blocks", NIB_CODES, "gpt-oss"},
-    {".blocks", NIB_CODES, "gpt-oss"},
-    {".weight_scale", NIB_SCALES, ANY_CONVENTION},
-    {".weight_scale_inv", NIB_SCALES, ANY_CONVENTION},
-    {"._weight_scale", NIB_SCALES, ANY_CONVENTION},
-    {".qscale_weight", NIB_SCALES, ANY_CONVENTION},
-    {"_weight_scale", NIB_SCALES, "modelopt"},
-    {"_scale_inv", NIB_SCALES, "fp8"},
-    {".scales", NIB_SCALES, "gptq, gptq-v2, awq, mlx, gpt-oss"},
-    {"_scales", NIB_SCALES, "gpt-oss"},
-    {".scale", NIB_SCALES, NULL},
-    {".qzeros", NIB_ZEROS, ANY_CONVENTION},
-    {".weight_zero_point", NIB_ZEROS, ANY_CONVENTION},
-    {"._weight_zero_point", NIB_ZEROS, ANY_CONVENTION},
-    {".biases", NIB_ZEROS, "mlx"},
-    {".qbiases", NIB_ZEROS, ANY_CONVENTION},
-    {".weight_global_scale", NIB_GLOBAL_SCALE, ANY_CONVENTION},
-    {".weight_scale_2", NIB_GLOBAL_SCALE, ANY_CONVENTION},
-    {"_weight_scale_2", NIB_GLOBAL_SCALE, "modelopt"},
-    {".g_idx", NIB_G_IDX, ANY_CONVENTION},
-    {".weight_g_idx", NIB_G_IDX, ANY_CONVENTION},
-    {".weight_shape", NIB_SHAPE, ANY_CONVENTION},
-    // Stacked experts are a parameter of their own, whose name stands where "weight" would.
-    {"_global_scale", NIB_GLOBAL_SCALE, NULL},
-    {"_scale", NIB_SCALES, NULL},
-    {"_scale_2", NIB_GLOBAL_SCALE, NULL},
-    {"_zero_point", NIB_ZEROS, NULL},
-    {"_g_idx", NIB_G_IDX, NULL},
-    {"_shape", NIB_SHAPE, NULL},
-};
-
 static const struct {
     const char *ending, *layer_ending; // the layer's name has the second in place of the first
     nib_extra extra;
@@ -84,6 +39,7 @@ static const char HARMLESS[] =
 
 struct gathering {
     const struct settings *settings;
+    const struct traits *traits; // of the checkpoint's convention
     nib_tensor *tensor;
     char name[NAME_ROOM]; // of the layer last looked for
 };
@@ -97,13 +53,6 @@ static struct layer *find_layer(struct gathering *at, const char *ending,
     return layer_of(nib_checkpoint_layer(at->settings->checkpoint, at->name));
 }
 
-static const struct part_ending *part_ending(const nib_tensor *tensor) {
-    static const struct part_ending BARE = {"", NIB_CODES, NULL};
-    for (size_t i = 0; i < COUNT(PARTS); i++)
-        if (ends_with(tensor->name, PARTS[i].ending)) return &PARTS[i];
-    return &BARE;
-}
-
 static bool has_scale(const struct gathering *at) {
     char name[NAME_ROOM];
     (void)snprintf(name, sizeof name, "%s_scale", at->tensor->name);
@@ -112,27 +61,28 @@ static bool has_scale(const struct gathering *at) {
     return nib_checkpoint_tensor(at->settings->checkpoint, name) != NULL;
 }
 
-static bool proves_quantized(const struct gathering *at, const struct part_ending *part) {
+static bool proves_quantized(const struct gathering *at, const struct suffix *suffix,
+                             const struct traits *owner) {
     const nib_tensor *tensor = at->tensor;
-    if (part->proves == ANY_CONVENTION) return true;
+    if (suffix->proof == PROOF_ANYWHERE) return true;
     // AWQ divides an activation's output by a vector of "scales".
-    if (same(part->ending, ".scales") && tensor->rank == 1) return false;
-    if (part->proves && nib_find_choice(part->proves, at->settings->config->convention) >= 0)
-        return true;
-    if (part->role != NIB_CODES || tensor->rank < 2) return false;
+    if (same(suffix->text, ".scales") && tensor->rank == 1) return false;
+    if (suffix->proof == PROOF_HERE && owner == at->traits) return true;
+    if (suffix->role != NIB_CODES || tensor->rank < 2) return false;
     bool small_float =
         tensor->dtype[0] == 'F' && tensor->bits <= 8 && strcmp(tensor->dtype, "F8_E8M0") != 0;
     return small_float || (nib_find_choice("U8, I8, U32, I32", tensor->dtype) >= 0 &&
-                           (*part->ending || has_scale(at)));
+                           (*suffix->text || has_scale(at)));
 }
 
 static nib_status start_quantized(struct gathering *at) {
-    const struct part_ending *part = part_ending(at->tensor);
-    if (!proves_quantized(at, part) || find_layer(at, part->ending, "")) return NIB_OK;
+    const struct traits *owner = at->traits;
+    const struct suffix *suffix = nib_find_suffix(at->tensor->name, &owner);
+    if (!proves_quantized(at, suffix, owner) || find_layer(at, suffix->text, "")) return NIB_OK;
     struct layer *layer = NULL;
     TRY(nib_add_layer(at->settings->checkpoint, at->name, &layer));
     layer->quantized = true;
-    layer->is_parameter = *part->ending != '.';
+    layer->is_parameter = *suffix->text != '.';
     return NIB_OK;
 }
 
@@ -146,11 +96,12 @@ static nib_status claim(const struct gathering *at, struct layer *layer, const n
 }
 
 static nib_status join_quantized(struct gathering *at) {
-    const struct part_ending *part = part_ending(at->tensor);
-    struct layer *layer = find_layer(at, part->ending, "");
-    if (!layer || (*part->ending == '_' && !layer->is_parameter)) return NIB_OK;
+    const struct traits *owner = at->traits;
+    const struct suffix *suffix = nib_find_suffix(at->tensor->name, &owner);
+    struct layer *layer = find_layer(at, suffix->text, "");
+    if (!layer || (*suffix->text == '_' && !layer->is_parameter)) return NIB_OK;
     layer->public.bytes += at->tensor->bytes;
-    return claim(at, layer, &layer->public.tensors[part->role]);
+    return claim(at, layer, &layer->public.tensors[suffix->role]);
 }
 
 static nib_status start_float(struct gathering *at, const char *ending) {
@@ -206,7 +157,7 @@ nib_status nib_gather_layers(const struct settings *settings) {
     static nib_status (*const PASSES[])(struct gathering *) = {start_quantized, join_quantized,
                                                                start_float_module, place_the_rest};
     const struct catalog *tensors = &settings->checkpoint->tensors;
-    struct gathering at = {.settings = settings};
+    struct gathering at = {settings, .traits = nib_traits_of(settings->config->convention)};
     for (size_t pass = 0; pass < COUNT(PASSES); pass++)
         for (size_t i = 0; i < tensors->count; i++) {
             at.tensor = tensors->items[i];

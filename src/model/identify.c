@@ -7,8 +7,12 @@
 #include <inttypes.h>
 #include <string.h>
 
-static bool follows(const nib_layer *layer, const char *conventions) {
-    return nib_find_choice(conventions, layer->convention) >= 0;
+static const struct traits *traits_of(const nib_layer *layer) {
+    return nib_traits_of(layer->convention);
+}
+
+static bool has_blocks_axis(const nib_layer *layer) {
+    return traits_of(layer)->code_axes == OUTPUTS_BY_BLOCKS;
 }
 
 static nib_array array_of(const struct layer *whole, nib_role role) {
@@ -33,7 +37,7 @@ static nib_array array_of(const struct layer *whole, nib_role role) {
         array.dtype = "I32";
         array.shape[1] /= 4;
     }
-    if (role == NIB_SCALES && follows(layer, "fp8") && strcmp(tensor->dtype, "U8") == 0)
+    if (role == NIB_SCALES && same(tensor->dtype, "U8") && traits_of(layer)->has_e8m0_bytes)
         array.dtype = "F8_E8M0";
     return array;
 }
@@ -89,14 +93,14 @@ static nib_status read_stated_shape(nib_context *context, nib_layer *layer) {
 // The shape that the codes have, if they hold elements of this many bits.
 static nib_status read_shape(nib_context *context, nib_layer *layer, int bits, bool transposed) {
     const nib_tensor *codes = layer->tensors[NIB_CODES];
-    size_t axes = follows(layer, "gpt-oss") ? 3 : 2;
+    size_t axes = has_blocks_axis(layer) ? 3 : 2;
     REQUIRE(context, codes->elements && (codes->rank == axes || codes->rank == axes + 1),
             "\"%s\" has %zu axes and %" PRId64 " elements", codes->name + strlen(layer->name),
             codes->rank, codes->elements);
     const int64_t *shape = codes->shape + (codes->rank - axes);
     layer->experts = codes->rank > axes ? codes->shape[0] : 0;
     int64_t along_last = codes->bytes / larger(layer->experts, 1) / shape[0] * 8 / bits;
-    if (follows(layer, "awq")) {
+    if (traits_of(layer)->code_axes == INPUTS_BY_PACKED_OUTPUTS) {
         layer->rows = along_last, layer->columns = shape[0];
     } else if (transposed || has_outputs_last(layer->convention)) {
         layer->rows = shape[1], layer->columns = shape[0] * codes->bits / bits;
@@ -150,7 +154,7 @@ static nib_status check_either_way(nib_context *context, struct layer *layer,
     struct layer turned = *layer;
     turned.public.format = turned.format;
     bool fits_turned = codes->rank == 3 && codes->bits == 8 && !recipe->dialect.transposed &&
-                       !follows(public, "gpt-oss") &&
+                       !has_blocks_axis(public) &&
                        check_tensors(context, &turned, recipe, true) == NIB_OK;
     nib_status status = check_tensors(context, layer, recipe, recipe->dialect.transposed);
     public->axes = !fits_turned       ? NIB_AXES_STANDARD
@@ -173,7 +177,7 @@ static nib_status apply(nib_context *context, struct layer *layer, const struct 
     layer->unpacked = recipe->unpacked;
     layer->scale_per_half = recipe->scale_per_half;
     layer->dialect = recipe->dialect;
-    REQUIRE(context, ends_with(codes->name, "blocks") == follows(public, "gpt-oss"),
+    REQUIRE(context, ends_with(codes->name, "blocks") == has_blocks_axis(public),
             "%s has no codes named " QUOTED, public->convention, last_part(codes->name, '.'));
     REQUIRE(context, !recipe->scale_per_half || codes->rank == 3, "it is no stack");
     if (same(layer->format, "mxfp8") && scales && dtype_named(scales->dtype) >= 0)
@@ -195,7 +199,7 @@ static bool fits(nib_context *context, const struct layer *layer, const struct r
     struct recipe lenient = *recipe;
     lenient.dialect.needs_order = false;
     if (!layer->public.tensors[NIB_ZEROS] && recipe->format[0] == 'u' &&
-        follows(&layer->public, "compressed-tensors"))
+        traits_of(&layer->public)->omits_zeros)
         memcpy(lenient.format, recipe->format + 1, sizeof lenient.format - 1);
     trial.public.format = trial.format;
     return apply(context, &trial, &lenient) == NIB_OK;
@@ -240,21 +244,24 @@ nib_status nib_check_bias(const struct settings *settings, struct layer *layer) 
 
 // Leaves the reason, without the layer's name, in the context.
 static nib_status identify_quantized(struct settings *settings, struct layer *layer) {
-    static const struct recipe GPT_OSS = {.format = "mxfp4"};
     nib_context *context = settings->context;
     nib_layer *public = &layer->public;
     const nib_config *config = settings->config;
     const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
     const struct recipe *recipe = NULL;
+    struct recipe implied = {0};
     public->convention = config->convention;
     public->axes = NIB_AXES_STANDARD;
     layer->zeros_borrow = settings->zeros_borrow;
     if (config->fault)
         return FAIL(context, NIB_UNSUPPORTED, "the configuration cannot be followed");
     REQUIRE(context, codes, "the tensor that holds its codes is missing");
-    if (ends_with(codes->name, "blocks") && follows(public, "float")) {
-        public->convention = "gpt-oss"; // whose original release has no settings
-        recipe = &GPT_OSS;
+    const struct traits *owner = &nib_float_traits;
+    if (same(config->convention, "float")) nib_find_suffix(codes->name, &owner);
+    if (owner->implied_format) {
+        implied.convention = owner->name;
+        name_format(&implied, owner->implied_format);
+        recipe = &implied;
     }
     REQUIRE(context, recipe || settings->recipe_count,
             "it is quantized, but no configuration beside it says how");

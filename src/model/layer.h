@@ -32,6 +32,10 @@ __attribute__((format(printf, 4, 5))) nib_status nib_fault(const struct settings
 // Makes a fault of the context's message, which says what is not supported, and adds the way out.
 nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer);
 
+// Fills in the checkpoint's configuration and the settings. Close them whatever the result.
+nib_status nib_read_settings(struct settings *settings);
+void nib_close_settings(struct settings *settings);
+
 // The steps of building the table, in order.
 nib_status nib_gather_layers(const struct settings *settings);
 nib_status nib_fault_unclaimed(const struct settings *settings);

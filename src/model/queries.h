@@ -3,13 +3,9 @@
 #define NIB_MODEL_QUERIES_H
 
 #include "conventions/names.h"
+#include "conventions/traits.h"
 
 #include <nibblas/checkpoint.h>
-
-// Whether the convention's tensors have the outputs along their last axis.
-static inline bool has_outputs_last(const char *convention) {
-    return is_among(convention, "gptq* awq");
-}
 
 // The dtype of a layer that is not quantized.
 static inline nib_dtype float_dtype(const nib_layer *layer) {

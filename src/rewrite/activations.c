@@ -1,11 +1,9 @@
 #include "rewrite/activations.h"
 
 #include "conventions/dtypes.h"
-#include "conventions/json_text.h"
 #include "conventions/names.h"
 #include "runtime/numbers.h"
 
-#include <linkhash.h>
 #include <math.h>
 
 static const char INPUT_SCALES[] =
@@ -14,43 +12,6 @@ static const char OTHER_SCALES[] =
     "*input_zero_point *.input_scale_ub *.output_scale *.output_zero_point "
     "*.output_global_scale *_proj.[kv]_bias *.prob_output_scale";
 static const char ATTENTION_SCALES[] = "[qkv]_scale kv_scale prob_scale [qkv]_zero_point";
-
-static json_object *member(json_object *object, const char *key) {
-    return json_object_object_get(object, key);
-}
-
-static bool says(json_object *object, const char *key, const char *patterns) {
-    const char *value = json_object_get_string(member(object, key));
-    return value && is_among(value, patterns);
-}
-
-nib_status nib_read_declared(const nib_config *config, struct declared *declared) {
-    json_object *whole =
-        nib_json_parse_config(config->quantization ? config->quantization : "{}").value;
-    NEED(whole);
-    json_object *top = member(whole, "quantization") ? member(whole, "quantization") : whole;
-    json_object *groups = member(top, "config_groups"), *cache = member(top, "kv_cache_scheme");
-    bool has_8_bits = json_object_get_int(member(cache, "num_bits")) == 8;
-    *declared = (struct declared){
-        .activations =
-            member(top, "activation_scheme") || member(top, "activation_scale_ub") ||
-            member(top, "qscheme_act") ||
-            (member(top, "act_bits") && json_object_get_int(member(top, "act_bits")) < 16) ||
-            member(member(top, "global_quant_config"), "input_tensors") ||
-            says(top, "quant_algo", "FP8 NVFP4 MXFP[48] FP8_P[BE]* W[48]A8* MIXED*"),
-        .kv_cache = cache || member(top, "kv_cache_quant_algo"),
-        .fp8_kv_cache =
-            says(top, "kv_cache_quant_algo", "FP8") || says(top, "kv_cache_scheme", "FP8") ||
-            (says(cache, "type", "float") && has_8_bits) || same(config->convention, "fp8"),
-    };
-    if (json_object_is_type(groups, json_type_object)) {
-        json_object_object_foreach(groups, name, group) {
-            declared->activations |= name && member(group, "input_activations");
-        }
-    }
-    json_object_put(whole);
-    return NIB_OK;
-}
 
 bool nib_is_activation_tensor(const nib_tensor *tensor, const struct declared *declared) {
     if (is_among(last_part(tensor->name, '.'), ATTENTION_SCALES))
@@ -91,19 +52,19 @@ static nib_status add_scalar(struct job *job, const nib_tensor *source, const st
                        (double)*value);
     nib_tensor tensor = {name,          .dtype = "F32", .bits = 32,
                          .shape = &ONE, .bytes = 4,     .data = value};
-    tensor.rank = same(job->convention, "modelopt") ? 0 : 1;
+    tensor.rank = nib_traits_of(job->convention)->static_scales->rank;
     return nib_add_copy(job, &tensor);
 }
 
-// Dynamic quantization has no tensors, and ModelOpt implies it by the weights' format.
+// Dynamic quantization has no tensors.
 static enum activations dynamic_activations(const struct job *job, struct target *target,
                                             const struct declared *declared) {
     char *format = target->stored.format;
-    const char *source = target->source.layer->convention;
-    bool to_modelopt = same(job->convention, "modelopt");
-    if (same(format, "fp8-tensor") && to_modelopt) // which would need a static input scale
+    const struct traits *from = nib_traits_of(target->source.layer->convention);
+    bool is_forced = nib_traits_of(job->convention)->lacks_weight_only_fp8;
+    if (same(format, "fp8-tensor") && is_forced) // which would need a static input scale
         memcpy(format, "fp8-channel", sizeof "fp8-channel");
-    if (!to_modelopt && (!declared->activations || !is_among(source, "modelopt fp8")))
+    if (!is_forced && !(declared->activations && from->format_sets_activations))
         return ACTIVATIONS_FLOAT;
     if (same(format, "mxfp8")) return ACTIVATIONS_MXFP8;
     if (is_among(format, "fp8-tensor fp8-channel")) return ACTIVATIONS_FP8_TOKEN;
@@ -119,22 +80,19 @@ nib_status nib_carry_input_scale(struct job *job, struct target *target,
         target->activations = dynamic_activations(job, target, declared);
         return NIB_OK;
     }
-    bool to_modelopt = same(job->convention, "modelopt");
-    const char *suffix = "input_scale";
-    if (same(layer->format, "nvfp4") && (same(layer->convention, "modelopt") ? !divisor : !scale)) {
-        target->activations = ACTIVATIONS_NVFP4;
-        if (!to_modelopt) suffix = "input_global_scale";
-    } else if (!divisor && is_among(layer->format, to_modelopt ? "fp8-tensor" : "fp8-*")) {
-        target->activations = ACTIVATIONS_FP8_STATIC;
-    }
-    if (!target->activations || !is_among(job->convention, "modelopt compressed-tensors"))
+    const struct static_scales *from = nib_traits_of(layer->convention)->static_scales;
+    const struct static_scales *to = nib_traits_of(job->convention)->static_scales;
+    bool is_nvfp4 =
+        same(layer->format, "nvfp4") && (from && from->nvfp4_multiplies ? !divisor : !scale);
+    if (!to || (!is_nvfp4 && (divisor || !is_among(layer->format, to->fp8_formats))))
         return cannot_carry(job, scale ? scale : divisor);
-    bool inverts = target->activations == ACTIVATIONS_NVFP4 && to_modelopt == (divisor != NULL);
+    target->activations = is_nvfp4 ? ACTIVATIONS_NVFP4 : ACTIVATIONS_FP8_STATIC;
+    const char *suffix = is_nvfp4 ? to->nvfp4_suffix : "input_scale";
+    bool inverts = is_nvfp4 && to->nvfp4_multiplies == (divisor != NULL);
     return add_scalar(job, scale ? scale : divisor, &target->source,
                       nib_pool_print(&job->pool, "%s.%s", target->source.name, suffix), inverts);
 }
 
-// ModelOpt names a KV scale after its projection, and compressed-tensors after the attention.
 nib_status nib_carry_tensor(struct job *job, const nib_tensor *tensor,
                             const struct declared *declared) {
     const nib_layer *layer = tensor->layer;
@@ -143,15 +101,13 @@ nib_status nib_carry_tensor(struct job *job, const nib_tensor *tensor,
          tensor == layer->extras[NIB_INPUT_GLOBAL_SCALE]))
         return NIB_OK;
     const char *own = last_part(tensor->name, '.');
-    if (!is_among(own, "[kv]_scale") || !declared->fp8_kv_cache ||
-        !is_among(job->convention, "modelopt compressed-tensors"))
+    const struct static_scales *to = nib_traits_of(job->convention)->static_scales;
+    if (!is_among(own, "[kv]_scale") || !declared->fp8_kv_cache || !to)
         return cannot_carry(job, tensor);
 
     int attention = parent_length(tensor->name);
     if (is_among(tensor->name, "*.[kv]_proj.?_scale")) attention -= (int)strlen("k_proj.");
-    const char *projection = !same(job->convention, "modelopt") ? ""
-                             : own[0] == 'k'                    ? "k_proj."
-                                                                : "v_proj.";
+    const char *projection = !to->kv_in_projections ? "" : own[0] == 'k' ? "k_proj." : "v_proj.";
     job->has_kv_scales = true;
     return add_scalar(
         job, tensor, NULL,

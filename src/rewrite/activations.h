@@ -4,13 +4,6 @@
 
 #include "rewrite/job.h"
 
-// What the input's configuration says of them.
-struct declared {
-    bool activations, kv_cache, fp8_kv_cache;
-};
-
-nib_status nib_read_declared(const nib_config *config, struct declared *declared);
-
 // Whether a tensor that is no part of a weight serves such quantization.
 bool nib_is_activation_tensor(const nib_tensor *tensor, const struct declared *declared);
 

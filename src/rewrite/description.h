@@ -1,10 +1,11 @@
+// Tells the output's convention what its layers are, so that it can write its settings.
 #ifndef NIB_REWRITE_DESCRIPTION_H
 #define NIB_REWRITE_DESCRIPTION_H
 
+#include "conventions/description.h"
 #include "rewrite/job.h"
-#include "rewrite/text.h"
 
-// Makes the "quantization_config", and ModelOpt's own file. Each stays empty if there is none.
-nib_status nib_describe_output(struct job *job, struct text *text, struct text *modelopt_file);
+// Adds "quantization_config" to `config`, and any further documents to `files`, under their names.
+nib_status nib_describe_output(struct job *job, struct json config, struct json files);
 
 #endif

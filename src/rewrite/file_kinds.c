@@ -1,7 +1,7 @@
 #include "rewrite/file_kinds.h"
 
-#include "conventions/json_text.h"
 #include "conventions/names.h"
+#include "runtime/json.h"
 
 #include <fcntl.h>
 #include <nibblas/checkpoint.h>
@@ -61,8 +61,8 @@ nib_status nib_list_modules(nib_context *context, struct pool *pool, const char 
     nib_unmap(&source);
     NEED(text);
 
-    struct parsed modules = nib_json_parse_config(text);
-    NEED(!modules.out_of_memory);
+    struct parsed modules;
+    TRY(nib_json_parse(text, &modules));
     nib_status status =
         json_object_is_type(modules.value, json_type_array)
             ? NIB_OK

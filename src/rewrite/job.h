@@ -3,6 +3,7 @@
 #ifndef NIB_REWRITE_JOB_H
 #define NIB_REWRITE_JOB_H
 
+#include "conventions/activations.h"
 #include "model/experts.h"
 #include "model/roles.h"
 #include "rewrite/folder.h"
@@ -12,16 +13,6 @@
 struct entry {
     nib_tensor tensor; // its `file` is set with `offset`; its `data` is what a copy reads
     int64_t offset;
-};
-
-// How an engine is told to quantize a layer's inputs.
-enum activations {
-    ACTIVATIONS_FLOAT,
-    ACTIVATIONS_FP8_STATIC,
-    ACTIVATIONS_FP8_TOKEN,
-    ACTIVATIONS_FP8_GROUP,
-    ACTIVATIONS_MXFP8,
-    ACTIVATIONS_NVFP4,
 };
 
 // What the config asks of transformers, so that it can run the output.

@@ -1,7 +1,7 @@
 #include "rewrite/originals.h"
 
-#include "conventions/json_text.h"
 #include "rewrite/damage.h"
+#include "runtime/json.h"
 #include "runtime/numbers.h"
 
 #include <inttypes.h>
@@ -24,8 +24,9 @@ static nib_status is_tied_head(const struct pairing *pairing, const char *name, 
     const char *text = nib_checkpoint_config(pairing->original)->text;
     *is_tied = nib_may_be_tied(name);
     if (!*is_tied || !text) return NIB_OK;
-    struct parsed config = nib_json_parse_config(text);
-    NEED(!config.out_of_memory);
+    struct parsed config;
+    TRY(nib_json_parse(text, &config));
+    NEED(config.value);
     json_object *tied = json_object_object_get(config.value, "tie_word_embeddings");
     if (!tied)
         tied = json_object_object_get(json_object_object_get(config.value, "text_config"),

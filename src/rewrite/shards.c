@@ -1,10 +1,8 @@
-// Writes the headers of safetensors files, and their index.
+// Deals the output's tensors into files, and writes their headers and index.
 #include "rewrite/job.h"
 
-#include "conventions/names.h"
-#include "rewrite/text.h"
+#include "container/safetensors.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 static int by_name(const void *left, const void *right) {
@@ -19,41 +17,29 @@ static int widest_first(const void *left, const void *right) {
     return difference ? difference : by_name(left, right);
 }
 
-static void describe(struct text *header, const struct entry *entry) {
-    const nib_tensor *tensor = &entry->tensor;
-    nib_text_string(header, tensor->name);
-    nib_text_add(header, ":{\"dtype\":\"%s\",\"shape\":[", tensor->dtype);
-    for (size_t axis = 0; axis < tensor->rank; axis++)
-        nib_text_add(header, "%s%" PRId64, axis ? "," : "", tensor->shape[axis]);
-    nib_text_add(header, "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]}", entry->offset,
-                 entry->offset + tensor->bytes);
+// NULL when out of memory.
+static const nib_tensor **tensors_of(struct job *job, struct entry *const *entries, size_t count) {
+    const nib_tensor **tensors =
+        (const nib_tensor **)nib_pool_take(&job->pool, count, sizeof(nib_tensor *));
+    for (size_t i = 0; tensors && i < count; i++) tensors[i] = &entries[i]->tensor;
+    return tensors;
 }
 
 static nib_status write_header(struct job *job, const char *file, struct entry **entries,
                                size_t count) {
-    enum { LENGTH_BYTES = 8 };
     qsort((void *)entries, count, sizeof(struct entry *), widest_first);
-    struct text header = {.pool = &job->pool};
-    nib_text_add(&header, "%*s{\"__metadata__\":{\"format\":\"pt\"}", LENGTH_BYTES, "");
-    int64_t data_bytes = 0;
-    for (size_t i = 0; i < count; i++) {
-        entries[i]->tensor.file = file;
-        entries[i]->offset = data_bytes;
-        data_bytes += entries[i]->tensor.bytes;
-        describe(&header, entries[i]);
-    }
-    nib_text_add(&header, "}%*s", (int)(7 - header.length % 8), "");
-    NEED(!header.failed);
-    uint64_t length = header.length - LENGTH_BYTES;
-    if (length > NIB_MAX_HEADER_BYTES)
-        return REFUSE(job, file, "%zu tensors are too many for one file: use smaller shards",
-                      count);
-    memcpy(header.data, &length, LENGTH_BYTES);
+    for (size_t i = 0; i < count; i++) entries[i]->tensor.file = file;
+    const nib_tensor **tensors = tensors_of(job, entries, count);
+    NEED(tensors);
+    char *header = NULL;
+    size_t bytes = 0;
+    TRY(nib_make_safetensors_header(job->context, &job->pool, tensors, count, &header, &bytes));
 
-    struct place place = {.bytes = (int64_t)header.length};
-    for (size_t i = 0; i < count; i++) entries[i]->offset += place.bytes;
-    TRY(nib_folder_create(&job->folder, file, place.bytes + data_bytes));
-    return nib_folder_write(job->context, &job->folder, file, place, header.data);
+    struct place place = {.bytes = (int64_t)bytes};
+    int64_t end = place.bytes;
+    for (size_t i = 0; i < count; end += entries[i++]->tensor.bytes) entries[i]->offset = end;
+    TRY(nib_folder_create(&job->folder, file, end));
+    return nib_folder_write(job->context, &job->folder, file, place, header);
 }
 
 static size_t end_of_shard(const struct job *job, size_t first) {
@@ -67,17 +53,11 @@ static size_t end_of_shard(const struct job *job, size_t first) {
 }
 
 static nib_status write_index(struct job *job) {
-    struct entry *const *entries = (struct entry **)job->entries.items;
-    struct text index = {.pool = &job->pool};
-    nib_text_add(&index, "{\"metadata\":{\"total_size\":%" PRId64 "},\"weight_map\":{",
-                 job->report->shown.bytes);
-    for (size_t i = 0; i < job->entries.count; i++) {
-        nib_text_string(&index, entries[i]->tensor.name);
-        nib_text_add(&index, ":\"%s\"\n", entries[i]->tensor.file);
-    }
-    nib_text_add(&index, "}}\n");
-    NEED(!index.failed);
-    return nib_folder_add(&job->folder, "model.safetensors.index.json", index.data, index.length);
+    size_t count = job->entries.count;
+    const nib_tensor **tensors = tensors_of(job, (struct entry **)job->entries.items, count);
+    const char *text = tensors ? nib_make_safetensors_index(&job->pool, tensors, count) : NULL;
+    NEED(text);
+    return nib_folder_add(&job->folder, "model.safetensors.index.json", text, strlen(text));
 }
 
 nib_status nib_write_headers(struct job *job) {

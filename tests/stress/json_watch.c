@@ -13,19 +13,23 @@ static int64_t failures;
 
 int64_t failures_in_json_trees(void) { return failures; }
 
-// The body of a function that stands in for json-c's.
-#define WATCH(function, ...)                                                                       \
+// Declares `real`, which is the function of json-c that this one stands in for.
+#define FIND_REAL(function)                                                                        \
     static __typeof__(function) *real;                                                             \
-    if (!real) real = (__typeof__(function) *)dlsym(RTLD_NEXT, #function);                         \
-    int64_t before = failed_allocations();                                                         \
-    __auto_type result = real(__VA_ARGS__);                                                        \
-    failures += failed_allocations() - before;                                                     \
-    return result
+    if (!real) real = (__typeof__(function) *)dlsym(RTLD_NEXT, #function)
 
 json_object *json_tokener_parse_ex(json_tokener *tok, const char *str, int len) {
-    WATCH(json_tokener_parse_ex, tok, str, len);
+    FIND_REAL(json_tokener_parse_ex);
+    spare_allocations(true);
+    json_object *value = real(tok, str, len);
+    spare_allocations(false);
+    return value;
 }
 
 int json_object_object_add(json_object *obj, const char *key, json_object *val) {
-    WATCH(json_object_object_add, obj, key, val);
+    FIND_REAL(json_object_object_add);
+    int64_t before = failed_allocations();
+    int result = real(obj, key, val);
+    failures += failed_allocations() - before;
+    return result;
 }

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,8 +18,10 @@ void __libc_free(void *memory);
 
 static _Atomic int64_t calls, failures, live, first_failure = INT64_MAX;
 static enum failure failure;
+static _Thread_local bool is_sparing;
 
 static bool fails(void) {
+    if (is_sparing) return false;
     int64_t call = ++calls;
     if (call < first_failure || (call > first_failure && failure != FOR_GOOD)) return false;
     failures++;
@@ -72,6 +73,8 @@ void fail_allocations(int64_t first, enum failure kind) {
 }
 
 void stop_failing(void) { first_failure = INT64_MAX; }
+
+void spare_allocations(bool on) { is_sparing = on; }
 
 int64_t failed_allocations(void) { return failures; }
 

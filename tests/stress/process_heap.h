@@ -2,6 +2,7 @@
 #ifndef TESTS_STRESS_PROCESS_HEAP_H
 #define TESTS_STRESS_PROCESS_HEAP_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum failure {
@@ -14,6 +15,9 @@ enum failure {
 void fail_allocations(int64_t first, enum failure kind);
 
 void stop_failing(void);
+
+// While this is on, the calling thread's allocations succeed, and are not numbered.
+void spare_allocations(bool on);
 
 // How many have failed since fail_allocations.
 int64_t failed_allocations(void);

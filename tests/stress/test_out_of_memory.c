@@ -1,6 +1,6 @@
-// Every allocation of every call fails in turn, json-c's and the C library's included: alone, or
-// with all that follow it. The call must give the right result, or say that memory ran out and
-// leave everything as it was.
+// Every allocation of every call fails in turn, except within json-c's parser: alone, or with
+// all that follow it. The call must give the right result, or say that memory ran out and leave
+// everything as it was.
 #include "calls.h"
 #include "json_watch.h"
 #include "length.h"

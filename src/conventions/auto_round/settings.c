@@ -1,6 +1,5 @@
 // The settings of AutoRound, whose tensors are those of other conventions.
 #include "conventions/settings.h"
-#include "conventions/names.h"
 
 struct scheme {
     json_object *grouped;             // the object that gives the group size
@@ -94,7 +93,7 @@ static nib_status read_packing(struct settings *settings, json_object *object,
     return NIB_OK;
 }
 
-nib_status nib_read_auto_round(struct settings *settings, json_object *object) {
+static nib_status read_settings(struct settings *settings, json_object *object) {
     struct scheme scheme = {.data_type = "int", .symmetric = true};
     struct recipe usual = {.fallback = true};
     json_object *layers = NULL;
@@ -113,3 +112,10 @@ nib_status nib_read_auto_round(struct settings *settings, json_object *object) {
     TRY(nib_read_object(settings, object, "extra_config", &layers));
     return layers ? read_overrides(settings, layers, scheme) : NIB_OK;
 }
+
+static const struct method METHODS[] = {
+    {"auto-round, auto_round, intel/auto-round, inc", read_settings, "auto-round"},
+    {0},
+};
+
+const struct traits nib_auto_round_traits = {"auto-round", .methods = METHODS};

@@ -1,6 +1,5 @@
-// The settings of FP8 and its offshoots, and of gpt-oss, which has none.
+// The settings of FP8 and its offshoots.
 #include "conventions/settings.h"
-#include "conventions/names.h"
 
 static nib_status add(struct settings *settings, struct recipe recipe, const char *format) {
     recipe.fallback = true;
@@ -11,17 +10,15 @@ static nib_status add(struct settings *settings, struct recipe recipe, const cha
 // Mistral's names for the block's sides.
 static nib_status restate_mistral_block(struct settings *settings, json_object *object) {
     int64_t rows = 0, columns = 0;
-    char text[48];
     TRY(nib_read_choice(settings, object, "qformat_weight", "fp8_e4m3", NULL));
     TRY(nib_read_integer(settings, object, "block_size_out", &rows));
     TRY(nib_read_integer(settings, object, "block_size_in", &columns));
     if (nib_find_choice("block", json_object_get_string(nib_member(object, "qscheme_weight"))) < 0)
         return NIB_OK;
-    (void)snprintf(text, sizeof text, "%lldx%lld", (long long)rows, (long long)columns);
-    json_object *block = json_object_new_string(text);
-    if (block && json_object_object_add(object, "weight_block_size", block) == 0) return NIB_OK;
-    json_object_put(block);
-    return NIB_OUT_OF_MEMORY;
+    bool failed = false;
+    set_string((struct json){object, &failed}, "weight_block_size",
+               nib_pool_print(settings->pool, "%lldx%lld", (long long)rows, (long long)columns));
+    return failed ? NIB_OUT_OF_MEMORY : NIB_OK;
 }
 
 static nib_status read_expert_formats(struct settings *settings, json_object *object) {
@@ -37,8 +34,7 @@ static nib_status read_expert_formats(struct settings *settings, json_object *ob
     return nvfp4 < 0 ? NIB_OK : add(settings, (struct recipe){.convention = "modelopt"}, "nvfp4");
 }
 
-nib_status nib_read_fp8(struct settings *settings, json_object *object) {
-    settings->config->convention = "fp8";
+static nib_status read_fp8(struct settings *settings, json_object *object) {
     TRY(restate_mistral_block(settings, object));
     TRY(nib_read_choice(settings, object, "fmt", "e4m3, float8_e4m3fn", NULL));
     // Only GPTQModel's weight_scale_inv is what its name says.
@@ -59,15 +55,13 @@ nib_status nib_read_fp8(struct settings *settings, json_object *object) {
     return read_expert_formats(settings, object);
 }
 
-nib_status nib_read_fbgemm(struct settings *settings, json_object *object) {
+static nib_status read_fbgemm(struct settings *settings, json_object *object) {
     (void)object;
-    settings->config->convention = "fp8";
     settings->transposes_stacks = true;
     return nib_add_fallback(settings, "fp8-channel");
 }
 
-nib_status nib_read_mxfp8(struct settings *settings, json_object *object) {
-    settings->config->convention = "fp8";
+static nib_status read_mxfp8(struct settings *settings, json_object *object) {
     struct recipe recipe = {.format = "mxfp8"};
     if (nib_member(object, "weight_block_size"))
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &recipe));
@@ -78,8 +72,7 @@ nib_status nib_read_mxfp8(struct settings *settings, json_object *object) {
 }
 
 // Block FP8, with the experts in signed nibbles.
-nib_status nib_read_w4afp8(struct settings *settings, json_object *object) {
-    settings->config->convention = "fp8";
+static nib_status read_w4afp8(struct settings *settings, json_object *object) {
     struct recipe dense = {.format = "fp8-block"};
     struct recipe experts = {.convention = "compressed-tensors", .dialect.other_sign = true};
     int64_t group = 128;
@@ -91,10 +84,27 @@ nib_status nib_read_w4afp8(struct settings *settings, json_object *object) {
     return add(settings, experts, NULL);
 }
 
-// Other models with this method name their tensors as Quark does.
-nib_status nib_read_gpt_oss(struct settings *settings, json_object *object) {
-    (void)object;
-    settings->config->convention = "gpt-oss";
-    TRY(nib_add_fallback(settings, "mxfp4"));
-    return add(settings, (struct recipe){.convention = "quark"}, "mxfp4");
-}
+static const struct method METHODS[] = {
+    {"fp8, deepseek_v4_fp8, mistral", read_fp8, NULL},
+    {"fbgemm_fp8", read_fbgemm, "fbgemm_fp8"},
+    {"mxfp8", read_mxfp8, "mxfp8"},
+    {"w4afp8", read_w4afp8, "w4afp8"},
+    {0},
+};
+
+static const struct suffix SUFFIXES[] = {
+    {".weight_scale_inv", NIB_SCALES, PROOF_ANYWHERE},
+    {"_scale_inv", NIB_SCALES, PROOF_HERE},
+    {".qscale_weight", NIB_SCALES, PROOF_ANYWHERE},
+    {".scale", NIB_SCALES, NO_PROOF},
+    {0},
+};
+
+const struct traits nib_fp8_traits = {
+    .name = "fp8",
+    .methods = METHODS,
+    .suffixes = SUFFIXES,
+    .has_e8m0_bytes = true,
+    .format_sets_activations = true,
+    .has_fp8_kv_cache = true,
+};

@@ -1,14 +1,9 @@
-// The settings of GPTQ and AWQ.
-#include "conventions/settings.h"
+// The settings of GPTQ.
+#include "conventions/gptq/settings.h"
 
-#include <stdlib.h>
-#include <string.h>
+// ---- Reading ---------------------------------------------------------------------------------
 
-struct grid {
-    int64_t bits, group;
-    bool symmetric, act_order, is_signed, in_order;
-};
-
+// Reads the members that an object has, on top of `grid`.
 static nib_status read_grid(struct settings *settings, json_object *object, struct grid *grid) {
     TRY(nib_read_choice(settings, object, "pack_dtype", "int32, torch.int32", NULL));
     TRY(nib_require_blank(settings, object, "adapter"));
@@ -20,67 +15,42 @@ static nib_status read_grid(struct settings *settings, json_object *object, stru
     return nib_read_flag(settings, object, "desc_act", &grid->act_order);
 }
 
-static bool is_awq(const struct settings *settings) {
-    return strcmp(settings->config->convention, "awq") == 0;
-}
-
-// Reads the members that an object has, on top of `grid`.
-static nib_status read_recipe(struct settings *settings, json_object *object, struct grid *grid,
-                              struct recipe *recipe) {
-    bool awq = is_awq(settings);
-    TRY(read_grid(settings, object, grid));
-    if (awq && grid->bits == 8)
-        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
-                             "the weights have 8 bits, but nibblas reads AWQ only at 4");
-    recipe->dialect.needs_order = !awq && grid->act_order && grid->group != -1;
-    recipe->dialect.other_sign = grid->is_signed;
-    recipe->dialect.other_order = grid->in_order;
-    return nib_name_integers(settings, grid->symmetric && !awq ? NIB_ZERO_NONE : NIB_ZERO_POINT,
-                             grid->bits, grid->group, recipe);
-}
-
 // The first key that matches a module wins. One that begins "-:" leaves it as floats.
-static nib_status read_overrides(struct settings *settings, json_object *dynamic,
-                                 struct grid usual) {
+static nib_status read_overrides(struct settings *settings, json_object *dynamic, struct grid usual,
+                                 grid_namer *name) {
     int64_t rank = 0;
     json_object_object_foreach(dynamic, key, value) {
         if (strncmp(key, "-:", 2) == 0) continue;
         struct grid grid = usual;
         struct recipe recipe = {0}, *added = NULL;
         TRY(nib_read_object(settings, dynamic, key, &value));
-        TRY(nib_add_override(settings, read_recipe(settings, value, &grid, &recipe), &recipe,
-                             &added));
+        nib_status status = read_grid(settings, value, &grid);
+        if (status == NIB_OK) status = name(settings, &grid, &recipe);
+        TRY(nib_add_override(settings, status, &recipe, &added));
         TRY(nib_add_pattern(settings, added, key + (strncmp(key, "+:", 2) == 0 ? 2 : 0), rank++));
     }
     return NIB_OK;
 }
 
-// Quark's AWQ is signed where it is symmetric, and need not have AWQ's order.
-static nib_status read_quark_packing(struct settings *settings, json_object *object,
-                                     struct grid *grid) {
-    int order = -1;
-    bool has_zero_points = true;
-    TRY(nib_read_choice(settings, object, "pack_method", "reorder, order", &order));
-    if (order < 0) return NIB_OK;
-    TRY(nib_read_flag(settings, object, "zero_point", &has_zero_points));
-    grid->is_signed = !has_zero_points;
-    grid->in_order = order == 1;
-    if (grid->is_signed || grid->in_order) settings->config->dialect = "quark";
-    return NIB_OK;
-}
-
-static nib_status read_grids(struct settings *settings, json_object *object) {
-    // Without "sym", the zero points are read as they are stored, which is never wrong.
-    struct grid grid = {.group = is_awq(settings) ? 128 : -1};
+nib_status nib_read_grids(struct settings *settings, json_object *object, struct grid defaults,
+                          grid_namer *name) {
+    struct grid grid = defaults;
+    struct recipe usual = {.fallback = true};
     json_object *dynamic = NULL;
     if (!nib_member(object, "w_bit")) TRY(nib_require_member(settings, object, "bits"));
     TRY(nib_require_blank(settings, object, "rotation"));
-    if (is_awq(settings)) TRY(read_quark_packing(settings, object, &grid));
-    struct recipe usual = {.fallback = true};
-    TRY(read_recipe(settings, object, &grid, &usual));
+    TRY(read_grid(settings, object, &grid));
+    TRY(name(settings, &grid, &usual));
     TRY(nib_add_recipe(settings, &usual, NULL));
     TRY(nib_read_object(settings, object, "dynamic", &dynamic));
-    return dynamic ? read_overrides(settings, dynamic, grid) : NIB_OK;
+    return dynamic ? read_overrides(settings, dynamic, grid, name) : NIB_OK;
+}
+
+static nib_status name_grid(struct settings *settings, const struct grid *grid,
+                            struct recipe *recipe) {
+    recipe->dialect.needs_order = grid->act_order && grid->group != -1;
+    return nib_name_integers(settings, grid->symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, grid->bits,
+                             grid->group, recipe);
 }
 
 // Whether the producer is GPTQModel 0.9 or later.
@@ -104,15 +74,117 @@ nib_status nib_read_gptq(struct settings *settings, json_object *object) {
     const char *producers = NULL;
     TRY(nib_read_text(nib_member(nib_member(object, "meta"), "quantizer"), &producers));
     settings->zeros_borrow = subtracts_from_words(producers);
-    return read_grids(settings, object);
+    // Without "sym", the zero points are read as they are stored, which is never wrong.
+    return nib_read_grids(settings, object, (struct grid){.group = -1}, name_grid);
 }
 
-nib_status nib_read_awq(struct settings *settings, json_object *object) {
-    settings->config->convention = "awq";
-    TRY(nib_read_choice(settings, object, "version", "gemm", NULL));
-    TRY(nib_read_choice(settings, object, "format", "gemm", NULL));
-    TRY(nib_read_choice(settings, object, "checkpoint_format", "gemm", NULL));
-    if (nib_find_choice("llm-awq", json_object_get_string(nib_member(object, "backend"))) == 0)
-        return nib_refuse_member(settings, object, "backend", "AutoAWQ's layout");
-    return read_grids(settings, object);
+// ---- Writing ---------------------------------------------------------------------------------
+
+void nib_write_grid(struct json object, const nib_format *format) {
+    set_integer(object, "bits", format->bits);
+    set_integer(object, "group_size", format->block_columns ? format->block_columns : -1);
 }
+
+static bool is_symmetric(const struct config_group *group) {
+    return group->format.zero == NIB_ZERO_NONE;
+}
+
+static void write_format(struct json object, const struct config_group *group) {
+    nib_write_grid(object, &group->format);
+    set_flag(object, "sym", is_symmetric(group));
+}
+
+// transformers ignores `dynamic`, and swaps the modules whose names end as these do. vLLM looks for
+// them within its own names, and for a joined projection's parts even where they are stored as one.
+static void list_quantized(const struct description *model, struct json names) {
+    for (const struct module *module = model->quantized; module->name; module++) {
+        if (!module->is_single_expert) append_string(names, nib_substring_for(module));
+        if (!ends_with(module->name, ".gate_up_proj")) continue;
+        int parent = parent_length(module->name);
+        append_string(names, nib_pool_print(model->pool, "%.*sgate_proj", parent, module->name));
+        append_string(names, nib_pool_print(model->pool, "%.*sup_proj", parent, module->name));
+    }
+}
+
+// vLLM matches overrides against the module that it runs a layer in, under its own name for it.
+static void write_override(const struct description *model, struct json dynamic,
+                           const struct module *module) {
+    struct pool *pool = model->pool;
+    const char *name = model->is_renamed && module->short_name ? module->short_name : module->name;
+    const char *start = name > module->name ? "+:.*[.]" : "+:";
+    write_format(set_object(dynamic, nib_regex(pool, start, name, "$")), module->group);
+
+    int experts = module->experts_length - (int)(name - module->name);
+    if (experts <= 0 && !module->fused_into) return;
+    const char *parent =
+        nib_pool_print(pool, "%.*s", experts > 0 ? experts : parent_length(name), name);
+    const char *end = experts > 0 ? "$" : nib_pool_print(pool, "(%s)$", module->fused_into);
+    write_format(set_object(dynamic, nib_regex(pool, start, parent, end)), module->group);
+}
+
+static nib_status write_version(const struct description *model, struct json config,
+                                const char *version) {
+    // transformers reads the zero points of all layers or of none, as the usual format says.
+    const struct config_group *usual = model->groups;
+    bool has_act_order = false;
+    for (size_t i = 0; i < model->group_count; i++) {
+        if (is_symmetric(usual) && !is_symmetric(&model->groups[i])) usual = &model->groups[i];
+        has_act_order |= model->groups[i].has_act_order;
+    }
+    set_string(config, "quant_method", "gptq");
+    set_string(config, "checkpoint_format", version);
+    write_format(config, usual);
+    set_string(config, "block_name_to_quantize", "");
+    list_quantized(model, append_array(set_array(config, "modules_in_block_to_quantize")));
+    set_flag(config, "desc_act", has_act_order);
+    set_flag(config, "lm_head", model->has_quantized_head);
+
+    struct json dynamic = set_object(config, "dynamic");
+    for (const struct module *module = model->floats; module->name; module++)
+        if (!module->is_embedding && !module->is_head)
+            set_object(dynamic, nib_regex(model->pool, "-:", module->name, "$"));
+    for (const struct module *module = model->quantized; module->name; module++)
+        if (module->group != usual) write_override(model, dynamic, module);
+
+    nib_json_add(model->files, "quantize_config.json", json_object_get(config.value));
+    return NIB_OK;
+}
+
+static nib_status write_v1(const struct description *model, struct json config) {
+    return write_version(model, config, "gptq");
+}
+
+static nib_status write_v2(const struct description *model, struct json config) {
+    return write_version(model, config, "gptq_v2");
+}
+
+// ---- Traits ----------------------------------------------------------------------------------
+
+static const struct method METHODS[] = {
+    {"gptq", nib_read_gptq, NULL},
+    {"gptq_marlin, auto_gptq", nib_read_gptq, "gptq_marlin"},
+    {0},
+};
+
+static const struct suffix SUFFIXES[] = {
+    {".qweight", NIB_CODES, PROOF_ANYWHERE},
+    {".scales", NIB_SCALES, PROOF_HERE},
+    {".qzeros", NIB_ZEROS, PROOF_ANYWHERE},
+    {".g_idx", NIB_G_IDX, PROOF_ANYWHERE},
+    {0},
+};
+
+const struct traits nib_gptq_traits = {
+    .name = "gptq",
+    .methods = METHODS,
+    .suffixes = SUFFIXES,
+    .code_axes = PACKED_INPUTS_BY_OUTPUTS,
+    .write = write_v1,
+};
+
+const struct traits nib_gptq_v2_traits = {
+    .name = "gptq-v2",
+    .suffixes = SUFFIXES,
+    .code_axes = PACKED_INPUTS_BY_OUTPUTS,
+    .write = write_v2,
+};

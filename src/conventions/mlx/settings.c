@@ -25,8 +25,7 @@ static nib_status read_recipe(struct settings *settings, json_object *object,
     return name_format(recipe, DEFAULTS[mode].format);
 }
 
-nib_status nib_read_mlx(struct settings *settings, json_object *object) {
-    settings->config->convention = "mlx";
+static nib_status read_settings(struct settings *settings, json_object *object) {
     struct recipe usual = {.fallback = true};
     TRY(read_recipe(settings, object, &usual));
     TRY(nib_add_recipe(settings, &usual, NULL));
@@ -38,3 +37,18 @@ nib_status nib_read_mlx(struct settings *settings, json_object *object) {
     }
     return NIB_OK;
 }
+
+static const struct method METHODS[] = {
+    {"mlx", read_settings, NULL},
+    {"metal", read_settings, "metal"},
+    {0},
+};
+
+static const struct suffix SUFFIXES[] = {
+    {".scales", NIB_SCALES, PROOF_HERE},
+    {".biases", NIB_ZEROS, PROOF_HERE},
+    {".qbiases", NIB_ZEROS, PROOF_ANYWHERE},
+    {0},
+};
+
+const struct traits nib_mlx_traits = {"mlx", METHODS, .suffixes = SUFFIXES};

@@ -1,7 +1,9 @@
 // The settings of NVIDIA ModelOpt. Its formats differ in their tensors, so no rules are needed.
 #include "conventions/settings.h"
-#include "conventions/names.h"
+#include "conventions/compressed_tensors/settings.h"
 #include "runtime/numbers.h"
+
+// ---- Reading ---------------------------------------------------------------------------------
 
 static const struct {
     const char *algorithms, *format;
@@ -48,8 +50,7 @@ static nib_status read_algorithm(struct settings *settings, json_object *object)
                                       : "nibblas runs no such format");
 }
 
-nib_status nib_read_modelopt(struct settings *settings, json_object *object) {
-    settings->config->convention = "modelopt";
+static nib_status read_settings(struct settings *settings, json_object *object) {
     settings->transposes_stacks = true; // it splits all but those of gpt-oss and Llama 4
     json_object *layers = NULL;
     TRY(read_algorithm(settings, object));
@@ -61,3 +62,93 @@ nib_status nib_read_modelopt(struct settings *settings, json_object *object) {
     }
     return NIB_OK;
 }
+
+// ---- Writing ---------------------------------------------------------------------------------
+
+static const char *algorithm_of(const struct config_group *group) {
+    const char *format = group->format_name;
+    return same(format, "nvfp4")         ? (group->activations ? "NVFP4" : "W4A16_NVFP4")
+           : same(format, "mxfp4")       ? "W4A16_MXFP4"
+           : same(format, "mxfp8")       ? "MXFP8"
+           : same(format, "fp8-tensor")  ? "FP8"
+           : same(format, "fp8-channel") ? "FP8_PER_CHANNEL_PER_TOKEN"
+           : same(format, "fp8-block")   ? "FP8_PB_WO"
+                                         : "W8A16";
+}
+
+static void write_algorithm(struct json object, const struct config_group *group) {
+    set_string(object, "quant_algo", algorithm_of(group));
+    if (group->format.block_columns) set_integer(object, "group_size", group->format.block_columns);
+}
+
+static void write_algorithms(const struct description *model, struct json object) {
+    if (model->group_count == 1) {
+        write_algorithm(object, model->groups);
+        return;
+    }
+    set_string(object, "quant_algo", "MIXED_PRECISION");
+    struct json layers = set_object(object, "quantized_layers");
+    for (const struct module *module = model->quantized; module->name; module++)
+        write_algorithm(set_object(layers, module->name), module->group);
+}
+
+static void write_producer(struct json object) {
+    struct json producer = set_object(object, "producer");
+    set_string(producer, "name", "modelopt");
+    set_string(producer, "converted_by", "nibblas");
+}
+
+// It says the same as config.json, in older words.
+static void write_own_file(const struct description *model, struct json file) {
+    write_producer(file);
+    struct json quantization = set_object(file, "quantization");
+    write_algorithms(model, quantization);
+    if (model->has_kv_scales)
+        set_string(quantization, "kv_cache_quant_algo", "FP8");
+    else
+        set_null(quantization, "kv_cache_quant_algo");
+    nib_list_floats(model, quantization, "exclude_modules");
+}
+
+static nib_status write_settings(const struct description *model, struct json config) {
+    set_string(config, "quant_method", "modelopt");
+    write_producer(config);
+    write_algorithms(model, config);
+    struct json groups = set_object(config, "config_groups");
+    for (size_t i = 0; i < model->group_count; i++)
+        nib_write_config_group(model, groups, i, model->group_count == 1 ? "Linear" : NULL);
+    nib_write_kv_cache_scheme(model, config);
+    nib_list_floats(model, config, "ignore");
+    write_own_file(model, set_object(model->files, "hf_quant_config.json"));
+    return NIB_OK;
+}
+
+// ---- Traits ----------------------------------------------------------------------------------
+
+static const struct method METHODS[] = {
+    {"modelopt, modelopt_fp4, modelopt_fp8, modelopt_mxfp8, modelopt_int8, modelopt_mixed",
+     read_settings, NULL},
+    {0},
+};
+
+static const struct suffix SUFFIXES[] = {
+    {".weight_scale_2", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
+    // Those of stacked experts.
+    {"_weight_scale", NIB_SCALES, PROOF_HERE},
+    {"_weight_scale_2", NIB_GLOBAL_SCALE, PROOF_HERE},
+    {"_scale_2", NIB_GLOBAL_SCALE, NO_PROOF},
+    {0},
+};
+
+static const struct static_scales STATIC_SCALES = {
+    "fp8-tensor", "input_scale", .nvfp4_multiplies = true, .kv_in_projections = true};
+
+const struct traits nib_modelopt_traits = {
+    .name = "modelopt",
+    .methods = METHODS,
+    .suffixes = SUFFIXES,
+    .write = write_settings,
+    .static_scales = &STATIC_SCALES,
+    .format_sets_activations = true,
+    .lacks_weight_only_fp8 = true,
+};

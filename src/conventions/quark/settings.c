@@ -1,6 +1,5 @@
 // The settings of AMD Quark. Its integers are arranged as AWQ's or compressed-tensors' are.
 #include "conventions/settings.h"
-#include "conventions/names.h"
 
 enum dtype { FP4, FP8, INT4, UINT4, INT8, UINT8, FIRST_FLOAT };
 static const char DTYPES[] = "fp4, fp8_e4m3, int4, uint4, int8, uint8, bfloat16, float16";
@@ -141,8 +140,7 @@ static nib_status refuse_rotations(struct settings *settings, json_object *algor
     return NIB_OK;
 }
 
-nib_status nib_read_quark(struct settings *settings, json_object *object) {
-    settings->config->convention = "quark";
+static nib_status read_settings(struct settings *settings, json_object *object) {
     json_object *export = nib_member(object, "export");
     struct recipe *usual = NULL;
     int in_order = 0;
@@ -155,3 +153,7 @@ nib_status nib_read_quark(struct settings *settings, json_object *object) {
     if (usual) usual->fallback = true;
     return read_overrides(settings, object, "layer_quant_config", in_order);
 }
+
+static const struct method METHODS[] = {{"quark", read_settings, NULL}, {0}};
+
+const struct traits nib_quark_traits = {"quark", .methods = METHODS};

@@ -1,7 +1,6 @@
 // The settings of torchao. Its FP8 and its integers of a byte each are compressed-tensors' tensors
 // under other names, and their shapes tell what a scale covers.
 #include "conventions/settings.h"
-#include "conventions/names.h"
 
 static const char FP8_TYPES[] = "Float8WeightOnlyConfig, Float8DynamicActivationFloat8WeightConfig";
 static const char INTEGER_TYPES[] = "Int8WeightOnlyConfig, Int8DynamicActivationInt8WeightConfig, "
@@ -52,9 +51,20 @@ static nib_status read_configuration(struct settings *settings, json_object *obj
     return NIB_OK;
 }
 
-nib_status nib_read_torchao(struct settings *settings, json_object *object) {
+static nib_status read_settings(struct settings *settings, json_object *object) {
     settings->config->convention = "compressed-tensors";
     json_object *usual = nib_member(nib_member(object, "quant_type"), "default");
     if (usual) return read_configuration(settings, usual);
     return nib_refuse_member(settings, object, "quant_type", "torchao's configuration objects");
 }
+
+static const struct method METHODS[] = {{"torchao", read_settings, "torchao"}, {0}};
+
+static const struct suffix SUFFIXES[] = {
+    {"._weight_qdata", NIB_CODES, PROOF_ANYWHERE},
+    {"._weight_scale", NIB_SCALES, PROOF_ANYWHERE},
+    {"._weight_zero_point", NIB_ZEROS, PROOF_ANYWHERE},
+    {0},
+};
+
+const struct traits nib_torchao_traits = {"torchao", METHODS, .suffixes = SUFFIXES};

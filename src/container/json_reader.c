@@ -1,7 +1,6 @@
-#include "container/json.h"
+#include "container/json_reader.h"
 
-#include "conventions/json_text.h"
-#include "runtime/pool.h"
+#include "runtime/json.h"
 
 #include <nibblas/checkpoint.h>
 #include <string.h>
@@ -54,17 +53,16 @@ nib_status nib_json_field(struct json_reader *reader) {
 
     ptrdiff_t left = reader->end - reader->next;
     bool limited = !is_string && left > NIB_MAX_FIELD_BYTES;
-    struct parsed parsed = nib_json_parse_value(reader->tokener, reader->next,
-                                                limited ? NIB_MAX_FIELD_BYTES : (size_t)left);
-    reader->field = parsed.value;
-    if (parsed.out_of_memory) return NIB_OUT_OF_MEMORY;
-    enum json_tokener_error error = parsed.error;
+    json_tokener_reset(reader->tokener);
+    reader->field = json_tokener_parse_ex(reader->tokener, reader->next,
+                                          limited ? NIB_MAX_FIELD_BYTES : (int)left);
+    enum json_tokener_error error = json_tokener_get_error(reader->tokener);
     if (error == json_tokener_error_depth)
         return past_limit(reader, NIB_MAX_FIELD_DEPTH, "levels of nesting");
     if (error == json_tokener_continue && limited)
         return past_limit(reader, NIB_MAX_FIELD_BYTES, "bytes");
 
-    reader->next += parsed.end;
+    reader->next += json_tokener_get_parse_end(reader->tokener);
     if (error == json_tokener_continue) return syntax_error(reader, "the text ends too soon");
     if (error != json_tokener_success) return syntax_error(reader, json_tokener_error_desc(error));
     return NIB_OK;

@@ -2,8 +2,8 @@
 //
 // Given a whole document, json-c would keep the last of two equal keys without a word, cut a key
 // at an escaped NUL, and build a tree of up to a few hundred times the size of the text.
-#ifndef NIB_CONTAINER_JSON_H
-#define NIB_CONTAINER_JSON_H
+#ifndef NIB_CONTAINER_JSON_READER_H
+#define NIB_CONTAINER_JSON_READER_H
 
 #include "container/mapping.h"
 

@@ -1,0 +1,79 @@
+// The table of conventions. With the refusals, it has every quant_method that transformers, vLLM,
+// AutoRound and GPTQModel define.
+#include "conventions/settings.h"
+#include "runtime/numbers.h"
+
+static const struct traits *const TRAITS[] = {
+    &nib_float_traits,
+    &nib_gptq_traits,
+    &nib_gptq_v2_traits,
+    &nib_awq_traits,
+    &nib_compressed_tensors_traits,
+    &nib_modelopt_traits,
+    &nib_fp8_traits,
+    &nib_gpt_oss_traits,
+    &nib_quark_traits,
+    &nib_mlx_traits,
+    // These have no tensors of their own. Their readers name the conventions that they borrow.
+    &nib_auto_round_traits,
+    &nib_torchao_traits,
+};
+
+static const struct {
+    const char *names, *reason;
+} REFUSED[] = {
+    {"bitsandbytes, bitsandbytes_4bit, bitsandbytes_8bit, aqlm, vptq, higgs, exl3",
+     "nibblas runs no format with its codebooks or scales"},
+    {"gguf", "nibblas does not read GGML's blocks"},
+    {"hqq, sinq", "its zero points are not integers"},
+    {"spqr", "it keeps outliers apart from the codes"},
+    {"bitnet, gemma", "it has codes of 2 bits, and needs its activations rounded"},
+    {"fp_quant, paroquant", "it rotates the activations"},
+    {"eetq, qqq, nvfp4, fouroversix, humming, quanto, inkling2",
+     "its tensors are arranged for its own kernels"},
+};
+
+const struct traits *nib_traits_of(const char *convention) {
+    for (size_t i = 0; i < COUNT(TRAITS); i++)
+        if (same(TRAITS[i]->name, convention)) return TRAITS[i];
+    return &nib_float_traits;
+}
+
+const struct suffix *nib_find_suffix(const char *name, const struct traits **owner) {
+    static const struct suffix NONE = {"", NIB_CODES, NO_PROOF};
+    const struct suffix *best = &NONE;
+    const struct traits *own = *owner;
+    for (size_t i = 0; i < COUNT(TRAITS); i++)
+        for (const struct suffix *suffix = TRAITS[i]->suffixes; suffix && suffix->text; suffix++)
+            if (ends_with(name, suffix->text) &&
+                strlen(suffix->text) + (TRAITS[i] == own) > strlen(best->text))
+                best = suffix, *owner = TRAITS[i];
+    return best;
+}
+
+nib_status nib_add_way_out(nib_context *context) {
+    size_t length = strlen(context->message);
+    (void)snprintf(context->message + length, MESSAGE_BYTES - length,
+                   "; start from the model's float weights, which nibblas can quantize");
+    return NIB_UNSUPPORTED;
+}
+
+static nib_status read_or_refuse(struct settings *settings, const char *name, json_object *object) {
+    for (size_t i = 0; i < COUNT(TRAITS); i++)
+        for (const struct method *method = TRAITS[i]->methods; method && method->names; method++) {
+            if (nib_find_choice(method->names, name) < 0) continue;
+            settings->config->convention = TRAITS[i]->name;
+            settings->config->dialect = method->dialect;
+            return method->read(settings, object);
+        }
+    const char *reason = "nibblas does not know it";
+    for (size_t i = 0; i < COUNT(REFUSED); i++)
+        if (nib_find_choice(REFUSED[i].names, name) >= 0) reason = REFUSED[i].reason;
+    return MISCONFIGURED(settings, NIB_UNSUPPORTED,
+                         "the quant_method " QUOTED " cannot be read: %s", name, reason);
+}
+
+nib_status nib_read_method(struct settings *settings, const char *method, json_object *object) {
+    nib_status status = read_or_refuse(settings, method, object);
+    return status == NIB_UNSUPPORTED ? nib_add_way_out(settings->context) : status;
+}
