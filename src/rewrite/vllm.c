@@ -23,6 +23,7 @@ static const struct failure FAILURES[] = {
 };
 
 const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer) {
+    if (same(job->convention, "awq") && layer->rows % 8) return "awq holds outputs only in eights";
     bool is_rearranged = has_model(job, "bloom") && ends_with(layer->name, ".query_key_value");
     return is_rearranged ? "vLLM rearranges it while loading" : NULL;
 }

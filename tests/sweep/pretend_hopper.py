@@ -102,8 +102,11 @@ def load(folder):
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.model_executor.models import registry
+    from vllm.model_executor.models.interfaces import SupportsLoRA
     from vllm.utils.torch_utils import set_default_torch_dtype
 
+    # Models that run on transformers' code note their fused sets in a table that they all share.
+    SupportsLoRA.packed_modules_mapping.clear()
     registry._run_in_subprocess = lambda inspect: inspect()
     config = EngineArgs(
         str(folder),
