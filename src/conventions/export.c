@@ -4,33 +4,33 @@
 #include <math.h>
 
 struct export {
-    struct scheme scheme;
+    struct storage storage;
     struct view piece;
     int64_t first_expert, first_row;
 };
 
 static bool has(const struct export *export, nib_role role) {
-    return export->scheme.stored.tensors[role].dtype != NULL;
+    return export->storage.stored.tensors[role].dtype != NULL;
 }
 
 static nib_plane stored_plane(const struct export *export, nib_role role, int64_t row,
                               int64_t bytes) {
-    return plane_from(nib_tensor_plane(&export->scheme, role), export->first_expert, row, bytes);
+    return plane_from(nib_tensor_plane(&export->storage, role), export->first_expert, row, bytes);
 }
 
 // ---- Checking --------------------------------------------------------------------------------
 
 // The outputs that share a word or a scale.
 static int64_t rows_together(const struct export *export) {
-    const struct scheme *scheme = &export->scheme;
-    const nib_format *format = &scheme->whole.format;
-    if (has(export, NIB_ZEROS) && format->zero != NIB_ZERO_OFFSET && !scheme->byte_zeros)
+    const struct storage *storage = &export->storage;
+    const nib_format *format = &storage->whole.format;
+    if (has(export, NIB_ZEROS) && format->zero != NIB_ZERO_OFFSET && !storage->byte_zeros)
         return WORD_BITS / format->bits;
     return larger(format->block_rows, 1);
 }
 
 static nib_status check_place(nib_context *context, const struct export *export) {
-    const nib_quantized *piece = &export->piece.arrays, *whole = &export->scheme.whole.arrays;
+    const nib_quantized *piece = &export->piece.arrays, *whole = &export->storage.whole.arrays;
     int64_t first = export->first_row, together = rows_together(export);
     REQUIRE(context, piece->columns == whole->columns,
             "the piece has %" PRId64 " columns, but the layer has %" PRId64, piece->columns,
@@ -46,7 +46,7 @@ static nib_status check_place(nib_context *context, const struct export *export)
     REQUIRE(context, first % together == 0 && (end % together == 0 || end == whole->rows),
             "the piece is rows %" PRId64 " to %" PRId64 ", but in %s pieces of %s must meet at a "
             "multiple of %" PRId64,
-            first, end, export->scheme.stored.convention, whole->format, together);
+            first, end, export->storage.stored.convention, whole->format, together);
     if (!export->piece.row_phase && !export->piece.column_phase) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED,
                 "the piece begins inside a block or a byte, at row %" PRId64 " and column %" PRId64,
@@ -54,20 +54,20 @@ static nib_status check_place(nib_context *context, const struct export *export)
 }
 
 static nib_status check_tensors(nib_context *context, const struct export *export) {
-    const struct scheme *scheme = &export->scheme;
-    const nib_dialect *dialect = &scheme->stored.dialect;
+    const struct storage *storage = &export->storage;
+    const nib_dialect *dialect = &storage->stored.dialect;
     if (dialect->transposed || dialect->other_sign || dialect->other_order ||
         dialect->scales_divide || dialect->block_rows || dialect->block_columns)
         return FAIL(context, NIB_UNSUPPORTED, "a dialect can be imported, but not exported");
     for (int role = 0; role < NIB_ROLES; role++) {
-        const nib_array *tensor = &scheme->stored.tensors[role];
+        const nib_array *tensor = &storage->stored.tensors[role];
         if (!tensor->dtype) continue;
-        bool floats = role == NIB_SCALES && scheme->whole.format.scale == NIB_SCALE_FLOAT;
+        bool floats = role == NIB_SCALES && storage->whole.format.scale == NIB_SCALE_FLOAT;
         const char *only = role == NIB_GLOBAL_SCALE ? "F32"
                            : role == NIB_SHAPE      ? "I64"
-                           : floats                 ? nib_scale_dtype_name(scheme)
+                           : floats                 ? nib_scale_dtype_name(storage)
                                                     : tensor->dtype;
-        if (nib_is_broadcast(scheme, (nib_role)role) || strcmp(tensor->dtype, only) != 0)
+        if (nib_is_broadcast(storage, (nib_role)role) || strcmp(tensor->dtype, only) != 0)
             return FAIL(context, NIB_UNSUPPORTED,
                         "\"%s\" can be imported in this form, but exporting needs the planned one",
                         tensor->suffix);
@@ -75,7 +75,7 @@ static nib_status check_tensors(nib_context *context, const struct export *expor
     struct region planes[VIEW_REGIONS];
     nib_view_regions(&export->piece, planes);
     for (size_t i = 0; i < VIEW_REGIONS; i++)
-        TRY(nib_check_apart_from_tensors(context, scheme, planes[i]));
+        TRY(nib_check_apart_from_tensors(context, storage, planes[i]));
     return NIB_OK;
 }
 
@@ -98,20 +98,20 @@ static bool has_order_of_zeros(const struct view *piece) {
 }
 
 static nib_status check_g_idx(nib_context *context, const struct export *export) {
-    if (export->scheme.whole.sizes.scale_columns > 1 && has_order_of_zeros(&export->piece))
+    if (export->storage.whole.sizes.scale_columns > 1 && has_order_of_zeros(&export->piece))
         return FAIL(context, NIB_UNSUPPORTED,
                     "the piece's g_idx is all zeros, which would be read as a placeholder");
     if (has(export, NIB_G_IDX) || !is_reordered(&export->piece)) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED,
                 "the piece has act-order, but the layer has no tensor for it in %s",
-                export->scheme.stored.convention);
+                export->storage.stored.convention);
 }
 
 static bool global_scale_fits(const void *job, int64_t expert) {
     const struct export *export = job;
     float scale = global_scale(&export->piece, expert);
     if (!has(export, NIB_GLOBAL_SCALE)) return scale == 1;
-    return !export->scheme.divides || isnormal(1 / scale);
+    return !export->storage.divides || isnormal(1 / scale);
 }
 
 static nib_status check_global_scale(nib_context *context, const struct export *export) {
@@ -120,7 +120,7 @@ static nib_status check_global_scale(nib_context *context, const struct export *
         nib_for_each(context, export->piece.arrays.experts, 1, global_scale_fits, export);
     if (failed == ALL_WELL) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold the global scale %g: it stores %s",
-                export->scheme.stored.convention, (double)global_scale(&export->piece, failed),
+                export->storage.stored.convention, (double)global_scale(&export->piece, failed),
                 has(export, NIB_GLOBAL_SCALE) ? "the reciprocal" : "none");
 }
 
@@ -138,7 +138,7 @@ static bool export_last_word(const void *job, int64_t item) {
     word &= (1U << bits % WORD_BITS) - 1;
 
     row += export->first_row;
-    bool transposed = export->scheme.codes == CODES_TRANSPOSED;
+    bool transposed = export->storage.codes == CODES_TRANSPOSED;
     nib_plane stored = stored_plane(export, NIB_CODES, transposed ? last : row,
                                     (transposed ? row : last) * WORD_BYTES);
     int64_t room = transposed ? WORD_BYTES : stored.row_bytes - last * WORD_BYTES;
@@ -152,7 +152,7 @@ static void export_codes(const nib_context *context, const struct export *export
     struct extent codes = {piece->experts, piece->rows, piece->columns};
     struct extent words = {piece->experts, piece->rows, bits / WORD_BITS};
     struct extent bytes = {piece->experts, piece->rows, export->piece.sizes.code_row_bytes};
-    switch (export->scheme.codes) {
+    switch (export->storage.codes) {
     case CODES_AWQ:
         nib_transpose(context, TRANSPOSE_TO_AWQ, stored_plane(export, NIB_CODES, 0, row / 2),
                       piece->codes, codes);
@@ -177,9 +177,9 @@ static void export_codes(const nib_context *context, const struct export *export
 static void export_blocks(const nib_context *context, const struct export *export, nib_role role,
                           nib_plane plane) {
     const nib_plane_sizes *sizes = &export->piece.sizes;
-    int64_t row = scale_row(&export->scheme.whole, export->first_row), bytes = sizes->scale_bytes;
+    int64_t row = scale_row(&export->storage.whole, export->first_row), bytes = sizes->scale_bytes;
     struct extent extent = {export->piece.arrays.experts, sizes->scale_rows, sizes->scale_columns};
-    if (export->scheme.groups_first) {
+    if (export->storage.groups_first) {
         nib_transpose(context, transposing_floats(export->piece.arrays.scale_dtype),
                       stored_plane(export, role, 0, row * bytes), plane, extent);
         return;
@@ -195,7 +195,7 @@ static void export_zeros(const nib_context *context, const struct export *export
         return;
     }
     struct zeros_job job = {
-        .scheme = &export->scheme,
+        .storage = &export->storage,
         .plain = piece->arrays.zeros,
         .extent = {piece->arrays.experts, piece->arrays.rows, piece->sizes.scale_columns},
         .first_expert = export->first_expert,
@@ -226,9 +226,9 @@ static void export_g_idx(const struct export *export, int64_t expert) {
 // The tensors that belong to an expert as a whole.
 static bool export_expert(const void *job, int64_t expert) {
     const struct export *export = job;
-    const nib_stored *stored = &export->scheme.stored;
+    const nib_stored *stored = &export->storage.stored;
     float scale = global_scale(&export->piece, expert);
-    if (export->scheme.divides) scale = 1 / scale;
+    if (export->storage.divides) scale = 1 / scale;
     if (has(export, NIB_GLOBAL_SCALE))
         memcpy(expert_data(export, NIB_GLOBAL_SCALE, expert), &scale, sizeof scale);
     int64_t shape[] = {stored->rows, stored->columns};
@@ -241,13 +241,13 @@ nib_status nib_export(nib_context *context, const nib_quantized *piece, const ni
                       int64_t first_expert, int64_t first_row) {
     REQUIRE_CONTEXT(context);
     struct export export = {.first_expert = first_expert, .first_row = first_row};
-    TRY(nib_scheme_of(context, stored, &export.scheme));
-    TRY(nib_check_reachable(context, &export.scheme));
+    TRY(nib_storage_of(context, stored, &export.storage));
+    TRY(nib_check_reachable(context, &export.storage));
     TRY(nib_check_view(context, piece, VIEW_CONTENTS, &export.piece));
     TRY(check_place(context, &export));
     TRY(check_tensors(context, &export));
     TRY(check_g_idx(context, &export));
-    TRY(nib_restate(context, &export.scheme, &export.piece));
+    TRY(nib_restate(context, &export.storage, &export.piece));
     TRY(check_global_scale(context, &export));
 
     export_codes(context, &export);

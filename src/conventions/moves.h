@@ -2,7 +2,7 @@
 #ifndef NIB_CONVENTIONS_MOVES_H
 #define NIB_CONVENTIONS_MOVES_H
 
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 #include "ops/arrays.h"
 
 enum { ALL_WELL = -1 };
@@ -37,7 +37,7 @@ void nib_copy_rows(const nib_context *context, nib_plane to, nib_plane from, str
 
 // Some outputs and groups of a layer's stored zero points, and the plain ones that match them.
 struct zeros_job {
-    const struct scheme *scheme;
+    const struct storage *storage;
     nib_plane plain;
     struct extent extent;
     int64_t first_expert, first_row, first_group; // first_row begins a word
@@ -47,8 +47,8 @@ struct zeros_job {
 nib_status nib_unpack_zeros(nib_context *context, const struct zeros_job *job);
 void nib_pack_zeros(const nib_context *context, const struct zeros_job *job);
 
-// Gives `piece` the scales and zeros that the scheme stores, in the context's scratch where they
+// Gives `piece` the scales and zeros that the tensors hold, in the context's scratch where they
 // differ from its own, or refuses if any value would change.
-nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct view *piece);
+nib_status nib_restate(nib_context *context, const struct storage *storage, struct view *piece);
 
 #endif

@@ -170,9 +170,9 @@ static void carve(struct view *to, struct changes changes, struct arena *arena) 
         to->arrays.zeros = (nib_plane){.data = take(arena, to->sizes.scale_columns, 1)};
 }
 
-nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct view *piece) {
+nib_status nib_restate(nib_context *context, const struct storage *storage, struct view *piece) {
     struct restatement job = {.context = context, .from = piece};
-    nib_quantized shape = scheme->whole.arrays;
+    nib_quantized shape = storage->whole.arrays;
     shape.experts = piece->arrays.experts;
     shape.rows = piece->arrays.rows;
     TRY(nib_check_view(context, &shape, VIEW_SHAPE, &job.to));
@@ -190,7 +190,7 @@ nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct
     else if (had == NIB_ZERO_POINT && wanted == NIB_ZERO_POINT)
         changes.zeros = regridded;
     else
-        changes.middle_zeros = scheme->stored.tensors[NIB_ZEROS].dtype != NULL;
+        changes.middle_zeros = storage->stored.tensors[NIB_ZEROS].dtype != NULL;
 
     to->arrays = piece->arrays;
     to->arrays.format = shape.format;
@@ -202,7 +202,7 @@ nib_status nib_restate(nib_context *context, const struct scheme *scheme, struct
 
     if (had == NIB_ZERO_POINT && wanted == NIB_ZERO_NONE)
         TRY(every_row(context, &job, is_symmetric, "a zero point is not the middle code"));
-    if (had == NIB_ZERO_POINT && scheme->zeros_less_one && !scheme->stored.zeros_borrow)
+    if (had == NIB_ZERO_POINT && storage->zeros_less_one && !storage->stored.zeros_borrow)
         TRY(every_row(context, &job, has_no_zero, "a zero point is 0, which needs gptq-v2"));
     if (changes.scales) TRY(every_row(context, &job, restate_scales, "a scale would be rounded"));
     if (changes.zeros)

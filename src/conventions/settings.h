@@ -1,5 +1,5 @@
-// What a checkpoint's configuration says of its layers: the recipes that they may follow, and the
-// rules that name a layer's recipe.
+// What a checkpoint's configuration says of its layers: the schemes that they may follow, and the
+// rules that name a layer's scheme.
 #ifndef NIB_CONVENTIONS_SETTINGS_H
 #define NIB_CONVENTIONS_SETTINGS_H
 
@@ -13,9 +13,10 @@
 // A tensor with a longer name belongs to no layer.
 enum { MOST_NAME_BYTES = 1024, NAME_ROOM = MOST_NAME_BYTES + 16 };
 
-enum { MOST_RECIPES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
+enum { MOST_SCHEMES = 64, FORMAT_BYTES = sizeof((nib_stored){0}.format) };
 
-struct recipe {
+// One way of quantizing layers: a format, and how its tensors are stored.
+struct scheme {
     char format[FORMAT_BYTES];
     const char *convention; // NULL for the checkpoint's
     nib_dialect dialect;
@@ -38,8 +39,8 @@ struct settings {
     bool zeros_borrow;
     bool transposes_stacks; // where their shapes do not tell
 
-    struct recipe recipes[MOST_RECIPES];
-    size_t recipe_count;
+    struct scheme schemes[MOST_SCHEMES];
+    size_t scheme_count;
     struct matcher matcher;
 };
 
@@ -83,43 +84,43 @@ nib_status nib_require_blank(struct settings *settings, json_object *object, con
 // Whether `text` is among `choices`, as above: its index, or -1.
 int nib_find_choice(const char *choices, const char *text);
 
-// ---- Recipes and rules -----------------------------------------------------------------------
+// ---- Schemes and rules -----------------------------------------------------------------------
 
 // Names an integer format. A group of -1 is a whole row.
 nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int64_t bits,
-                             int64_t group, struct recipe *recipe);
+                             int64_t group, struct scheme *scheme);
 
 // Names the format of FP8 in the blocks that a member gives.
 nib_status nib_name_fp8_blocks(struct settings *settings, json_object *object, const char *key,
-                               struct recipe *recipe);
+                               struct scheme *scheme);
 
 // Names NVFP4, whose scales may each cover several of its groups.
-nib_status nib_name_nvfp4(struct settings *settings, int64_t group, struct recipe *recipe);
+nib_status nib_name_nvfp4(struct settings *settings, int64_t group, struct scheme *scheme);
 
-static inline nib_status name_format(struct recipe *recipe, const char *format) {
-    (void)snprintf(recipe->format, sizeof recipe->format, "%s", format);
+static inline nib_status name_format(struct scheme *scheme, const char *format) {
+    (void)snprintf(scheme->format, sizeof scheme->format, "%s", format);
     return NIB_OK;
 }
 
-// Finds or adds an equal recipe. `added` may be NULL.
-nib_status nib_add_recipe(struct settings *settings, const struct recipe *recipe,
-                          struct recipe **added);
+// Finds or adds an equal scheme. `added` may be NULL.
+nib_status nib_add_scheme(struct settings *settings, const struct scheme *scheme,
+                          struct scheme **added);
 
-// Adds an override, given the result of reading it. One that is unsupported becomes a recipe that
+// Adds an override, given the result of reading it. One that is unsupported becomes a scheme that
 // refuses only the layers that it names.
 nib_status nib_add_override(struct settings *settings, nib_status status,
-                            const struct recipe *recipe, struct recipe **added);
+                            const struct scheme *scheme, struct scheme **added);
 
 nib_status nib_add_fallback(struct settings *settings, const char *format);
 
-nib_status nib_add_name(struct settings *settings, struct recipe *recipe, const char *name,
+nib_status nib_add_name(struct settings *settings, struct scheme *scheme, const char *name,
                         int64_t rank);
-nib_status nib_add_pattern(struct settings *settings, struct recipe *recipe, const char *pattern,
+nib_status nib_add_pattern(struct settings *settings, struct scheme *scheme, const char *pattern,
                            int64_t rank);
 
-// Chooses among the recipes that `fits` marks, or gives NULL if the rules do not decide.
-nib_status nib_choose_recipe(struct settings *settings, const char *name, const bool *fits,
-                             const struct recipe **recipe);
+// Chooses among the schemes that `fits` marks, or gives NULL if the rules do not decide.
+nib_status nib_choose_scheme(struct settings *settings, const char *name, const bool *fits,
+                             const struct scheme **scheme);
 
 #define MISCONFIGURED(settings, status, ...)                                                       \
     FAIL_IN((settings)->context, (settings)->path, status, __VA_ARGS__)

@@ -183,6 +183,6 @@ nib_status nib_read_settings(struct settings *settings) {
 
 void nib_close_settings(struct settings *settings) {
     json_object_put(settings->model);
-    for (size_t i = 0; i < settings->recipe_count; i++) nib_close_set(&settings->recipes[i].rules);
+    for (size_t i = 0; i < settings->scheme_count; i++) nib_close_set(&settings->schemes[i].rules);
     nib_close_matcher(&settings->matcher);
 }

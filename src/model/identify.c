@@ -1,4 +1,4 @@
-// Works out a layer's format and shape, from its tensors and the recipes of the configuration.
+// Works out a layer's format and shape, from its tensors and the schemes of the configuration.
 #include "conventions/dtypes.h"
 #include "model/layer.h"
 #include "runtime/numbers.h"
@@ -110,9 +110,9 @@ static nib_status read_shape(nib_context *context, nib_layer *layer, int bits, b
     return read_stated_shape(context, layer);
 }
 
-// Importing lets one scale or zero point serve a whole layer, but only some recipes mean that.
+// Importing lets one scale or zero point serve a whole layer, but only some schemes mean that.
 static nib_status check_block_counts(nib_context *context, const nib_layer *layer,
-                                     const nib_dialect *dialect, const struct recipe *recipe) {
+                                     const nib_dialect *dialect, const struct scheme *scheme) {
     nib_quantized shape = {.format = layer->format,
                            .experts = layer->experts,
                            .rows = layer->rows,
@@ -123,7 +123,7 @@ static nib_status check_block_counts(nib_context *context, const nib_layer *laye
     if (dialect->block_columns)
         sizes.scale_columns = divide_up(layer->columns, dialect->block_columns);
     int64_t blocks = larger(layer->experts, 1) *
-                     (recipe->one_scale ? 1 : sizes.scale_rows * sizes.scale_columns);
+                     (scheme->one_scale ? 1 : sizes.scale_rows * sizes.scale_columns);
     for (int role = NIB_SCALES; role <= NIB_ZEROS; role++) {
         const nib_tensor *tensor = layer->tensors[role];
         REQUIRE(context,
@@ -135,28 +135,28 @@ static nib_status check_block_counts(nib_context *context, const nib_layer *laye
 }
 
 static nib_status check_tensors(nib_context *context, struct layer *layer,
-                                const struct recipe *recipe, bool transposed) {
+                                const struct scheme *scheme, bool transposed) {
     nib_format format;
     layer->dialect.transposed = transposed;
     TRY(nib_format_describe(context, layer->format, &format));
     TRY(read_shape(context, &layer->public, format.bits, transposed));
     nib_stored stored = nib_stored_of(layer);
     TRY(nib_stored_check(context, &stored));
-    return check_block_counts(context, &layer->public, &stored.dialect, recipe);
+    return check_block_counts(context, &layer->public, &stored.dialect, scheme);
 }
 
 // A stack's codes may fit with their axes either way round, or both ways, which leaves `axes`
 // unknown. Until nib_find_axes settles them, its rows and columns follow its tensor's axes.
 static nib_status check_either_way(nib_context *context, struct layer *layer,
-                                   const struct recipe *recipe) {
+                                   const struct scheme *scheme) {
     nib_layer *public = &layer->public;
     const nib_tensor *codes = public->tensors[NIB_CODES];
     struct layer turned = *layer;
     turned.public.format = turned.format;
-    bool fits_turned = codes->rank == 3 && codes->bits == 8 && !recipe->dialect.transposed &&
+    bool fits_turned = codes->rank == 3 && codes->bits == 8 && !scheme->dialect.transposed &&
                        !has_blocks_axis(public) &&
-                       check_tensors(context, &turned, recipe, true) == NIB_OK;
-    nib_status status = check_tensors(context, layer, recipe, recipe->dialect.transposed);
+                       check_tensors(context, &turned, scheme, true) == NIB_OK;
+    nib_status status = check_tensors(context, layer, scheme, scheme->dialect.transposed);
     public->axes = !fits_turned       ? NIB_AXES_STANDARD
                    : status == NIB_OK ? NIB_AXES_UNKNOWN
                                       : NIB_AXES_TRANSPOSED;
@@ -167,55 +167,55 @@ static nib_status check_either_way(nib_context *context, struct layer *layer,
     return NIB_OK;
 }
 
-// Gives the layer the recipe's format, and checks its tensors against that.
-static nib_status apply(nib_context *context, struct layer *layer, const struct recipe *recipe) {
-    if (recipe->refusal) return FAIL(context, NIB_UNSUPPORTED, "%s", recipe->refusal);
+// Gives the layer the scheme's format, and checks its tensors against that.
+static nib_status apply(nib_context *context, struct layer *layer, const struct scheme *scheme) {
+    if (scheme->refusal) return FAIL(context, NIB_UNSUPPORTED, "%s", scheme->refusal);
     nib_layer *public = &layer->public;
     const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
-    memcpy(layer->format, recipe->format, sizeof layer->format);
-    if (recipe->convention) public->convention = recipe->convention;
-    layer->unpacked = recipe->unpacked;
-    layer->scale_per_half = recipe->scale_per_half;
-    layer->dialect = recipe->dialect;
+    memcpy(layer->format, scheme->format, sizeof layer->format);
+    if (scheme->convention) public->convention = scheme->convention;
+    layer->unpacked = scheme->unpacked;
+    layer->scale_per_half = scheme->scale_per_half;
+    layer->dialect = scheme->dialect;
     REQUIRE(context, ends_with(codes->name, "blocks") == has_blocks_axis(public),
             "%s has no codes named " QUOTED, public->convention, last_part(codes->name, '.'));
-    REQUIRE(context, !recipe->scale_per_half || codes->rank == 3, "it is no stack");
+    REQUIRE(context, !scheme->scale_per_half || codes->rank == 3, "it is no stack");
     if (same(layer->format, "mxfp8") && scales && dtype_named(scales->dtype) >= 0)
         return FAIL(context, NIB_UNSUPPORTED,
                     "its FP8 blocks of %" PRId64 " x %" PRId64
                     " have %s scales, but nibblas reads such blocks only with E8M0 ones",
                     larger(layer->dialect.block_rows, 1), larger(layer->dialect.block_columns, 32),
                     scales->dtype);
-    TRY(check_either_way(context, layer, recipe));
-    REQUIRE(context, !recipe->dialect.needs_order || public->tensors[NIB_G_IDX],
+    TRY(check_either_way(context, layer, scheme));
+    REQUIRE(context, !scheme->dialect.needs_order || public->tensors[NIB_G_IDX],
             "the configuration says act-order, but there is no g_idx");
     return NIB_OK;
 }
 
-// A recipe fits even if the layer lacks its zero points or g_idx. Otherwise a layer that has lost
-// them would pass for another recipe's.
-static bool fits(nib_context *context, const struct layer *layer, const struct recipe *recipe) {
+// A scheme fits even if the layer lacks its zero points or g_idx. Otherwise a layer that has lost
+// them would pass for another scheme's.
+static bool fits(nib_context *context, const struct layer *layer, const struct scheme *scheme) {
     struct layer trial = *layer;
-    struct recipe lenient = *recipe;
+    struct scheme lenient = *scheme;
     lenient.dialect.needs_order = false;
-    if (!layer->public.tensors[NIB_ZEROS] && recipe->format[0] == 'u' &&
+    if (!layer->public.tensors[NIB_ZEROS] && scheme->format[0] == 'u' &&
         traits_of(&layer->public)->omits_zeros)
-        memcpy(lenient.format, recipe->format + 1, sizeof lenient.format - 1);
+        memcpy(lenient.format, scheme->format + 1, sizeof lenient.format - 1);
     trial.public.format = trial.format;
     return apply(context, &trial, &lenient) == NIB_OK;
 }
 
 static nib_status choose(struct settings *settings, const struct layer *layer,
-                         const struct recipe **recipe) {
-    *recipe = &settings->recipes[0];
-    if (settings->recipe_count == 1) return NIB_OK;
-    bool fitting[MOST_RECIPES], any = false;
-    for (size_t i = 0; i < settings->recipe_count; i++)
-        any |= fitting[i] = fits(settings->context, layer, &settings->recipes[i]);
+                         const struct scheme **scheme) {
+    *scheme = &settings->schemes[0];
+    if (settings->scheme_count == 1) return NIB_OK;
+    bool fitting[MOST_SCHEMES], any = false;
+    for (size_t i = 0; i < settings->scheme_count; i++)
+        any |= fitting[i] = fits(settings->context, layer, &settings->schemes[i]);
     // When none fits, the one that the rules name explains best what is wrong.
     if (!any) memset(fitting, true, sizeof fitting);
-    TRY(nib_choose_recipe(settings, layer->public.name, fitting, recipe));
-    REQUIRE(settings->context, *recipe,
+    TRY(nib_choose_scheme(settings, layer->public.name, fitting, scheme));
+    REQUIRE(settings->context, *scheme,
             "no target in the configuration names it, and its tensors fit %s of the formats there",
             any ? "several" : "none");
     return NIB_OK;
@@ -248,8 +248,8 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     nib_layer *public = &layer->public;
     const nib_config *config = settings->config;
     const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
-    const struct recipe *recipe = NULL;
-    struct recipe implied = {0};
+    const struct scheme *scheme = NULL;
+    struct scheme implied = {0};
     public->convention = config->convention;
     public->axes = NIB_AXES_STANDARD;
     layer->zeros_borrow = settings->zeros_borrow;
@@ -261,14 +261,14 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     if (owner->implied_format) {
         implied.convention = owner->name;
         name_format(&implied, owner->implied_format);
-        recipe = &implied;
+        scheme = &implied;
     }
-    REQUIRE(context, recipe || settings->recipe_count,
+    REQUIRE(context, scheme || settings->scheme_count,
             "it is quantized, but no configuration beside it says how");
 
     TRY(drop_idle_zeros(context, layer));
-    if (!recipe) TRY(choose(settings, layer, &recipe));
-    TRY(apply(context, layer, recipe));
+    if (!scheme) TRY(choose(settings, layer, &scheme));
+    TRY(apply(context, layer, scheme));
     if (scales) public->scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
     return NIB_OK;
 }

@@ -1,78 +1,78 @@
 // The settings of AutoRound, whose tensors are those of other conventions.
 #include "conventions/settings.h"
 
-struct scheme {
+struct options {
     json_object *grouped;             // the object that gives the group size
     const char *data_type, *integers; // the second is the convention of its integers
     int64_t bits;
     bool symmetric;
 };
 
-static nib_status name_fp8(struct settings *settings, json_object *grouped, struct recipe *recipe) {
+static nib_status name_fp8(struct settings *settings, json_object *grouped, struct scheme *scheme) {
     int64_t group = -1;
-    recipe->convention = "fp8";
+    scheme->convention = "fp8";
     if (json_object_is_type(nib_member(grouped, "group_size"), json_type_array))
-        return nib_name_fp8_blocks(settings, grouped, "group_size", recipe);
+        return nib_name_fp8_blocks(settings, grouped, "group_size", scheme);
     TRY(nib_read_integer(settings, grouped, "group_size", &group));
     if (group > 0)
         return nib_refuse_member(settings, grouped, "group_size", "0, -1 or a block for FP8");
-    return name_format(recipe, group ? "fp8-channel" : "fp8-tensor");
+    return name_format(scheme, group ? "fp8-channel" : "fp8-tensor");
 }
 
-static nib_status name_scheme(struct settings *settings, const struct scheme *scheme,
-                              struct recipe *recipe) {
-    const char *type = scheme->data_type;
-    if (scheme->bits == 8 && is_among(type, "fp fp8 fp8_sym fp8_e4m3 block_fp8_sym"))
-        return name_fp8(settings, scheme->grouped, recipe);
+static nib_status name_scheme(struct settings *settings, const struct options *options,
+                              struct scheme *scheme) {
+    const char *type = options->data_type;
+    if (options->bits == 8 && is_among(type, "fp fp8 fp8_sym fp8_e4m3 block_fp8_sym"))
+        return name_fp8(settings, options->grouped, scheme);
     int64_t group = -1;
-    TRY(nib_read_integer(settings, scheme->grouped, "group_size", &group));
-    recipe->convention = "compressed-tensors";
-    if (is_among(type, "mx_fp*") && group == 32 && (scheme->bits == 4 || scheme->bits == 8))
-        return name_format(recipe, scheme->bits == 4 ? "mxfp4" : "mxfp8");
-    if (is_among(type, "nv_fp*") && scheme->bits == 4)
-        return nib_name_nvfp4(settings, group, recipe);
+    TRY(nib_read_integer(settings, options->grouped, "group_size", &group));
+    scheme->convention = "compressed-tensors";
+    if (is_among(type, "mx_fp*") && group == 32 && (options->bits == 4 || options->bits == 8))
+        return name_format(scheme, options->bits == 4 ? "mxfp4" : "mxfp8");
+    if (is_among(type, "nv_fp*") && options->bits == 4)
+        return nib_name_nvfp4(settings, group, scheme);
     if (!is_among(type, "int int_sym int_asym"))
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "nibblas does not read the data_type " QUOTED
                              " with %lld bits in groups of %lld",
-                             type, (long long)scheme->bits, (long long)group);
-    recipe->convention = scheme->integers;
-    bool has_zero_points = !scheme->symmetric || same(scheme->integers, "awq");
+                             type, (long long)options->bits, (long long)group);
+    scheme->convention = options->integers;
+    bool has_zero_points = !options->symmetric || same(options->integers, "awq");
     return nib_name_integers(settings, has_zero_points ? NIB_ZERO_POINT : NIB_ZERO_NONE,
-                             scheme->bits, group, recipe);
+                             options->bits, group, scheme);
 }
 
-// Reads the members that an object has, on top of `scheme`.
-static nib_status read_scheme(struct settings *settings, json_object *object,
-                              struct scheme *scheme) {
-    if (nib_member(object, "group_size")) scheme->grouped = object;
+// Reads the members that an object has, on top of `options`.
+static nib_status read_options(struct settings *settings, json_object *object,
+                               struct options *options) {
+    if (nib_member(object, "group_size")) options->grouped = object;
     if (nib_member(object, "data_type"))
-        TRY(nib_read_text(nib_member(object, "data_type"), &scheme->data_type));
-    TRY(nib_read_integer(settings, object, "bits", &scheme->bits));
-    return nib_read_flag(settings, object, "sym", &scheme->symmetric);
+        TRY(nib_read_text(nib_member(object, "data_type"), &options->data_type));
+    TRY(nib_read_integer(settings, object, "bits", &options->bits));
+    return nib_read_flag(settings, object, "sym", &options->symmetric);
 }
 
 // A key is a layer's name, or a pattern that may match anywhere in one.
-static nib_status add_key(struct settings *settings, struct recipe *recipe, const char *key,
+static nib_status add_key(struct settings *settings, struct scheme *scheme, const char *key,
                           int64_t rank) {
-    if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_add_name(settings, recipe, key, -1);
+    if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_add_name(settings, scheme, key, -1);
     if (!strchr(key, '|') && is_among(key, "^* .[*]*"))
-        return nib_add_pattern(settings, recipe, key, rank);
+        return nib_add_pattern(settings, scheme, key, rank);
     const char *anywhere = nib_pool_print(settings->pool, ".*(?:%s)", key);
     NEED(anywhere);
-    return nib_add_pattern(settings, recipe, anywhere, rank);
+    return nib_add_pattern(settings, scheme, anywhere, rank);
 }
 
 static nib_status read_overrides(struct settings *settings, json_object *layers,
-                                 struct scheme usual) {
+                                 struct options usual) {
     int64_t rank = 0;
     json_object_object_foreach(layers, key, layer) {
-        struct scheme scheme = usual;
-        struct recipe recipe = {0}, *added = NULL;
+        struct options options = usual;
+        struct scheme scheme = {0}, *added = NULL;
         TRY(nib_read_object(settings, layers, key, &layer));
-        TRY(read_scheme(settings, layer, &scheme));
-        if (scheme.bits >= 16) continue;
-        TRY(nib_add_override(settings, name_scheme(settings, &scheme, &recipe), &recipe, &added));
+        TRY(read_options(settings, layer, &options));
+        if (options.bits >= 16) continue;
+        TRY(nib_add_override(settings, name_scheme(settings, &options, &scheme), &scheme, &added));
         TRY(add_key(settings, added, key, rank++));
     }
     return NIB_OK;
@@ -94,23 +94,23 @@ static nib_status read_packing(struct settings *settings, json_object *object,
 }
 
 static nib_status read_settings(struct settings *settings, json_object *object) {
-    struct scheme scheme = {.data_type = "int", .symmetric = true};
-    struct recipe usual = {.fallback = true};
+    struct options options = {.data_type = "int", .symmetric = true};
+    struct scheme usual = {.fallback = true};
     json_object *layers = NULL;
     settings->config->convention = "gptq";
     TRY(nib_require_blank(settings, object, "rotation_config"));
     TRY(nib_require_blank(settings, object, "spinquant_config"));
     TRY(nib_require_blank(settings, object, "hadamard_config"));
     TRY(nib_require_member(settings, object, "bits"));
-    TRY(read_packing(settings, object, &scheme.integers));
-    TRY(read_scheme(settings, object, &scheme));
-    if (scheme.bits < 16) {
-        TRY(name_scheme(settings, &scheme, &usual));
-        TRY(nib_add_recipe(settings, &usual, NULL));
+    TRY(read_packing(settings, object, &options.integers));
+    TRY(read_options(settings, object, &options));
+    if (options.bits < 16) {
+        TRY(name_scheme(settings, &options, &usual));
+        TRY(nib_add_scheme(settings, &usual, NULL));
         settings->config->convention = usual.convention;
     }
     TRY(nib_read_object(settings, object, "extra_config", &layers));
-    return layers ? read_overrides(settings, layers, scheme) : NIB_OK;
+    return layers ? read_overrides(settings, layers, options) : NIB_OK;
 }
 
 static const struct method METHODS[] = {

@@ -4,12 +4,12 @@
 // ---- Reading ---------------------------------------------------------------------------------
 
 static nib_status name_grid(struct settings *settings, const struct grid *grid,
-                            struct recipe *recipe) {
+                            struct scheme *scheme) {
     if (grid->bits == 8)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "the weights have 8 bits, but nibblas reads AWQ only at 4");
-    recipe->dialect = grid->dialect;
-    return nib_name_integers(settings, NIB_ZERO_POINT, grid->bits, grid->group, recipe);
+    scheme->dialect = grid->dialect;
+    return nib_name_integers(settings, NIB_ZERO_POINT, grid->bits, grid->group, scheme);
 }
 
 // Quark's AWQ is signed where it is symmetric, and need not have AWQ's order.

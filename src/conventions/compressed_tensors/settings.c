@@ -26,42 +26,42 @@ struct weights {
 };
 
 static nib_status name_floats(struct settings *settings, const struct weights *weights,
-                              struct recipe *recipe) {
+                              struct scheme *scheme) {
     if (weights->bits == 8 && weights->strategy == BLOCK)
-        return nib_name_fp8_blocks(settings, weights->object, "block_structure", recipe);
+        return nib_name_fp8_blocks(settings, weights->object, "block_structure", scheme);
     if (weights->bits == 8 && weights->strategy <= CHANNEL)
-        return name_format(recipe, weights->strategy == TENSOR ? "fp8-tensor" : "fp8-channel");
+        return name_format(scheme, weights->strategy == TENSOR ? "fp8-tensor" : "fp8-channel");
     if (weights->bits == 4 && (weights->group == 16 || weights->format == NVFP4))
-        return nib_name_nvfp4(settings, weights->group, recipe);
+        return nib_name_nvfp4(settings, weights->group, scheme);
     if (weights->group == 32 && (weights->bits == 4 || weights->bits == 8))
-        return name_format(recipe, weights->bits == 4 ? "mxfp4" : "mxfp8");
+        return name_format(scheme, weights->bits == 4 ? "mxfp4" : "mxfp8");
     return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                          "nibblas does not read %" PRId64 "-bit floats in groups of %" PRId64,
                          weights->bits, weights->group);
 }
 
 static nib_status name_integers(struct settings *settings, const struct weights *weights,
-                                bool symmetric, struct recipe *recipe) {
+                                bool symmetric, struct scheme *scheme) {
     if (weights->strategy == TENSOR_GROUP || (weights->strategy == BLOCK && !symmetric))
         return nib_refuse_member(settings, weights->object, "strategy",
                                  "tensor, channel, group for such integers");
-    recipe->one_scale = weights->strategy == TENSOR;
+    scheme->one_scale = weights->strategy == TENSOR;
     int64_t block[2] = {0, weights->strategy == GROUP ? weights->group : -1};
     if (weights->strategy == BLOCK)
         TRY(nib_read_block(settings, weights->object, "block_structure", block));
-    recipe->dialect.block_rows = block[0];
+    scheme->dialect.block_rows = block[0];
     const char *order = NULL;
     TRY(nib_read_text(nib_member(weights->object, "actorder"), &order));
-    recipe->dialect.needs_order =
+    scheme->dialect.needs_order =
         block[1] != -1 && nib_find_choice("group, dynamic, true", order) >= 0;
     // Unpacked, a narrower code takes a whole byte, and is the same number as an 8-bit one.
-    int64_t bits = recipe->unpacked && weights->bits > 0 && weights->bits < 8 ? 8 : weights->bits;
+    int64_t bits = scheme->unpacked && weights->bits > 0 && weights->bits < 8 ? 8 : weights->bits;
     return nib_name_integers(settings, symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, bits, block[1],
-                             recipe);
+                             scheme);
 }
 
 static nib_status read_weights(struct settings *settings, json_object *object, int format,
-                               struct recipe *recipe) {
+                               struct scheme *scheme) {
     struct weights weights = {.object = object, .bits = 8, .group = -1, .format = format};
     int is_float = 0;
     bool symmetric = true;
@@ -75,12 +75,12 @@ static nib_status read_weights(struct settings *settings, json_object *object, i
     TRY(nib_read_flag(settings, object, "symmetric", &symmetric));
     if (is_float && !symmetric)
         return nib_refuse_member(settings, object, "symmetric", "true for floats");
-    if (is_float) return name_floats(settings, &weights, recipe);
-    recipe->unpacked = format != PACKED;
-    return name_integers(settings, &weights, symmetric, recipe);
+    if (is_float) return name_floats(settings, &weights, scheme);
+    scheme->unpacked = format != PACKED;
+    return name_integers(settings, &weights, symmetric, scheme);
 }
 
-static nib_status read_targets(struct settings *settings, json_object *group, struct recipe *recipe,
+static nib_status read_targets(struct settings *settings, json_object *group, struct scheme *scheme,
                                int64_t *rank) {
     json_object *targets = nib_member(group, "targets");
     if (!json_object_is_type(targets, json_type_array))
@@ -89,11 +89,11 @@ static nib_status read_targets(struct settings *settings, json_object *group, st
         const char *target = json_object_get_string(json_object_array_get_idx(targets, i));
         if (!target) return nib_refuse_member(settings, group, "targets", "a list of strings");
         if (strncmp(target, "re:", 3) == 0)
-            TRY(nib_add_pattern(settings, recipe, target + 3, (*rank)++));
+            TRY(nib_add_pattern(settings, scheme, target + 3, (*rank)++));
         else if (isupper((unsigned char)*target) && !strchr(target, '.')) // a class, such as Linear
-            recipe->fallback = true;
+            scheme->fallback = true;
         else
-            TRY(nib_add_name(settings, recipe, target, NAME_RANK));
+            TRY(nib_add_name(settings, scheme, target, NAME_RANK));
     }
     return NIB_OK;
 }
@@ -106,9 +106,9 @@ static nib_status read_group(struct settings *settings, json_object *group, int 
     TRY(nib_read_choice(settings, group, "format", FORMATS, &format));
     // Older mixed checkpoints leave the format out. Loaders then pack only weight-only integers.
     if (format == MIXED) format = nib_member(group, "input_activations") ? UNPACKED : PACKED;
-    struct recipe recipe = {0}, *added = NULL;
-    TRY(read_weights(settings, weights, format, &recipe));
-    TRY(nib_add_recipe(settings, &recipe, &added));
+    struct scheme scheme = {0}, *added = NULL;
+    TRY(read_weights(settings, weights, format, &scheme));
+    TRY(nib_add_scheme(settings, &scheme, &added));
     return read_targets(settings, group, added, rank);
 }
 

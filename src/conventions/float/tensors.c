@@ -1,10 +1,10 @@
 // A layer that was left unquantized.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
-static nib_status describe(nib_context *context, struct scheme *scheme) {
-    if (scheme->whole.format.scale != NIB_SCALE_NONE)
-        return nib_refuse_format(context, &scheme->stored, "bf16 and f16");
-    nib_add_plain_codes(scheme, ".weight");
+static nib_status describe(nib_context *context, struct storage *storage) {
+    if (storage->whole.format.scale != NIB_SCALE_NONE)
+        return nib_refuse_format(context, &storage->stored, "bf16 and f16");
+    nib_add_plain_codes(storage, ".weight");
     return NIB_OK;
 }
 

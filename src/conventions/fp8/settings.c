@@ -1,10 +1,10 @@
 // The settings of FP8 and its offshoots.
 #include "conventions/settings.h"
 
-static nib_status add(struct settings *settings, struct recipe recipe, const char *format) {
-    recipe.fallback = true;
-    if (format) name_format(&recipe, format);
-    return nib_add_recipe(settings, &recipe, NULL);
+static nib_status add(struct settings *settings, struct scheme scheme, const char *format) {
+    scheme.fallback = true;
+    if (format) name_format(&scheme, format);
+    return nib_add_scheme(settings, &scheme, NULL);
 }
 
 // Mistral's names for the block's sides.
@@ -31,7 +31,7 @@ static nib_status read_expert_formats(struct settings *settings, json_object *ob
     if (fp4) TRY(nib_add_fallback(settings, "mxfp4"));
     int nvfp4 = -1;
     TRY(nib_read_choice(settings, object, "moe_quant_algo", "NVFP4", &nvfp4));
-    return nvfp4 < 0 ? NIB_OK : add(settings, (struct recipe){.convention = "modelopt"}, "nvfp4");
+    return nvfp4 < 0 ? NIB_OK : add(settings, (struct scheme){.convention = "modelopt"}, "nvfp4");
 }
 
 static nib_status read_fp8(struct settings *settings, json_object *object) {
@@ -40,7 +40,7 @@ static nib_status read_fp8(struct settings *settings, json_object *object) {
     // Only GPTQModel's weight_scale_inv is what its name says.
     int inverse = -1;
     TRY(nib_read_choice(settings, object, "weight_scale_semantics", "inverse", &inverse));
-    struct recipe plain = {.dialect.scales_divide = inverse == 0}, blocks = plain;
+    struct scheme plain = {.dialect.scales_divide = inverse == 0}, blocks = plain;
     bool has_blocks = nib_member(object, "weight_block_size") != NULL;
     if (has_blocks) {
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &blocks));
@@ -51,7 +51,7 @@ static nib_status read_fp8(struct settings *settings, json_object *object) {
         TRY(add(settings, plain, "fp8-tensor"));
     if (inverse == 0) TRY(add(settings, plain, "fp8-channel"));
     if (!has_blocks && inverse < 0)
-        TRY(add(settings, (struct recipe){.scale_per_half = true}, "fp8-channel"));
+        TRY(add(settings, (struct scheme){.scale_per_half = true}, "fp8-channel"));
     return read_expert_formats(settings, object);
 }
 
@@ -62,10 +62,10 @@ static nib_status read_fbgemm(struct settings *settings, json_object *object) {
 }
 
 static nib_status read_mxfp8(struct settings *settings, json_object *object) {
-    struct recipe recipe = {.format = "mxfp8"};
+    struct scheme scheme = {.format = "mxfp8"};
     if (nib_member(object, "weight_block_size"))
-        TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &recipe));
-    TRY(add(settings, recipe, NULL));
+        TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &scheme));
+    TRY(add(settings, scheme, NULL));
     // transformers saves its default block of 128 x 128 whatever the method.
     TRY(nib_add_fallback(settings, "mxfp8"));
     return read_expert_formats(settings, object);
@@ -73,8 +73,8 @@ static nib_status read_mxfp8(struct settings *settings, json_object *object) {
 
 // Block FP8, with the experts in signed nibbles.
 static nib_status read_w4afp8(struct settings *settings, json_object *object) {
-    struct recipe dense = {.format = "fp8-block"};
-    struct recipe experts = {.convention = "compressed-tensors", .dialect.other_sign = true};
+    struct scheme dense = {.format = "fp8-block"};
+    struct scheme experts = {.convention = "compressed-tensors", .dialect.other_sign = true};
     int64_t group = 128;
     if (nib_member(object, "weight_block_size"))
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &dense));

@@ -1,5 +1,5 @@
 // The FP8 checkpoints of DeepSeek and Qwen. Despite its name, the blocks' scale multiplies.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
 static nib_status adapt(nib_context *context, const nib_format *format, nib_stored *stored) {
     if (format->element != NIB_ELEMENT_E4M3 || format->block_rows == 1)
@@ -9,12 +9,12 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
 }
 
 // Reading takes more, since some of these checkpoints have MX formats, or a scale for each output.
-static nib_status describe(nib_context *context, struct scheme *scheme) {
-    const nib_format *format = &scheme->whole.format;
+static nib_status describe(nib_context *context, struct storage *storage) {
+    const nib_format *format = &storage->whole.format;
     if (format->element != NIB_ELEMENT_E4M3 && format->scale != NIB_SCALE_E8M0)
-        return nib_refuse_format(context, &scheme->stored, "FP8 and mxfp4");
-    nib_add_plain_codes(scheme, ".weight");
-    nib_add_plain_scales(scheme, format->block_rows ? ".weight_scale_inv" : ".weight_scale");
+        return nib_refuse_format(context, &storage->stored, "FP8 and mxfp4");
+    nib_add_plain_codes(storage, ".weight");
+    nib_add_plain_scales(storage, format->block_rows ? ".weight_scale_inv" : ".weight_scale");
     return NIB_OK;
 }
 

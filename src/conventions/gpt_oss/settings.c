@@ -6,7 +6,7 @@
 static nib_status read_settings(struct settings *settings, json_object *object) {
     (void)object;
     TRY(nib_add_fallback(settings, "mxfp4"));
-    return nib_add_recipe(settings, &(struct recipe){"mxfp4", "quark", .fallback = true}, NULL);
+    return nib_add_scheme(settings, &(struct scheme){"mxfp4", "quark", .fallback = true}, NULL);
 }
 
 static nib_status write_settings(const struct description *model, struct json config) {

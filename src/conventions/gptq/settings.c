@@ -22,11 +22,11 @@ static nib_status read_overrides(struct settings *settings, json_object *dynamic
     json_object_object_foreach(dynamic, key, value) {
         if (strncmp(key, "-:", 2) == 0) continue;
         struct grid grid = usual;
-        struct recipe recipe = {0}, *added = NULL;
+        struct scheme scheme = {0}, *added = NULL;
         TRY(nib_read_object(settings, dynamic, key, &value));
         nib_status status = read_grid(settings, value, &grid);
-        if (status == NIB_OK) status = name(settings, &grid, &recipe);
-        TRY(nib_add_override(settings, status, &recipe, &added));
+        if (status == NIB_OK) status = name(settings, &grid, &scheme);
+        TRY(nib_add_override(settings, status, &scheme, &added));
         TRY(nib_add_pattern(settings, added, key + (strncmp(key, "+:", 2) == 0 ? 2 : 0), rank++));
     }
     return NIB_OK;
@@ -35,22 +35,22 @@ static nib_status read_overrides(struct settings *settings, json_object *dynamic
 nib_status nib_read_grids(struct settings *settings, json_object *object, struct grid defaults,
                           grid_namer *name) {
     struct grid grid = defaults;
-    struct recipe usual = {.fallback = true};
+    struct scheme usual = {.fallback = true};
     json_object *dynamic = NULL;
     if (!nib_member(object, "w_bit")) TRY(nib_require_member(settings, object, "bits"));
     TRY(nib_require_blank(settings, object, "rotation"));
     TRY(read_grid(settings, object, &grid));
     TRY(name(settings, &grid, &usual));
-    TRY(nib_add_recipe(settings, &usual, NULL));
+    TRY(nib_add_scheme(settings, &usual, NULL));
     TRY(nib_read_object(settings, object, "dynamic", &dynamic));
     return dynamic ? read_overrides(settings, dynamic, grid, name) : NIB_OK;
 }
 
 static nib_status name_grid(struct settings *settings, const struct grid *grid,
-                            struct recipe *recipe) {
-    recipe->dialect.needs_order = grid->act_order && grid->group != -1;
+                            struct scheme *scheme) {
+    scheme->dialect.needs_order = grid->act_order && grid->group != -1;
     return nib_name_integers(settings, grid->symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, grid->bits,
-                             grid->group, recipe);
+                             grid->group, scheme);
 }
 
 // Whether the producer is GPTQModel 0.9 or later.

@@ -12,7 +12,7 @@ struct grid {
 };
 
 typedef nib_status grid_namer(struct settings *settings, const struct grid *grid,
-                              struct recipe *recipe);
+                              struct scheme *scheme);
 
 // Reads the usual grid, on top of `defaults`, and those that `dynamic` gives to some layers.
 nib_status nib_read_grids(struct settings *settings, json_object *object, struct grid defaults,

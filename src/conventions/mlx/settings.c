@@ -9,30 +9,30 @@ static const struct {
 } DEFAULTS[] = {{NULL, 4, 64}, {"mxfp4", 4, 32}, {"mxfp8", 8, 32}, {"nvfp4", 4, 16}};
 
 // An override takes nothing from the settings around it.
-static nib_status read_recipe(struct settings *settings, json_object *object,
-                              struct recipe *recipe) {
+static nib_status read_scheme(struct settings *settings, json_object *object,
+                              struct scheme *scheme) {
     int mode = 0;
     TRY(nib_read_choice(settings, object, "mode", MODES, &mode));
     int64_t bits = DEFAULTS[mode].bits, group = DEFAULTS[mode].group;
     TRY(nib_read_integer(settings, object, "bits", &bits));
     TRY(nib_read_integer(settings, object, "group_size", &group));
     if (!DEFAULTS[mode].format)
-        return nib_name_integers(settings, NIB_ZERO_OFFSET, bits, group, recipe);
+        return nib_name_integers(settings, NIB_ZERO_OFFSET, bits, group, scheme);
     if (bits != DEFAULTS[mode].bits || group != DEFAULTS[mode].group)
         return nib_refuse_member(settings, object,
                                  bits != DEFAULTS[mode].bits ? "bits" : "group_size",
                                  "that of the mode");
-    return name_format(recipe, DEFAULTS[mode].format);
+    return name_format(scheme, DEFAULTS[mode].format);
 }
 
 static nib_status read_settings(struct settings *settings, json_object *object) {
-    struct recipe usual = {.fallback = true};
-    TRY(read_recipe(settings, object, &usual));
-    TRY(nib_add_recipe(settings, &usual, NULL));
+    struct scheme usual = {.fallback = true};
+    TRY(read_scheme(settings, object, &usual));
+    TRY(nib_add_scheme(settings, &usual, NULL));
     json_object_object_foreach(object, name, override) {
         if (!json_object_is_type(override, json_type_object)) continue;
-        struct recipe recipe = {0}, *added = NULL;
-        TRY(nib_add_override(settings, read_recipe(settings, override, &recipe), &recipe, &added));
+        struct scheme scheme = {0}, *added = NULL;
+        TRY(nib_add_override(settings, read_scheme(settings, override, &scheme), &scheme, &added));
         TRY(nib_add_name(settings, added, name, 0));
     }
     return NIB_OK;

@@ -1,5 +1,5 @@
 // MLX: nibblas's own planes, with the codes typed as words. Its integers have offsets.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
 enum { LARGEST_GROUP = 128, SMALLEST_GROUP = 32 };
 
@@ -15,20 +15,20 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
     return NIB_OK;
 }
 
-static nib_status describe(nib_context *context, struct scheme *scheme) {
-    const nib_format *format = &scheme->whole.format;
-    nib_stored *stored = &scheme->stored;
+static nib_status describe(nib_context *context, struct storage *storage) {
+    const nib_format *format = &storage->whole.format;
+    nib_stored *stored = &storage->stored;
     bool affine = format->zero == NIB_ZERO_OFFSET;
     if (!affine && format->scale != NIB_SCALE_E8M0 && format->scale != NIB_SCALE_E4M3)
         return nib_refuse_format(context, stored, "integers with offsets, mxfp4, mxfp8 and nvfp4");
     TRY(nib_require_whole_groups(context, format, stored));
 
-    const char *dtype = affine ? nib_scale_dtype_name(scheme) : "U8";
-    int64_t groups = scheme->whole.sizes.scale_columns;
-    ADD_TENSOR(scheme, NIB_CODES, ".weight", "U32", stored->rows,
-               words_for(scheme, stored->columns));
-    ADD_TENSOR(scheme, NIB_SCALES, ".scales", dtype, stored->rows, groups);
-    if (affine) ADD_TENSOR(scheme, NIB_ZEROS, ".biases", dtype, stored->rows, groups);
+    const char *dtype = affine ? nib_scale_dtype_name(storage) : "U8";
+    int64_t groups = storage->whole.sizes.scale_columns;
+    ADD_TENSOR(storage, NIB_CODES, ".weight", "U32", stored->rows,
+               words_for(storage, stored->columns));
+    ADD_TENSOR(storage, NIB_SCALES, ".scales", dtype, stored->rows, groups);
+    if (affine) ADD_TENSOR(storage, NIB_ZEROS, ".biases", dtype, stored->rows, groups);
     return NIB_OK;
 }
 

@@ -22,17 +22,17 @@ static const struct {
 
 static nib_status add_format(struct settings *settings, json_object *object, const char *format,
                              int64_t usual) {
-    struct recipe recipe = {.fallback = true};
+    struct scheme scheme = {.fallback = true};
     int64_t group = usual;
     if (usual) TRY(nib_read_integer(settings, object, "group_size", &group));
-    name_format(&recipe, format);
+    name_format(&scheme, format);
     if (same(format, "nvfp4"))
-        TRY(nib_name_nvfp4(settings, group, &recipe));
+        TRY(nib_name_nvfp4(settings, group, &scheme));
     else if (same(format, "int8"))
-        TRY(nib_name_integers(settings, NIB_ZERO_NONE, 8, group, &recipe));
+        TRY(nib_name_integers(settings, NIB_ZERO_NONE, 8, group, &scheme));
     else if (group != usual)
         return nib_refuse_member(settings, object, "group_size", usual == 32 ? "32" : "128");
-    return nib_add_recipe(settings, &recipe, NULL);
+    return nib_add_scheme(settings, &scheme, NULL);
 }
 
 static nib_status read_algorithm(struct settings *settings, json_object *object) {

@@ -1,5 +1,5 @@
 // NVIDIA ModelOpt: nibblas's own planes, with scales in f32.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
 static nib_status adapt(nib_context *context, const nib_format *format, nib_stored *stored) {
     if (format->element != NIB_ELEMENT_E4M3 && !format->has_global_scale)
@@ -8,25 +8,25 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
     return nib_require_whole_groups(context, format, stored);
 }
 
-static nib_status describe(nib_context *context, struct scheme *scheme) {
-    const nib_format *format = &scheme->whole.format;
-    const nib_plane_sizes *sizes = &scheme->whole.sizes;
+static nib_status describe(nib_context *context, struct storage *storage) {
+    const nib_format *format = &storage->whole.format;
+    const nib_plane_sizes *sizes = &storage->whole.sizes;
     if (format->element == NIB_ELEMENT_INT8 && format->zero == NIB_ZERO_NONE)
-        scheme->codes = CODES_SIGNED;
+        storage->codes = CODES_SIGNED;
     else if (format->element != NIB_ELEMENT_E4M3 && format->element != NIB_ELEMENT_E2M1)
-        return nib_refuse_format(context, &scheme->stored, "FP4, FP8 and int8");
+        return nib_refuse_format(context, &storage->stored, "FP4, FP8 and int8");
 
-    nib_add_plain_codes(scheme, ".weight");
-    const char *dtype = nib_scale_dtype_name(scheme);
+    nib_add_plain_codes(storage, ".weight");
+    const char *dtype = nib_scale_dtype_name(storage);
     if (format->block_rows > 1)
-        ADD_TENSOR(scheme, NIB_SCALES, ".weight_scale", dtype, sizes->scale_rows, 1,
+        ADD_TENSOR(storage, NIB_SCALES, ".weight_scale", dtype, sizes->scale_rows, 1,
                    sizes->scale_columns, 1);
     else if (format->block_rows == 1 && !format->block_columns)
-        ADD_TENSOR(scheme, NIB_SCALES, ".weight_scale", dtype, sizes->scale_rows);
+        ADD_TENSOR(storage, NIB_SCALES, ".weight_scale", dtype, sizes->scale_rows);
     else
-        nib_add_plain_scales(scheme, ".weight_scale");
+        nib_add_plain_scales(storage, ".weight_scale");
     if (format->has_global_scale)
-        nib_add_tensor(scheme, NIB_GLOBAL_SCALE, ".weight_scale_2", "F32", NULL, 0);
+        nib_add_tensor(storage, NIB_GLOBAL_SCALE, ".weight_scale_2", "F32", NULL, 0);
     return NIB_OK;
 }
 

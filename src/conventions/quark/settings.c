@@ -3,48 +3,48 @@
 
 enum dtype { FP4, FP8, INT4, UINT4, INT8, UINT8, FIRST_FLOAT };
 static const char DTYPES[] = "fp4, fp8_e4m3, int4, uint4, int8, uint8, bfloat16, float16";
-enum scheme { TENSOR, CHANNEL, GROUP, BLOCK };
+enum qscheme { TENSOR, CHANNEL, GROUP, BLOCK };
 
 struct weight {
     json_object *object, *scales; // the second says how its scales are quantized, or is NULL
-    int dtype, scheme;
+    int dtype, qscheme;
     int64_t group;
     bool in_order;
 };
 
 static nib_status name_floats(struct settings *settings, const struct weight *weight,
-                              struct recipe *recipe) {
-    if (weight->dtype == FP8 && weight->scheme == BLOCK)
-        return nib_name_fp8_blocks(settings, weight->object, "block_size", recipe);
-    if (weight->dtype == FP8 && weight->scheme != GROUP)
-        return name_format(recipe, weight->scheme == CHANNEL ? "fp8-channel" : "fp8-tensor");
+                              struct scheme *scheme) {
+    if (weight->dtype == FP8 && weight->qscheme == BLOCK)
+        return nib_name_fp8_blocks(settings, weight->object, "block_size", scheme);
+    if (weight->dtype == FP8 && weight->qscheme != GROUP)
+        return name_format(scheme, weight->qscheme == CHANNEL ? "fp8-channel" : "fp8-tensor");
     TRY(nib_read_choice(settings, weight->object, "qscheme", "per_group", NULL));
     if (weight->scales) {
-        recipe->convention = "modelopt";
-        return nib_name_nvfp4(settings, weight->group, recipe);
+        scheme->convention = "modelopt";
+        return nib_name_nvfp4(settings, weight->group, scheme);
     }
     TRY(nib_read_choice(settings, weight->object, "scale_format", "e8m0", NULL));
     if (weight->group != 32) return nib_refuse_member(settings, weight->object, "group_size", "32");
-    return name_format(recipe, weight->dtype == FP8 ? "mxfp8" : "mxfp4");
+    return name_format(scheme, weight->dtype == FP8 ? "mxfp8" : "mxfp4");
 }
 
 static nib_status name_integers(struct settings *settings, const struct weight *weight,
-                                struct recipe *recipe) {
+                                struct scheme *scheme) {
     bool is_signed = weight->dtype == INT4 || weight->dtype == INT8, symmetric = true;
-    bool nibbles = weight->dtype <= UINT4, grouped = weight->scheme == GROUP;
+    bool nibbles = weight->dtype <= UINT4, grouped = weight->qscheme == GROUP;
     TRY(nib_read_choice(settings, weight->object, "qscheme",
                         nibbles ? "per_channel, per_group" : "per_tensor, per_channel, per_group",
                         NULL));
     TRY(nib_read_choice(settings, weight->object, "zero_point_type", "int32", NULL));
     TRY(nib_read_flag(settings, weight->object, "symmetric", &symmetric));
-    recipe->convention = nibbles && grouped ? "awq" : "compressed-tensors";
-    recipe->unpacked = !nibbles;
-    recipe->one_scale = weight->scheme == TENSOR;
-    recipe->dialect = (nib_dialect){.transposed = !nibbles && grouped,
+    scheme->convention = nibbles && grouped ? "awq" : "compressed-tensors";
+    scheme->unpacked = !nibbles;
+    scheme->one_scale = weight->qscheme == TENSOR;
+    scheme->dialect = (nib_dialect){.transposed = !nibbles && grouped,
                                     .other_sign = is_signed == nibbles,
                                     .other_order = nibbles && weight->in_order == grouped};
     return nib_name_integers(settings, is_signed && symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT,
-                             nibbles ? 4 : 8, grouped ? weight->group : -1, recipe);
+                             nibbles ? 4 : 8, grouped ? weight->group : -1, scheme);
 }
 
 // A list has stages. The only second stage that nibblas reads is NVFP4's, for the scales.
@@ -65,7 +65,7 @@ static nib_status read_stages(struct settings *settings, json_object *layer,
 
 // Leaves `added` NULL for a layer whose weights stay floats.
 static nib_status read_layer(struct settings *settings, json_object *layer, bool in_order,
-                             struct recipe **added) {
+                             struct scheme **added) {
     struct weight weight = {.group = 32, .in_order = in_order};
     TRY(read_stages(settings, layer, &weight));
     if (!weight.object) return NIB_OK;
@@ -73,22 +73,22 @@ static nib_status read_layer(struct settings *settings, json_object *layer, bool
     TRY(nib_read_choice(settings, weight.object, "dtype", DTYPES, &weight.dtype));
     if (weight.dtype >= FIRST_FLOAT) return NIB_OK;
     TRY(nib_read_choice(settings, weight.object, "qscheme",
-                        "per_tensor, per_channel, per_group, per_block", &weight.scheme));
-    if (weight.scheme == GROUP)
+                        "per_tensor, per_channel, per_group, per_block", &weight.qscheme));
+    if (weight.qscheme == GROUP)
         TRY(nib_read_integer(settings, weight.object, "group_size", &weight.group));
-    int64_t axis = weight.scheme == GROUP;
+    int64_t axis = weight.qscheme == GROUP;
     TRY(nib_read_integer(settings, weight.object, "ch_axis", &axis));
-    if ((weight.scheme == CHANNEL && axis != 0) ||
-        (weight.scheme == GROUP && axis != 1 && axis != -1))
+    if ((weight.qscheme == CHANNEL && axis != 0) ||
+        (weight.qscheme == GROUP && axis != 1 && axis != -1))
         return nib_refuse_member(settings, weight.object, "ch_axis",
                                  "scales for outputs, or for groups of inputs");
-    struct recipe recipe = {0};
-    TRY((weight.dtype <= FP8 ? name_floats : name_integers)(settings, &weight, &recipe));
-    return nib_add_recipe(settings, &recipe, added);
+    struct scheme scheme = {0};
+    TRY((weight.dtype <= FP8 ? name_floats : name_integers)(settings, &weight, &scheme));
+    return nib_add_scheme(settings, &scheme, added);
 }
 
 // Quark names layers by shell patterns.
-static nib_status add_shell_pattern(struct settings *settings, struct recipe *recipe,
+static nib_status add_shell_pattern(struct settings *settings, struct scheme *scheme,
                                     const char *shell, int64_t rank) {
     char pattern[2 * NAME_ROOM], *end = pattern;
     if (strlen(shell) > MOST_NAME_BYTES) return NIB_OK;
@@ -106,7 +106,7 @@ static nib_status add_shell_pattern(struct settings *settings, struct recipe *re
         }
     }
     stpcpy(end, "$");
-    return nib_add_pattern(settings, recipe, pattern, rank);
+    return nib_add_pattern(settings, scheme, pattern, rank);
 }
 
 static nib_status read_overrides(struct settings *settings, json_object *object, const char *key,
@@ -116,7 +116,7 @@ static nib_status read_overrides(struct settings *settings, json_object *object,
     TRY(nib_read_object(settings, object, key, &layers));
     if (!layers) return NIB_OK;
     json_object_object_foreach(layers, name, layer) {
-        struct recipe *added = NULL;
+        struct scheme *added = NULL;
         TRY(nib_read_object(settings, layers, name, &layer));
         TRY(read_layer(settings, layer, in_order, &added));
         // Formats of floats differ in their tensors, so they need no rule to be found.
@@ -142,7 +142,7 @@ static nib_status refuse_rotations(struct settings *settings, json_object *algor
 
 static nib_status read_settings(struct settings *settings, json_object *object) {
     json_object *export = nib_member(object, "export");
-    struct recipe *usual = NULL;
+    struct scheme *usual = NULL;
     int in_order = 0;
     TRY(nib_read_choice(settings, export, "weight_format", "real_quantized", NULL));
     TRY(nib_read_choice(settings, export, "pack_method", "reorder, order", &in_order));

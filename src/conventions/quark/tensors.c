@@ -1,5 +1,5 @@
 // AMD Quark's MXFP4: nibblas's own planes.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
 static nib_status adapt(nib_context *context, const nib_format *format, nib_stored *stored) {
     (void)format;
@@ -8,12 +8,12 @@ static nib_status adapt(nib_context *context, const nib_format *format, nib_stor
 }
 
 // Its MXFP4 models keep some layers in FP8.
-static nib_status describe(nib_context *context, struct scheme *scheme) {
-    const nib_format *format = &scheme->whole.format;
-    if (format->element != NIB_ELEMENT_E4M3) TRY(adapt(context, format, &scheme->stored));
-    TRY(nib_require_whole_groups(context, format, &scheme->stored));
-    nib_add_plain_codes(scheme, ".weight");
-    nib_add_plain_scales(scheme, ".weight_scale");
+static nib_status describe(nib_context *context, struct storage *storage) {
+    const nib_format *format = &storage->whole.format;
+    if (format->element != NIB_ELEMENT_E4M3) TRY(adapt(context, format, &storage->stored));
+    TRY(nib_require_whole_groups(context, format, &storage->stored));
+    nib_add_plain_codes(storage, ".weight");
+    nib_add_plain_scales(storage, ".weight_scale");
     return NIB_OK;
 }
 

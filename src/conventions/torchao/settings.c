@@ -21,11 +21,11 @@ static nib_status add_integers(struct settings *settings, json_object *data) {
     json_object *type = data_of(data, "mapping_type");
     TRY(nib_read_text(type ? type : data_of(data, "weight_mapping_type"), &mapping));
     nib_zero_kind zero = mapping && same(mapping, "ASYMMETRIC") ? NIB_ZERO_POINT : NIB_ZERO_NONE;
-    struct recipe recipe = {.unpacked = true, .fallback = true};
-    TRY(nib_name_integers(settings, zero, 8, group, &recipe));
-    TRY(nib_add_recipe(settings, &recipe, NULL));
-    recipe.one_scale = true;
-    return group == -1 ? nib_add_recipe(settings, &recipe, NULL) : NIB_OK;
+    struct scheme scheme = {.unpacked = true, .fallback = true};
+    TRY(nib_name_integers(settings, zero, 8, group, &scheme));
+    TRY(nib_add_scheme(settings, &scheme, NULL));
+    scheme.one_scale = true;
+    return group == -1 ? nib_add_scheme(settings, &scheme, NULL) : NIB_OK;
 }
 
 // Reads one configuration, or each of those that it gives to layers by name.

@@ -1,7 +1,7 @@
 // A convention is a description of its tensors. Importing and exporting are written once, and
 // follow that description.
-#ifndef NIB_CONVENTIONS_CONVENTION_H
-#define NIB_CONVENTIONS_CONVENTION_H
+#ifndef NIB_CONVENTIONS_TENSORS_H
+#define NIB_CONVENTIONS_TENSORS_H
 
 #include "conventions/dtypes.h"
 #include "conventions/part.h"
@@ -24,7 +24,8 @@ enum need {
     TOLERATED, // not planned, but some files have it
 };
 
-struct scheme {
+// How a layer lies in its tensors.
+struct storage {
     nib_stored stored;
     struct view whole; // with no planes
     enum need needs[NIB_ROLES];
@@ -41,8 +42,8 @@ struct convention {
     // For a new layer: changes its format and scale dtype to what the convention's loaders take,
     // or refuses it. It may be NULL. Reading is more lenient, and does not call it.
     nib_status (*adapt)(nib_context *context, const nib_format *format, nib_stored *stored);
-    // Adds the tensors to a scheme that has none, or refuses its format.
-    nib_status (*describe)(nib_context *context, struct scheme *scheme);
+    // Adds the tensors to a description that has none, or refuses its format.
+    nib_status (*describe)(nib_context *context, struct storage *storage);
 };
 
 extern const struct convention nib_float_convention, nib_gptq_convention, nib_gptq_v2_convention,
@@ -51,31 +52,31 @@ extern const struct convention nib_float_convention, nib_gptq_convention, nib_gp
 
 // Describes a caller's tensors once they are checked. They keep their dtypes, sizes and data, and
 // take their shapes from the plan.
-nib_status nib_scheme_of(nib_context *context, const nib_stored *stored, struct scheme *scheme);
+nib_status nib_storage_of(nib_context *context, const nib_stored *stored, struct storage *storage);
 
 // Refuses a GPU context, and tensors without data.
-nib_status nib_check_reachable(nib_context *context, const struct scheme *scheme);
+nib_status nib_check_reachable(nib_context *context, const struct storage *storage);
 
-nib_status nib_check_apart_from_tensors(nib_context *context, const struct scheme *scheme,
+nib_status nib_check_apart_from_tensors(nib_context *context, const struct storage *storage,
                                         struct region region);
 
-// Changes a scheme's tensors as its dialect says, or refuses the dialect.
-nib_status nib_follow_dialect(nib_context *context, struct scheme *scheme);
+// Changes the tensors as its dialect says, or refuses the dialect.
+nib_status nib_follow_dialect(nib_context *context, struct storage *storage);
 
 // ---- For describing --------------------------------------------------------------------------
 
 // The lengths are those of one expert.
-#define ADD_TENSOR(scheme, role, suffix, dtype, ...)                                               \
-    nib_add_tensor(scheme, role, suffix, dtype, (int64_t[]){__VA_ARGS__},                          \
+#define ADD_TENSOR(storage, role, suffix, dtype, ...)                                              \
+    nib_add_tensor(storage, role, suffix, dtype, (int64_t[]){__VA_ARGS__},                         \
                    COUNT(((int64_t[]){__VA_ARGS__})))
-void nib_add_tensor(struct scheme *scheme, nib_role role, const char *suffix, const char *dtype,
+void nib_add_tensor(struct storage *storage, nib_role role, const char *suffix, const char *dtype,
                     const int64_t *shape, size_t rank);
 
 // The codes or the scales as nibblas's own planes, under their usual dtype.
-void nib_add_plain_codes(struct scheme *scheme, const char *suffix);
-void nib_add_plain_scales(struct scheme *scheme, const char *suffix);
+void nib_add_plain_codes(struct storage *storage, const char *suffix);
+void nib_add_plain_scales(struct storage *storage, const char *suffix);
 
-const char *nib_scale_dtype_name(const struct scheme *scheme);
+const char *nib_scale_dtype_name(const struct storage *storage);
 
 // Names an unsigned integer format. A group of 0 is a whole row.
 void nib_name_unsigned(nib_stored *stored, int bits, int64_t group, const char *ending);
@@ -89,8 +90,8 @@ nib_status nib_require_multiple(nib_context *context, const nib_stored *stored, 
 nib_status nib_require_whole_groups(nib_context *context, const nib_format *format,
                                     nib_stored *stored);
 
-static inline int64_t words_for(const struct scheme *scheme, int64_t fields) {
-    return divide_up(fields * scheme->whole.format.bits, WORD_BITS);
+static inline int64_t words_for(const struct storage *storage, int64_t fields) {
+    return divide_up(fields * storage->whole.format.bits, WORD_BITS);
 }
 
 // ---- For moving data -------------------------------------------------------------------------
@@ -101,31 +102,31 @@ static inline uint8_t sign_bits(const nib_format *format) {
 }
 
 // The format's blocks that share a stored scale, along each axis.
-static inline int64_t rows_per_scale(const struct scheme *scheme) {
-    int64_t rows = scheme->stored.dialect.block_rows;
-    return rows ? rows / scheme->whole.format.block_rows : 1;
+static inline int64_t rows_per_scale(const struct storage *storage) {
+    int64_t rows = storage->stored.dialect.block_rows;
+    return rows ? rows / storage->whole.format.block_rows : 1;
 }
 
-static inline int64_t groups_per_scale(const struct scheme *scheme) {
-    int64_t columns = scheme->stored.dialect.block_columns;
-    return columns ? columns / scheme->whole.format.block_columns : 1;
+static inline int64_t groups_per_scale(const struct storage *storage) {
+    int64_t columns = storage->stored.dialect.block_columns;
+    return columns ? columns / storage->whole.format.block_columns : 1;
 }
 
 // Whether the even nibbles of a word come first.
-static inline bool has_awq_order(const struct scheme *scheme) {
-    return (scheme->codes == CODES_AWQ) != scheme->stored.dialect.other_order;
+static inline bool has_awq_order(const struct storage *storage) {
+    return (storage->codes == CODES_AWQ) != storage->stored.dialect.other_order;
 }
 
 // The length of a tensor's first axis after the experts.
-static inline int64_t leading_axis(const struct scheme *scheme, const nib_array *tensor) {
-    size_t first = scheme->stored.experts > 0;
+static inline int64_t leading_axis(const struct storage *storage, const nib_array *tensor) {
+    size_t first = storage->stored.experts > 0;
     return tensor->rank > first ? tensor->shape[first] : 1;
 }
 
 // Whether a tensor has one entry where the plan has many, for each expert or for them all.
-bool nib_is_broadcast(const struct scheme *scheme, nib_role role);
+bool nib_is_broadcast(const struct storage *storage, nib_role role);
 
 // A tensor as rows of bytes. One that is broadcast has a single entry to an expert.
-nib_plane nib_tensor_plane(const struct scheme *scheme, nib_role role);
+nib_plane nib_tensor_plane(const struct storage *storage, nib_role role);
 
 #endif

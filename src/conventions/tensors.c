@@ -1,24 +1,24 @@
-// What the conventions' descriptions share.
-#include "conventions/convention.h"
+// What the conventions share in describing their tensors.
+#include "conventions/tensors.h"
 
-const char *nib_scale_dtype_name(const struct scheme *scheme) {
-    nib_entry entry = scheme->whole.sizes.planes[NIB_PLANE_SCALES].entry;
+const char *nib_scale_dtype_name(const struct storage *storage) {
+    nib_entry entry = storage->whole.sizes.planes[NIB_PLANE_SCALES].entry;
     return entry == NIB_ENTRY_E8M0 ? "U8" : name_of_entry(entry);
 }
 
-void nib_add_plain_codes(struct scheme *scheme, const char *suffix) {
-    const struct view *whole = &scheme->whole;
+void nib_add_plain_codes(struct storage *storage, const char *suffix) {
+    const struct view *whole = &storage->whole;
     const char *dtype = name_of_entry(whole->sizes.planes[NIB_PLANE_CODES].entry);
     if (!dtype) dtype = whole->format.bits < 8 ? "U8" : "I8";
-    ADD_TENSOR(scheme, NIB_CODES, suffix, dtype, whole->arrays.rows,
+    ADD_TENSOR(storage, NIB_CODES, suffix, dtype, whole->arrays.rows,
                smaller(whole->sizes.code_row_bytes, whole->arrays.columns));
 }
 
-void nib_add_plain_scales(struct scheme *scheme, const char *suffix) {
-    const struct view *whole = &scheme->whole;
+void nib_add_plain_scales(struct storage *storage, const char *suffix) {
+    const struct view *whole = &storage->whole;
     bool per_tensor = !whole->format.block_rows;
     int64_t shape[] = {whole->sizes.scale_rows, whole->sizes.scale_columns};
-    nib_add_tensor(scheme, NIB_SCALES, suffix, nib_scale_dtype_name(scheme), shape,
+    nib_add_tensor(storage, NIB_SCALES, suffix, nib_scale_dtype_name(storage), shape,
                    per_tensor ? 0 : 2);
 }
 

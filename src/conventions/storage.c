@@ -1,5 +1,5 @@
 // Plans a layer's tensors, and checks a caller's against the plan.
-#include "conventions/convention.h"
+#include "conventions/tensors.h"
 
 static const struct convention *const CONVENTIONS[] = {
     &nib_float_convention,
@@ -37,42 +37,42 @@ static nib_status find_convention(nib_context *context, const nib_stored *stored
                 stored->convention);
 }
 
-static nib_status measure(nib_context *context, struct scheme *scheme) {
-    const nib_stored *stored = &scheme->stored;
+static nib_status measure(nib_context *context, struct storage *storage) {
+    const nib_stored *stored = &storage->stored;
     nib_quantized whole = {.format = stored->format,
                            .experts = stored->experts,
                            .rows = stored->rows,
                            .columns = stored->columns,
                            .scale_dtype = stored->scale_dtype};
-    TRY(nib_check_view(context, &whole, VIEW_SHAPE, &scheme->whole));
-    if (has_plain_planes(&scheme->whole.format)) return NIB_OK;
+    TRY(nib_check_view(context, &whole, VIEW_SHAPE, &storage->whole));
+    if (has_plain_planes(&storage->whole.format)) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED,
                 "%s cannot hold %s, since it has no tensors for its planes", stored->convention,
                 stored->format);
 }
 
 static nib_status describe(nib_context *context, const struct convention *convention,
-                           struct scheme *scheme) {
-    memset(scheme->stored.tensors, 0, sizeof scheme->stored.tensors);
-    TRY(measure(context, scheme));
-    TRY(convention->describe(context, scheme));
-    TRY(nib_follow_dialect(context, scheme));
-    if (!scheme->stored.act_order || scheme->stored.tensors[NIB_G_IDX].dtype) return NIB_OK;
+                           struct storage *storage) {
+    memset(storage->stored.tensors, 0, sizeof storage->stored.tensors);
+    TRY(measure(context, storage));
+    TRY(convention->describe(context, storage));
+    TRY(nib_follow_dialect(context, storage));
+    if (!storage->stored.act_order || storage->stored.tensors[NIB_G_IDX].dtype) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold %s with act-order", convention->name,
-                scheme->stored.format);
+                storage->stored.format);
 }
 
 nib_status nib_stored_plan(nib_context *context, nib_stored *stored) {
     REQUIRE_CONTEXT(context);
     const struct convention *convention = NULL;
     TRY(find_convention(context, stored, &convention));
-    struct scheme scheme = {.stored = *stored};
-    TRY(measure(context, &scheme));
-    if (convention->adapt) TRY(convention->adapt(context, &scheme.whole.format, &scheme.stored));
-    TRY(describe(context, convention, &scheme));
-    *stored = scheme.stored;
+    struct storage storage = {.stored = *stored};
+    TRY(measure(context, &storage));
+    if (convention->adapt) TRY(convention->adapt(context, &storage.whole.format, &storage.stored));
+    TRY(describe(context, convention, &storage));
+    *stored = storage.stored;
     for (int role = 0; role < NIB_ROLES; role++)
-        if (scheme.needs[role] == TOLERATED) stored->tensors[role] = (nib_array){0};
+        if (storage.needs[role] == TOLERATED) stored->tensors[role] = (nib_array){0};
     return NIB_OK;
 }
 
@@ -88,11 +88,11 @@ static int64_t elements_of(const nib_array *tensor) {
     return elements;
 }
 
-void nib_add_tensor(struct scheme *scheme, nib_role role, const char *suffix, const char *dtype,
+void nib_add_tensor(struct storage *storage, nib_role role, const char *suffix, const char *dtype,
                     const int64_t *shape, size_t rank) {
-    nib_array *tensor = &scheme->stored.tensors[role];
+    nib_array *tensor = &storage->stored.tensors[role];
     *tensor = (nib_array){.suffix = suffix, .dtype = dtype};
-    if (scheme->stored.experts) tensor->shape[tensor->rank++] = scheme->stored.experts;
+    if (storage->stored.experts) tensor->shape[tensor->rank++] = storage->stored.experts;
     for (size_t i = 0; i < rank; i++) tensor->shape[tensor->rank++] = shape[i];
     tensor->bytes = elements_of(tensor) * bytes_of_dtype(dtype);
 }
@@ -103,9 +103,9 @@ static bool are_both(const char *a, const char *b, const char *one, const char *
 }
 
 // Whether a file may hold `given` where the plan has `planned`.
-static bool may_stand_for(const struct scheme *scheme, nib_role role, const char *given,
+static bool may_stand_for(const struct storage *storage, nib_role role, const char *given,
                           const char *planned) {
-    const nib_format *format = &scheme->whole.format;
+    const nib_format *format = &storage->whole.format;
     if (strcmp(given, planned) == 0 || are_both(given, planned, "I32", "U32")) return true;
     switch (role) {
     case NIB_CODES:
@@ -129,21 +129,21 @@ static bool same_shape(const int64_t *a, size_t a_rank, const int64_t *b, size_t
     }
 }
 
-static bool may_broadcast(const struct scheme *scheme, nib_role role, const char *dtype) {
+static bool may_broadcast(const struct storage *storage, nib_role role, const char *dtype) {
     if (role == NIB_SCALES)
-        return scheme->whole.format.scale == NIB_SCALE_FLOAT &&
-               (!scheme->groups_first || scheme->stored.dialect.transposed);
+        return storage->whole.format.scale == NIB_SCALE_FLOAT &&
+               (!storage->groups_first || storage->stored.dialect.transposed);
     return role == NIB_GLOBAL_SCALE || (role == NIB_ZEROS && bytes_of_dtype(dtype) == 1);
 }
 
 // The elements that `given` has, or 0 if its shape will not do.
-static int64_t accepted_elements(const struct scheme *scheme, nib_role role,
+static int64_t accepted_elements(const struct storage *storage, nib_role role,
                                  const nib_array *given) {
-    const nib_array *planned = &scheme->stored.tensors[role];
-    const int64_t *experts = &scheme->whole.arrays.experts;
+    const nib_array *planned = &storage->stored.tensors[role];
+    const int64_t *experts = &storage->whole.arrays.experts;
     if (same_shape(given->shape, given->rank, planned->shape, planned->rank))
         return elements_of(planned);
-    if (!may_broadcast(scheme, role, planned->dtype)) return 0;
+    if (!may_broadcast(storage, role, planned->dtype)) return 0;
     if (same_shape(given->shape, given->rank, experts, 1)) return *experts;
     return same_shape(given->shape, given->rank, NULL, 0);
 }
@@ -159,12 +159,12 @@ static const char *shape_text(const nib_array *tensor, char text[SHAPE_TEXT_BYTE
     return text;
 }
 
-static nib_status adopt_tensor(nib_context *context, struct scheme *scheme, nib_role role,
+static nib_status adopt_tensor(nib_context *context, struct storage *storage, nib_role role,
                                const nib_array *given) {
-    const nib_stored *stored = &scheme->stored;
-    nib_array *planned = &scheme->stored.tensors[role];
+    const nib_stored *stored = &storage->stored;
+    nib_array *planned = &storage->stored.tensors[role];
     if (!given->dtype) {
-        REQUIRE(context, !planned->dtype || scheme->needs[role] != REQUIRED,
+        REQUIRE(context, !planned->dtype || storage->needs[role] != REQUIRED,
                 "\"%s\" is missing, but %s in %s needs it", planned->suffix, stored->format,
                 stored->convention);
         *planned = (nib_array){0};
@@ -176,8 +176,8 @@ static nib_status adopt_tensor(nib_context *context, struct scheme *scheme, nib_
             planned->suffix, given->rank, NIB_MAX_RANK);
 
     char given_text[SHAPE_TEXT_BYTES], planned_text[SHAPE_TEXT_BYTES];
-    int64_t elements = accepted_elements(scheme, role, given);
-    REQUIRE(context, elements && may_stand_for(scheme, role, given->dtype, planned->dtype),
+    int64_t elements = accepted_elements(storage, role, given);
+    REQUIRE(context, elements && may_stand_for(storage, role, given->dtype, planned->dtype),
             "\"%s\" is %.16s [%s], but %" PRId64 " x %" PRId64 " of %s in %s needs %s [%s]",
             planned->suffix, given->dtype, shape_text(given, given_text), stored->rows,
             stored->columns, stored->format, stored->convention, planned->dtype,
@@ -191,55 +191,55 @@ static nib_status adopt_tensor(nib_context *context, struct scheme *scheme, nib_
     return NIB_OK;
 }
 
-nib_status nib_scheme_of(nib_context *context, const nib_stored *stored, struct scheme *scheme) {
+nib_status nib_storage_of(nib_context *context, const nib_stored *stored, struct storage *storage) {
     const struct convention *convention = NULL;
     TRY(find_convention(context, stored, &convention));
     const nib_array *scales = &stored->tensors[NIB_SCALES], *zeros = &stored->tensors[NIB_ZEROS];
-    *scheme = (struct scheme){.stored = *stored};
-    scheme->stored.scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
-    scheme->byte_zeros = zeros->dtype && strcmp(zeros->dtype, "I8") == 0;
-    TRY(describe(context, convention, scheme));
+    *storage = (struct storage){.stored = *stored};
+    storage->stored.scale_dtype = (nib_dtype)larger(dtype_named(scales->dtype), NIB_F32);
+    storage->byte_zeros = zeros->dtype && strcmp(zeros->dtype, "I8") == 0;
+    TRY(describe(context, convention, storage));
     for (int role = 0; role < NIB_ROLES; role++)
-        TRY(adopt_tensor(context, scheme, (nib_role)role, &stored->tensors[role]));
+        TRY(adopt_tensor(context, storage, (nib_role)role, &stored->tensors[role]));
     return NIB_OK;
 }
 
 nib_status nib_stored_check(nib_context *context, const nib_stored *stored) {
     REQUIRE_CONTEXT(context);
-    struct scheme scheme;
-    return nib_scheme_of(context, stored, &scheme);
+    struct storage storage;
+    return nib_storage_of(context, stored, &storage);
 }
 
-nib_status nib_check_reachable(nib_context *context, const struct scheme *scheme) {
+nib_status nib_check_reachable(nib_context *context, const struct storage *storage) {
     TRY(nib_require_host(context));
     for (int role = 0; role < NIB_ROLES; role++) {
-        const nib_array *tensor = &scheme->stored.tensors[role];
+        const nib_array *tensor = &storage->stored.tensors[role];
         REQUIRE(context, tensor->data || !tensor->dtype, "the data of \"%s\" is NULL",
                 tensor->suffix);
     }
     return NIB_OK;
 }
 
-nib_status nib_check_apart_from_tensors(nib_context *context, const struct scheme *scheme,
+nib_status nib_check_apart_from_tensors(nib_context *context, const struct storage *storage,
                                         struct region region) {
     struct region tensors[NIB_ROLES];
     for (int role = 0; role < NIB_ROLES; role++) {
-        const nib_array *tensor = &scheme->stored.tensors[role];
+        const nib_array *tensor = &storage->stored.tensors[role];
         tensors[role] = array_region(tensor->suffix, tensor->data, tensor->bytes);
     }
     return nib_check_apart(context, region, tensors, NIB_ROLES);
 }
 
-bool nib_is_broadcast(const struct scheme *scheme, nib_role role) {
-    const nib_array *tensor = &scheme->stored.tensors[role];
+bool nib_is_broadcast(const struct storage *storage, nib_role role) {
+    const nib_array *tensor = &storage->stored.tensors[role];
     return tensor->dtype && tensor->bytes < elements_of(tensor) * bytes_of_dtype(tensor->dtype);
 }
 
-nib_plane nib_tensor_plane(const struct scheme *scheme, nib_role role) {
-    const nib_array *tensor = &scheme->stored.tensors[role];
-    int64_t each = tensor->bytes / scheme->whole.arrays.experts;
-    if (nib_is_broadcast(scheme, role))
+nib_plane nib_tensor_plane(const struct storage *storage, nib_role role) {
+    const nib_array *tensor = &storage->stored.tensors[role];
+    int64_t each = tensor->bytes / storage->whole.arrays.experts;
+    if (nib_is_broadcast(storage, role))
         return (nib_plane){tensor->data, 0,
                            tensor->bytes == bytes_of_dtype(tensor->dtype) ? 0 : each};
-    return (nib_plane){tensor->data, each / leading_axis(scheme, tensor), each};
+    return (nib_plane){tensor->data, each / leading_axis(storage, tensor), each};
 }
