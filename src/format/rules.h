@@ -76,7 +76,7 @@ INLINE void quantize_integers(struct rule rule, struct block *block) {
 INLINE void quantize_sub_blocks(struct rule rule, const nib_format *format, struct block *block) {
     rule.kind = RULE_SUB_BLOCKS;
     struct sub_block_shape shape = sub_block_shape_of(format);
-    struct free_fits fits = {0};
+    struct free_fits fits = {{{splat(0), splat(0), splat(0)}}};
     struct grid whole = choose_block_grid(&rule, shape, block, &fits);
     for (int i = 0, k = 0; k < block->count; i++) {
         struct encoder encoder = choose_sub_block_grid(&rule, shape, block, i, whole, &fits);

@@ -63,10 +63,9 @@ void check_steps(nib_context *context, const char *name, nib_rounding rounding) 
 
     rule steps = rule_for(&target, NIB_F32, rounding);
     if (planes.global_scale) steps.global = *planes.global_scale;
-    int32_t largest = 0, sub_scale = 0, minimum = 0;
+    int32_t sub_scale = 0, minimum = 0;
     block whole = {
         .values = values, .count = VALUES, .sub_scales = &sub_scale, .minimums = &minimum};
-    if (target.format.block_rows != 1) steps.largest = &(largest = largest_magnitude_bits(&whole));
     encoder chosen = {};
     if (has_sub_blocks(&target.format)) {
         free_fits fits = {};
