@@ -27,8 +27,9 @@ static void *new_zeros(int64_t count, int64_t bytes_each) {
 static double add_layer(const struct layer *layer, const double *weights, int64_t expert,
                         double factor, const struct value *x, struct value *y) {
     int64_t rows = layer->source.rows, columns = layer->source.columns;
-    double squares = 0, largest = 0;
-    for (int64_t k = 0; k < columns; k++) largest = fmax(largest, fabs(x[k].exact));
+    double squares = 0, largest[2] = {0};
+    for (int64_t k = 0; k < columns; k++)
+        for (int p = 0; p < 2; p++) largest[p] = fmax(largest[p], fabs(x[k].exact) + x[k].slack[p]);
     for (int64_t n = 0; n < rows; n++) {
         const double *row = weights + (expert * rows + n) * columns;
         double bias = layer->bias.rows ? element(&layer->bias, expert, n) : 0;
@@ -38,7 +39,7 @@ static double add_layer(const struct layer *layer, const double *weights, int64_
             sum.exact += term;
             squares += term * term;
             for (int p = 0; p < 2; p++)
-                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + ROUNDING[p] * largest);
+                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + ROUNDING[p] * largest[p]);
         }
         y[n].exact += factor * sum.exact;
         for (int p = 0; p < 2; p++) y[n].slack[p] += factor * sum.slack[p];
