@@ -66,6 +66,8 @@ void check_steps(nib_context *context, const char *name, nib_rounding rounding) 
     int32_t sub_scale = 0, minimum = 0;
     block whole = {
         .values = values, .count = VALUES, .sub_scales = &sub_scale, .minimums = &minimum};
+    const int32_t largest = largest_magnitude_bits(&whole);
+    if (target.format.block_rows != 1) steps.largest = &largest;
     encoder chosen = {};
     if (has_sub_blocks(&target.format)) {
         free_fits fits = {};
