@@ -11,6 +11,9 @@ static const double TYPICAL_ERROR[] = {[NIB_ACCURATE] = 1e-4, [NIB_FAST] = 1e-2}
 // How far rounding may move an activation, as a share of the largest in its row.
 static const double ROUNDING[] = {[NIB_ACCURATE] = 1.0 / 30000, [NIB_FAST] = 1.0 / 250};
 
+// Under an offset even a weight of zero is two terms, each under 1 here, that cancel as f32 does.
+static const double CANCELLING = 0x1p-22;
+
 // An activation function far down its tail is zero in f32.
 static const double NEGLIGIBLE = 1e-30;
 
@@ -27,6 +30,9 @@ static void *new_zeros(int64_t count, int64_t bytes_each) {
 static double add_layer(const struct layer *layer, const double *weights, int64_t expert,
                         double factor, const struct value *x, struct value *y) {
     int64_t rows = layer->source.rows, columns = layer->source.columns;
+    nib_format format;
+    OK(nib_format_describe(context, layer->source.format, &format));
+    bool has_offsets = format.zero == NIB_ZERO_OFFSET;
     double squares = 0, largest[2] = {0};
     for (int64_t k = 0; k < columns; k++)
         for (int p = 0; p < 2; p++) largest[p] = fmax(largest[p], fabs(x[k].exact) + x[k].slack[p]);
@@ -39,7 +45,8 @@ static double add_layer(const struct layer *layer, const double *weights, int64_
             sum.exact += term;
             squares += term * term;
             for (int p = 0; p < 2; p++)
-                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + ROUNDING[p] * largest[p]);
+                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + ROUNDING[p] * largest[p]) +
+                                (has_offsets ? CANCELLING * largest[p] : 0);
         }
         y[n].exact += factor * sum.exact;
         for (int p = 0; p < 2; p++) y[n].slack[p] += factor * sum.slack[p];
