@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { FORMAT_BYTES = 32, FEW = 16 };
+enum { FORMAT_BYTES = 32, FEW = 16, TINY_INTERMEDIATE = 32 };
 
 static bool one_in(int64_t count) { return random_below(count) == 0; }
 static nib_dtype any_dtype(void) { return (nib_dtype)random_below(NIB_BF16 + 1); }
@@ -173,6 +173,8 @@ static void check_case(int64_t number) {
     for (int p = 0; p < 2; p++) {
         if (!averages_out) errors.typical[p] = 0;
         double most_typical = alike && p == NIB_FAST ? 3 : 1;
+        // docs/numerics.md lists these too as going past the table.
+        if (moe && rows <= TINY_INTERMEDIATE && p == NIB_FAST) most_typical = fmax(most_typical, 2);
         if (errors.typical[p] > most_typical || errors.worst[p] > 1)
             fail_msg("precision %d: the errors are %g and %g times their bounds", p,
                      errors.typical[p], errors.worst[p]);
