@@ -40,9 +40,11 @@ static void add_vast_row(const nib_matrix *weights) {
 
 // The row before it, in blocks of 32 whose largest values are the least few subnormals.
 static void add_least_row(const nib_matrix *weights) {
-    for (int64_t k = 0; k < weights->columns; k++)
+    for (int64_t k = 0; k < weights->columns; k++) {
+        int64_t steps = k % 2 * (1 + k / 32);
         store_float(weights->data, weights->dtype, (weights->rows - 2) * weights->columns + k,
-                    ldexp((double)(k % 2 * (1 + k / 32)), -149));
+                    ldexp((double)steps, -149));
+    }
 }
 
 struct shape {
