@@ -38,9 +38,13 @@ void nib_widen_for_vllm(const struct job *job, struct target *target) {
     if (same(stored->format, "fp8-tensor") && target->activations != ACTIVATIONS_FP8_STATIC)
         (void)snprintf(stored->format, sizeof stored->format, "fp8-channel");
     if (!is_among(stored->format, "*int[48]-channel")) return;
-    int group = 128;
-    while (group >= 32 && (stored->rows % group || stored->columns % group)) group /= 2;
-    if (group >= 32) (void)snprintf(strchr(stored->format, '-'), sizeof "-g128", "-g%d", group);
+    static const char *const ENDINGS[] = {"-g128", "-g64", "-g32"};
+    for (size_t i = 0; i < COUNT(ENDINGS); i++) {
+        int group = 128 >> i;
+        if (stored->rows % group || stored->columns % group) continue;
+        memcpy(strchr(stored->format, '-'), ENDINGS[i], strlen(ENDINGS[i]) + 1);
+        return;
+    }
 }
 
 // It has no weight-only product for FP8 experts, and scales their inputs as finely as the weights.
