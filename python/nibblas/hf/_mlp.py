@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Weight, moe, nn, ops
+from .. import Weight, nn, ops
 from .._matmul import Precision
-from ..nn import _direct
-from ..nn._module import autocast, is_unobserved, wants_gradient
+from ..nn import _eager
+from ..nn._module import autocast
 from . import _activations
 
 _INPUTS = ("gate_proj", "up_proj"), ("gate_up_proj",)
@@ -49,19 +49,14 @@ class _Fused(torch.nn.Module):
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         is_plain = len(arguments) == 1 and not options and not self.training
-        if not (is_plain and self._is_untouched()) or wants_gradient(*arguments):
+        if not (is_plain and self._is_untouched()) or _eager.wants_gradient(*arguments):
             return super().forward(*arguments, **options)
         (x,), first, second = arguments, self._parts[self._input], self._parts["down_proj"]
-        weights, is_direct = (first.weight.packed, second.weight.packed), is_unobserved(x)
         options = self._options | {"precision": second.precision}
-        if is_direct and (y := _direct.mlp(x, *weights, **options)) is not None:
-            return y
-        slots = (*x.shape[:-1], 1)
-        routing = x.new_zeros(slots, dtype=torch.int32), x.new_ones(slots, dtype=torch.float32)
-        if is_direct:
-            return moe(x, *weights, *routing, **options)
+        if _eager.is_unobserved(x):
+            return _eager.mlp(x, first.weight.packed, second.weight.packed, **options)
         handles = first._handle("weight"), second._handle("weight")
-        return ops.moe(autocast(x), *handles, *routing, **options)
+        return ops.moe(autocast(x), *handles, *_eager.one_expert(x), **options)
 
 
 @cache

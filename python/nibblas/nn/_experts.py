@@ -8,16 +8,8 @@ from torch import Tensor
 from .. import ops
 from .._matmul import Precision
 from .._moe import Activation, moe
-from ._module import (
-    Packable,
-    PackedModule,
-    Values,
-    as_bias,
-    as_weight,
-    autocast,
-    is_unobserved,
-    wants_gradient,
-)
+from ._eager import is_unobserved, wants_gradient
+from ._module import Packable, PackedModule, Values, as_bias, as_weight, autocast
 from ._tensor import PackedTensor
 
 

@@ -6,20 +6,11 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._matmul import Precision, matmul
+from .._matmul import Precision
 from .._quantize import quantize
 from .._weight import pack
-from . import _direct
-from ._module import (
-    Packable,
-    PackedModule,
-    Values,
-    as_bias,
-    as_weight,
-    autocast,
-    is_unobserved,
-    wants_gradient,
-)
+from . import _eager
+from ._module import Packable, PackedModule, Values, as_bias, as_weight, autocast
 from ._tensor import PackedTensor
 
 
@@ -67,10 +58,8 @@ class Linear(PackedModule, torch.nn.Linear):
     def forward(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """Return input W^T + bias, in the dtype of the input unless `out_dtype` is given."""
         bias = self.bias
-        if is_unobserved(input) and not wants_gradient(input, bias):
-            packed, precision = self.weight.packed, self.precision
-            y = None if out_dtype else _direct.matmul(input, packed, bias, precision)
-            return matmul(input, packed, bias, precision, out_dtype=out_dtype) if y is None else y
+        if _eager.is_unobserved(input) and not _eager.wants_gradient(input, bias):
+            return _eager.matmul(input, self.weight.packed, bias, self.precision, out_dtype)
         return ops.matmul(autocast(input), self._handle("weight"), bias, self.precision, out_dtype)
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""What the modules share: holding packed weights, and choosing how to call the library."""
+"""What the modules share: holding packed weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias, get_args
@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from .. import ops
@@ -21,29 +20,6 @@ Packable: TypeAlias = Weight | Quantized | Sequence[Quantized]
 Values: TypeAlias = Tensor | ArrayLike
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def is_unobserved(x: Tensor) -> bool:
-    """Whether no part of PyTorch but autograd could want to see an operation on x.
-
-    The call may then skip the dispatcher, which takes longer than a small product.
-    """
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or type(x) is not Tensor
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
-        or torch._C._autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
-    )
-
-
-def wants_gradient(*tensors: Tensor | None) -> bool:
-    for tensor in tensors:  # any() would take longer than a small product
-        if tensor is not None and tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def autocast(x: Tensor) -> Tensor:
