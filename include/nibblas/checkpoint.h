@@ -173,13 +173,6 @@ NIB_API nib_status nib_layer_read(nib_context *context, const nib_layer *layer,
 NIB_API nib_status nib_layer_expand(nib_context *context, const nib_layer *layer,
                                     const nib_part *part, const nib_matrix *weights);
 
-// nib_quantize, for some of a float layer's weights and compact planes. The scales of integers are
-// also exact in f16, which GPTQ and AWQ need, unless the layer's weights are outside its range.
-// Packing and nib_quantize_checkpoint both call it, with scales in the layer's dtype.
-NIB_API nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
-                                      const nib_matrix *weights, const nib_quantized *quantized,
-                                      const nib_quantize_options *options);
-
 typedef struct nib_layers_options {
     size_t size;
     const nib_part *parts;        // one for each layer; default: all of each
@@ -191,11 +184,21 @@ typedef struct nib_layers_options {
 } nib_layers_options;
 
 // Packs `count` layers as one weight, with their outputs one after another. It works through them a
-// band of outputs at a time, and releases the pages that it has read. A part of a float layer is
-// quantized to the values that the whole layer would get.
+// band of outputs at a time, and releases the pages that it has read.
+//
+// A float layer, or any part of it, is quantized to the values that nib_quantize_checkpoint gives
+// it. So a global scale is that of its whole fused set, and float scales have the layer's dtype.
+// Those of integers are also exact in f16, unless the weights are outside its range.
 NIB_API nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
                                    size_t count, const nib_layers_options *options,
                                    nib_weight **weight);
+
+// Quantizes a float layer as packing does, but into the compact planes of `quantized`. That names
+// the format, and has the layer's N and K, and its experts from `first_expert` on. Of the options,
+// only the rounding and the axes apply.
+NIB_API nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
+                                      int64_t first_expert, const nib_quantized *quantized,
+                                      const nib_layers_options *options);
 
 // nib_tensor_release, for the layer's tensors or its members'.
 NIB_API void nib_layer_release(const nib_layer *layer);

@@ -158,12 +158,12 @@ static PyObject *layer_expand(PyObject *Py_UNUSED(module), PyObject *arguments) 
 
 static PyObject *layer_quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     struct entry entry;
-    nib_matrix weights = {0};
+    long long first_expert = 0;
     nib_quantized quantized;
-    nib_quantize_options options = {.size = sizeof options};
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", to_entry, &entry, to_matrix, &weights,
-                          to_quantized, &quantized, to_rounding, &options.rounding) ||
-        !CALL(nib_layer_quantize, entry.layer, &weights, &quantized, &options))
+    nib_layers_options options = {.size = sizeof options, .usual_rule = true};
+    if (!PyArg_ParseTuple(arguments, "O&LO&O&i", to_entry, &entry, &first_expert, to_quantized,
+                          &quantized, to_rounding, &options.rounding, &options.axes) ||
+        !CALL(nib_layer_quantize, entry.layer, first_expert, &quantized, &options))
         return NULL;
     Py_RETURN_NONE;
 }

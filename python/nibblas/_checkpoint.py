@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arrays import FLOATS, DTypeName, Shape, floats, matrix
+from ._arrays import FLOATS, DTypeName, Shape
 from ._catalog import AXES, Catalog, Handle, Layer
 from ._devices import CPU, device_name
 from ._formats import describe
@@ -172,12 +172,9 @@ class Checkpoint(Mapping[str, Quantized]):
     ) -> Quantized:
         experts, rows, columns = (slice(*ends) if ends[1] else None for ends in part)
         if layer.convention == "float":
-            dtype = DTYPES[layer.format.upper()]
-            values = self.expand(layer.name, experts=experts, out_dtype=dtype)
-            values = values.mT if _is_turned(layer, axes) else values
             # Whole rows and columns, so that a shard gets the scales that the layer would.
             whole = self._quantize(
-                layer, values, format or layer.format, rounding if format else None
+                layer, experts, format or layer.format, rounding if format else None, axes
             )
             shard = whole[..., rows or slice(None), columns or slice(None)]
         else:
@@ -187,14 +184,16 @@ class Checkpoint(Mapping[str, Quantized]):
         return uploaded
 
     def _quantize(
-        self, layer: Layer, values: Any, format: str, rounding: str | int | None
+        self, layer: Layer, experts: Cut, format: str, rounding: str | int | None, axes: str | None
     ) -> Quantized:
-        source = floats("weights", values)
+        ((first, _), *_), shape = part_of(_shape(layer, axes), experts, None, None)
         has_float_scales = describe(format).scale == _core.SCALE_FLOAT
-        scales = FLOATS[source.dtype if has_float_scales else DTYPES["F32"]]
-        view = with_new_planes(View(format, stack_shape(source.shape), scale_dtype=scales), source)
-        _core.layer_quantize(self._entry(layer.name), matrix(source), view, rounding)
-        return Quantized._from_view(view, stacked=source.ndim == 3)
+        scales = FLOATS[DTYPES[layer.format.upper() if has_float_scales else "F32"]]
+        view = with_new_planes(View(format, stack_shape(shape), scale_dtype=scales), np.empty(0))
+        _core.layer_quantize(
+            self._entry(layer.name), first, view, rounding, AXES.index(axes or "unknown")
+        )
+        return Quantized._from_view(view, stacked=len(shape) == 3)
 
     def release(self, name: str) -> None:
         """Take the pages of a layer or a tensor out of resident memory. It stays readable."""
@@ -248,12 +247,9 @@ def _for_each(name: str, cuts: Cuts, layers: int) -> Sequence[Cut]:
     return cuts
 
 
-def _is_turned(layer: Layer, axes: str | None) -> bool:
-    """Whether the caller's axes swap what the layer takes for N and K."""
-    differs = (axes == "transposed") != (layer.axes == "transposed")
-    return axes is not None and layer.convention == "float" and differs
-
-
 def _shape(layer: Layer, axes: str | None) -> Shape:
+    """The caller's axes may swap what a float layer takes for N and K."""
     *experts, rows, columns = layer.shape
-    return (*experts, columns, rows) if _is_turned(layer, axes) else layer.shape
+    differs = (axes == "transposed") != (layer.axes == "transposed")
+    is_swapped = axes is not None and layer.convention == "float" and differs
+    return (*experts, columns, rows) if is_swapped else layer.shape

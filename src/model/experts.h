@@ -14,6 +14,7 @@ struct matrix {
     const char *name;
     const nib_layer *layer;
     int64_t expert, first_row, rows;
+    bool alternates; // its rows are every other one of the layer's
 };
 
 static inline struct matrix whole_layer(const nib_layer *layer) {
@@ -37,12 +38,26 @@ bool nib_must_split(const nib_checkpoint *checkpoint);
 // Whether transformers reads the model's float experts only as joined stacks.
 bool nib_reads_only_stacks(const nib_checkpoint *checkpoint);
 
+// Whether the rows of its joined stacks do, in place of all gate rows coming first.
+bool nib_alternates_gate_and_up(const nib_checkpoint *checkpoint);
+
 // Whether gpt-oss's own convention can hold this float stack, in MXFP4.
 bool nib_is_gpt_oss_stack(const nib_checkpoint *checkpoint, const nib_layer *stack);
 
 // Appends a dense layer as one matrix, or the matrices of a stack that can be split.
 nib_status nib_list_matrices(struct pool *pool, const nib_checkpoint *checkpoint,
                              const nib_layer *layer, struct list *matrices);
+
+enum projection { GATE, UP, DOWN, PROJECTIONS };
+
+// The rows of an expert, or of a stack, that are this projection. Its `layer` is NULL if none are.
+struct matrix nib_projection_in(const nib_checkpoint *checkpoint, const nib_layer *layer,
+                                enum projection which);
+
+// The stack that has this projection for the same block as `layer`, however either is laid out; or
+// NULL. `layer` may be another checkpoint's.
+const nib_layer *nib_find_stack(const nib_checkpoint *checkpoint, const nib_layer *layer,
+                                enum projection which);
 
 struct projections {
     const nib_layer *gate, *up, *down;
@@ -54,6 +69,10 @@ bool nib_find_projections(const nib_checkpoint *checkpoint, const nib_layer *sta
 
 // The length of the start of a stack's name to which "experts." is joined, for "%.*s".
 int nib_experts_parent(const char *name);
+
+// The name that one of a stack's experts has by itself. NULL when out of memory.
+const char *nib_expert_name(struct pool *pool, const nib_layer *stack, int64_t expert,
+                            const char *projection);
 
 // Whether it names a projection of one routed expert, as "mlp.experts.3.up_proj" does.
 bool nib_is_single_expert(const char *name);

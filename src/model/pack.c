@@ -1,7 +1,6 @@
 // Packs layers a band of outputs at a time, so that the weight is the only large allocation.
 #include "model/quantizer.h"
 #include "runtime/numbers.h"
-#include "runtime/options.h"
 
 // One of the layers that make up the weight.
 struct input {
@@ -16,6 +15,8 @@ struct packing {
     struct input *inputs;
     nib_quantized *shapes;
     struct quantizer quantizer;
+    largest_bits largest; // under the scale of the expert in hand
+    struct band band;
     struct buffer buffer;
     nib_weight *weight;
 };
@@ -44,6 +45,29 @@ static nib_status plan_input(struct packing *packing, struct input *input, nib_q
     return NIB_OK;
 }
 
+// The whole blocks that a range touches. A block of 0 is the whole axis.
+static nib_range whole_blocks(nib_range range, int64_t block, int64_t length) {
+    if (!block) return (nib_range){0, length};
+    return (nib_range){range.begin - range.begin % block,
+                       smaller(round_up(range.end, block), length)};
+}
+
+// A piece may be cut inside blocks. The result lasts until the next call.
+static nib_status quantize_piece(struct packing *packing, const struct selection *piece,
+                                 nib_quantized *quantized) {
+    const nib_format *format = &packing->quantizer.format;
+    struct selection window = *piece;
+    window.part.rows = whole_blocks(piece->part.rows, larger(format->block_rows, 1), piece->rows);
+    window.part.columns = whole_blocks(piece->part.columns, format->block_columns, piece->columns);
+    TRY(nib_quantize_band(packing->context, &packing->quantizer, &window, packing->largest,
+                          &packing->band));
+    nib_quantized whole = packing->band.quantized;
+    whole.row_origin = window.part.rows.begin;
+    whole.column_origin = window.part.columns.begin;
+    return nib_shard(packing->context, &whole, within(piece->part.rows, window.part.rows),
+                     within(piece->part.columns, window.part.columns), quantized);
+}
+
 static nib_status fill_expert(struct packing *packing, const struct selection *selection,
                               int64_t expert, int64_t first_row) {
     const nib_part *part = &selection->part;
@@ -53,17 +77,16 @@ static nib_status fill_expert(struct packing *packing, const struct selection *s
         struct selection piece = nib_narrow(selection, expert, band);
         nib_quantized quantized;
         if (quantizing && row == part->rows.begin)
-            TRY(nib_begin_expert(&packing->quantizer, &piece));
+            TRY(nib_scan_expert(packing->context, &packing->quantizer, &piece, &packing->largest));
         TRY(quantizing
-                ? nib_quantize_piece(&packing->quantizer, &piece, &quantized)
+                ? quantize_piece(packing, &piece, &quantized)
                 : nib_read_selection(packing->context, &piece, &packing->buffer, &quantized));
         TRY(nib_weight_fill(packing->context, packing->weight, &quantized,
                             expert - part->experts.begin, first_row + row - part->rows.begin));
         row = band.end;
-        bool ends_expert = row == part->rows.end;
-        if (ends_expert || !piece.transposed)
-            nib_release_part(piece.layer, &piece.part, ends_expert);
+        if (!piece.transposed) nib_release_part(piece.layer, &piece.part);
     }
+    nib_release_expert(selection->layer, expert);
     return NIB_OK;
 }
 
@@ -99,11 +122,9 @@ nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
     REQUIRE(context, count > 0 && count <= INT32_MAX,
             "count is %zu; a weight needs at least one layer", count);
     struct packing packing = {.context = context, .count = count};
-    TRY(read_options(context, options, &packing.options, sizeof packing.options));
-    if (packing.options.rounding == NIB_ROUNDING_DEFAULT && !packing.options.usual_rule)
-        packing.options.rounding = NIB_ROUNDING_SEARCH;
-    packing.quantizer = (struct quantizer){
-        .context = context, .name = packing.options.format, .rounding = packing.options.rounding};
+    TRY(nib_read_layers_options(context, options, &packing.options));
+    packing.quantizer =
+        (struct quantizer){packing.options.format, .rounding = packing.options.rounding};
     if (packing.options.format)
         TRY(nib_format_describe(context, packing.options.format, &packing.quantizer.format));
 
@@ -116,7 +137,7 @@ nib_status nib_layers_pack(nib_context *context, const nib_layer *const *layers,
     for (size_t i = 0; i < count; i++) nib_drop(context, &packing.inputs[i].first_rows);
     nib_drop(context, &lists);
     nib_drop(context, &packing.buffer);
-    nib_close_quantizer(&packing.quantizer);
+    nib_drop_band(context, &packing.band);
     if (status == NIB_OK)
         *weight = packing.weight;
     else

@@ -1,82 +1,159 @@
 #include "model/quantizer.h"
 
-#include "ops/arrays.h"
-#include "runtime/arena.h"
+#include "model/scales.h"
+#include "runtime/options.h"
 
-#include <string.h>
+#include <stdatomic.h>
 
-enum { SCANNED_AT_ONCE = 16 << 20 }; // elements that stay resident while the largest is sought
+// Of one expert, which stays resident from its scan until it is quantized.
+enum { MOST_KEPT_BYTES = 64 << 20 };
 
-// N and K of the whole layer, with its axes as the piece takes them.
-static int64_t axis_length(const struct selection *piece, bool inputs) {
-    const nib_tensor *tensor = piece->layer->tensors[NIB_CODES];
-    return tensor->shape[tensor->rank - (inputs != piece->transposed ? 1 : 2)];
-}
-
-nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection *piece) {
-    nib_context *context = quantizer->context;
-    bool global = quantizer->format.has_global_scale;
-    if (!is_scaled_whole(&quantizer->format)) return NIB_OK;
-    nib_matrix all;
-    TRY(nib_tensor_matrix(context, piece->layer->tensors[NIB_CODES], &all));
-    all.stride = piece->layer->rows * piece->layer->columns;
-    int32_t bits = 0;
-    for (int64_t first = 0; first < all.stride; first += SCANNED_AT_ONCE) {
-        const void *values = matrix_at(&all, piece->part.experts.begin, first);
-        int64_t count = smaller(SCANNED_AT_ONCE, all.stride - first);
-        bits = (int32_t)larger(bits, nib_largest_bits(context, values, all.dtype, count, global));
-        if (all.stride > SCANNED_AT_ONCE)
-            nib_release_pages(values, (size_t)(count * dtype_bytes(all.dtype)));
-    }
-    memcpy(&quantizer->largest, &bits, sizeof bits);
+nib_status nib_read_layers_options(nib_context *context, const nib_layers_options *given,
+                                   nib_layers_options *options) {
+    TRY(read_options(context, given, options, sizeof *options));
+    if (options->rounding == NIB_ROUNDING_DEFAULT && !options->usual_rule)
+        options->rounding = NIB_ROUNDING_SEARCH;
     return NIB_OK;
 }
 
-static nib_status make_planes(struct quantizer *quantizer, nib_quantized *quantized) {
+// ---- Scanning --------------------------------------------------------------------------------
+
+nib_status nib_scan_band(nib_context *context, const struct quantizer *quantizer,
+                         const struct selection *piece, largest_bits *largest) {
+    nib_matrix stored;
+    TRY(nib_stored_floats(context, piece, &stored));
+    int64_t runs = stored.stride == stored.columns ? 1 : stored.rows, found = 0;
+    for (int64_t run = 0; run < runs; run++)
+        found = larger(found, nib_largest_bits(context, matrix_at(&stored, run, 0), stored.dtype,
+                                               stored.rows / runs * stored.columns,
+                                               quantizer->format.has_global_scale));
+    const nib_layer *layer = piece->layer;
+    if (found >= INFINITE_BITS) return FAIL_IN(context, layer->name, NIB_BAD_FILE, NOT_FINITE);
+    for (int32_t known = *largest; found > known;)
+        if (atomic_compare_exchange_weak(largest, &known, (int32_t)found)) break;
+
+    if (layer->bytes / larger(layer->experts, 1) > MOST_KEPT_BYTES)
+        nib_release_part(layer, &piece->part);
+    return NIB_OK;
+}
+
+static nib_status scan_layer(nib_context *context, const struct quantizer *quantizer,
+                             const nib_layer *layer, int64_t expert, largest_bits *largest) {
+    struct selection all; // in the order in which it is stored
+    TRY(nib_select(context, layer, &(nib_part){.experts = {expert, expert + 1}}, NIB_AXES_STANDARD,
+                   &all));
+    for (nib_range rows = {0}; rows.end < all.part.rows.end;) {
+        rows = nib_next_band(&all, rows.end);
+        struct selection piece = nib_narrow(&all, expert, rows);
+        TRY(nib_scan_band(context, quantizer, &piece, largest));
+    }
+    return NIB_OK;
+}
+
+nib_status nib_scan_expert(nib_context *context, const struct quantizer *quantizer,
+                           const struct selection *piece, largest_bits *largest) {
+    const nib_layer *own = piece->layer;
+    int64_t expert = piece->part.experts.begin;
+    *largest = 0;
+    if (!is_scaled_whole(&quantizer->format)) return NIB_OK;
+    for (size_t i = 0; quantizer->format.has_global_scale && i < own->fused_count; i++) {
+        const nib_layer *other = own->fused[i];
+        if (other == own || other->fault || layer_of(other)->quantized ||
+            other->experts != own->experts)
+            continue;
+        TRY(scan_layer(context, quantizer, other, expert, largest));
+        nib_release_expert(other, expert);
+    }
+    return scan_layer(context, quantizer, own, expert, largest);
+}
+
+// ---- Quantizing ------------------------------------------------------------------------------
+
+// Fills the planes that the band has.
+static nib_status fill_band(nib_context *context, const struct quantizer *quantizer,
+                            const struct selection *piece, int32_t largest, struct band *band) {
+    float magnitude;
+    memcpy(&magnitude, &largest, sizeof magnitude);
+    nib_quantize_options options = {sizeof options, .rounding = quantizer->rounding};
+    if (is_scaled_whole(&quantizer->format)) options.largest = &magnitude;
+    TRY(nib_view_floats(context, piece, &band->transposed, &band->floats));
+    return nib_blame_on(
+        context, piece->layer->name,
+        nib_quantize_portably(context, piece->layer, &band->floats, &band->quantized, &options));
+}
+
+nib_status nib_quantize_band(nib_context *context, const struct quantizer *quantizer,
+                             const struct selection *piece, int32_t largest, struct band *band) {
     nib_plane_sizes sizes;
-    struct buffer *planes = &quantizer->planes;
-    TRY(nib_quantized_sizes(quantizer->context, quantized, &sizes));
-    TRY(nib_grow(quantizer->context, planes, sizes.placed_bytes));
-    return nib_quantized_place(quantizer->context, quantized, planes->memory, planes->bytes);
+    band->quantized =
+        (nib_quantized){quantizer->name, length_of(piece->part.rows),
+                        length_of(piece->part.columns), .scale_dtype = float_dtype(piece->layer)};
+    TRY(nib_quantized_sizes(context, &band->quantized, &sizes));
+    TRY(nib_grow(context, &band->planes, sizes.placed_bytes));
+    TRY(nib_quantized_place(context, &band->quantized, band->planes.memory, band->planes.bytes));
+    return fill_band(context, quantizer, piece, largest, band);
 }
 
-// The whole blocks that a range touches. A block of 0 is the whole axis.
-static nib_range whole_blocks(nib_range range, int64_t block, int64_t length) {
-    if (!block) return (nib_range){0, length};
-    return (nib_range){range.begin - range.begin % block,
-                       smaller(round_up(range.end, block), length)};
+void nib_drop_band(nib_context *context, struct band *band) {
+    nib_drop(context, &band->transposed);
+    nib_drop(context, &band->planes);
 }
 
-nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selection *piece,
-                              nib_quantized *quantized) {
-    nib_context *context = quantizer->context;
-    const nib_format *format = &quantizer->format;
-    struct selection window = *piece;
-    window.part.rows =
-        whole_blocks(piece->part.rows, larger(format->block_rows, 1), axis_length(piece, false));
-    window.part.columns =
-        whole_blocks(piece->part.columns, format->block_columns, axis_length(piece, true));
-    nib_matrix floats;
-    TRY(nib_view_floats(context, &window, &quantizer->floats, &floats));
+// ---- Into the caller's planes ----------------------------------------------------------------
 
-    nib_quantized whole = {.format = quantizer->name,
-                           .rows = floats.rows,
-                           .columns = floats.columns,
-                           .scale_dtype = float_dtype(piece->layer)};
-    nib_quantize_options options = {.size = sizeof options,
-                                    .rounding = quantizer->rounding,
-                                    .largest =
-                                        is_scaled_whole(format) ? &quantizer->largest : NULL};
-    TRY(make_planes(quantizer, &whole));
-    TRY(nib_blame_on(context, piece->layer->name,
-                     nib_layer_quantize(context, piece->layer, &floats, &whole, &options)));
-    whole.row_origin = window.part.rows.begin;
-    whole.column_origin = window.part.columns.begin;
-    return nib_shard(context, &whole, within(piece->part.rows, window.part.rows),
-                     within(piece->part.columns, window.part.columns), quantized);
+static nib_status view_expert(nib_context *context, const nib_quantized *all, int64_t expert,
+                              nib_quantized *one) {
+    nib_plane_sizes sizes;
+    TRY(nib_quantized_sizes(context, all, &sizes));
+    *one = *all;
+    one->experts = 0;
+    FOR_EACH_ROLE (role) {
+        nib_plane plane = nib_quantized_plane(all, role);
+        if (!sizes.planes[role].entry || !plane.data) continue;
+        int64_t row_bytes = sizes.planes[role].row_bytes;
+        int64_t bytes = sizes.planes[role].rows * row_bytes;
+        REQUIRE(context,
+                (!plane.row_bytes || plane.row_bytes == row_bytes) &&
+                    (!plane.expert_bytes || plane.expert_bytes == bytes),
+                "the planes must be compact");
+        nib_quantized_set_plane(one, role,
+                                (nib_plane){.data = (char *)plane.data + expert * bytes});
+    }
+    return NIB_OK;
 }
 
-void nib_close_quantizer(struct quantizer *quantizer) {
-    nib_drop(quantizer->context, &quantizer->floats);
-    nib_drop(quantizer->context, &quantizer->planes);
+static nib_status fill_experts(nib_context *context, const struct quantizer *quantizer,
+                               const struct selection *all, const nib_quantized *quantized,
+                               struct band *band) {
+    nib_range experts = all->part.experts;
+    for (int64_t expert = experts.begin; expert < experts.end; expert++) {
+        struct selection piece = nib_narrow(all, expert, all->part.rows);
+        largest_bits largest;
+        TRY(view_expert(context, quantized, expert - experts.begin, &band->quantized));
+        TRY(nib_scan_expert(context, quantizer, &piece, &largest));
+        TRY(fill_band(context, quantizer, &piece, largest, band));
+        nib_release_expert(all->layer, expert);
+    }
+    return NIB_OK;
+}
+
+nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer, int64_t first_expert,
+                              const nib_quantized *quantized, const nib_layers_options *options) {
+    REQUIRE_CONTEXT(context);
+    nib_layers_options chosen;
+    TRY(nib_read_layers_options(context, options, &chosen));
+    TRY(nib_quantized_sizes(context, quantized, &(nib_plane_sizes){0}));
+    struct quantizer quantizer = {quantized->format, .rounding = chosen.rounding};
+    TRY(nib_format_describe(context, quantizer.name, &quantizer.format));
+    REQUIRE(context, first_expert >= 0 && first_expert <= INT32_MAX, "first_expert is %" PRId64,
+            first_expert);
+    nib_part part = {.experts = {first_expert, first_expert + larger(quantized->experts, 1)}};
+    struct selection all;
+    TRY(nib_select(context, layer, &part, chosen.axes, &all));
+    REQUIRE(context, !layer_of(layer)->quantized, "the layer is %s already", layer->format);
+
+    struct band band = {0};
+    nib_status status = fill_experts(context, &quantizer, &all, quantized, &band);
+    nib_drop_band(context, &band);
+    return status;
 }

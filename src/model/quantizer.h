@@ -1,25 +1,49 @@
-// Quantizes a float layer a piece at a time, to the values that it would get all at once.
+// Quantizes a float layer a band of rows at a time, to the values that it would get all at once.
+// Packing takes the bands in order, and a rewrite shares them among its threads.
+//
+// Where a scale spans a whole expert, all its bands are first scanned for the largest magnitude. A
+// global scale also spans the same expert of each layer in the fused set.
 #ifndef NIB_MODEL_QUANTIZER_H
 #define NIB_MODEL_QUANTIZER_H
 
 #include "model/read.h"
 
 struct quantizer {
-    nib_context *context;
     const char *name;
     nib_format format;
     nib_rounding rounding;
-    float largest; // of the expert, for the formats that scale it as a whole
-    struct buffer floats, planes;
 };
 
-// Comes before each expert's pieces.
-nib_status nib_begin_expert(struct quantizer *quantizer, const struct selection *piece);
+// The band that a thread quantized last. Its memory serves the next one too.
+struct band {
+    nib_matrix floats;
+    nib_quantized quantized; // compact, with float scales in the layer's dtype
+    struct buffer transposed, planes;
+};
 
-// The result lasts until the next call.
-nib_status nib_quantize_piece(struct quantizer *quantizer, const struct selection *piece,
-                              nib_quantized *quantized);
+// The bits of an f32 magnitude, which order as the numbers do. Threads may raise it together.
+typedef _Atomic int32_t largest_bits;
+enum { INFINITE_BITS = 0x7F800000 };
 
-void nib_close_quantizer(struct quantizer *quantizer);
+#define NOT_FINITE "the weights hold NaN or infinity"
+
+// Reads the caller's options, and fills in their rounding.
+nib_status nib_read_layers_options(nib_context *context, const nib_layers_options *given,
+                                   nib_layers_options *options);
+
+// Raises `largest` to the largest magnitude in some rows of one expert. NaN and infinity are an
+// error, unless they would spoil only their own blocks.
+nib_status nib_scan_band(nib_context *context, const struct quantizer *quantizer,
+                         const struct selection *piece, largest_bits *largest);
+
+// Scans all that shares a scale with the piece's expert, if the format has such a scale.
+nib_status nib_scan_expert(nib_context *context, const struct quantizer *quantizer,
+                           const struct selection *piece, largest_bits *largest);
+
+// The piece is whole blocks of one expert.
+nib_status nib_quantize_band(nib_context *context, const struct quantizer *quantizer,
+                             const struct selection *piece, int32_t largest, struct band *band);
+
+void nib_drop_band(nib_context *context, struct band *band);
 
 #endif

@@ -37,8 +37,9 @@ bool nib_is_stored_transposed(const nib_checkpoint *checkpoint, const nib_layer 
 // Rounds floats to the dtype of `to`, which has the same shape.
 nib_status nib_convert_matrix(nib_context *context, const nib_matrix *from, const nib_matrix *to);
 
-// Takes some rows of one expert out of resident memory. Where those are spread over the layer's
-// tensors, only the call that `ends_expert` does, for all its rows.
-void nib_release_part(const nib_layer *layer, const nib_part *part, bool ends_expert);
+// Each takes pages out of resident memory. Where the rows of a part are spread over the layer's
+// tensors, they stay until the part with the expert's last row.
+void nib_release_expert(const nib_layer *layer, int64_t expert);
+void nib_release_part(const nib_layer *layer, const nib_part *part);
 
 #endif

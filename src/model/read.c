@@ -5,8 +5,8 @@
 
 // ---- Floats ----------------------------------------------------------------------------------
 
-static nib_status stored_floats(nib_context *context, const struct selection *piece,
-                                nib_matrix *floats) {
+nib_status nib_stored_floats(nib_context *context, const struct selection *piece,
+                             nib_matrix *floats) {
     const nib_tensor *tensor = piece->layer->tensors[NIB_CODES];
     const nib_part *part = &piece->part;
     nib_range rows = piece->transposed ? part->columns : part->rows;
@@ -29,14 +29,14 @@ static size_t transposed_bytes(const struct selection *piece) {
 static nib_status transpose_into(nib_context *context, const struct selection *piece, void *memory,
                                  nib_matrix *floats) {
     nib_matrix stored;
-    TRY(stored_floats(context, piece, &stored));
+    TRY(nib_stored_floats(context, piece, &stored));
     *floats = (nib_matrix){memory, stored.dtype, stored.columns, stored.rows, stored.rows};
     return nib_transpose_matrix(context, &stored, floats);
 }
 
 nib_status nib_view_floats(nib_context *context, const struct selection *piece,
                            struct buffer *buffer, nib_matrix *floats) {
-    if (!piece->transposed) return stored_floats(context, piece, floats);
+    if (!piece->transposed) return nib_stored_floats(context, piece, floats);
     TRY(nib_grow(context, buffer, transposed_bytes(piece)));
     return transpose_into(context, piece, buffer->memory, floats);
 }
@@ -230,6 +230,19 @@ nib_status nib_read_selection(nib_context *context, const struct selection *sele
     TRY(size_of(context, selection, &bytes));
     TRY(nib_grow(context, buffer, bytes));
     return read_into(context, selection, *buffer, quantized);
+}
+
+nib_status nib_peek(nib_context *context, const nib_layer *layer, const nib_part *part,
+                    bool *act_order, float *global_scale) {
+    struct selection first;
+    struct buffer buffer = {0};
+    nib_quantized row = {0};
+    TRY(nib_select(context, layer, part, NIB_AXES_UNKNOWN, &first));
+    nib_status status = nib_read_selection(context, &first, &buffer, &row);
+    *act_order = row.g_idx != NULL;
+    *global_scale = status == NIB_OK && row.global_scale ? *row.global_scale : 0;
+    nib_drop(context, &buffer);
+    return status;
 }
 
 nib_status nib_layer_read_size(nib_context *context, const nib_layer *layer, const nib_part *part,

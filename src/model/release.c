@@ -20,18 +20,23 @@ static void release_share(const nib_tensor *tensor, int64_t begin, int64_t end, 
     nib_release_pages((const char *)tensor->data + begin * each, (size_t)((end - begin) * each));
 }
 
-void nib_release_part(const nib_layer *layer, const nib_part *part, bool ends_expert) {
+void nib_release_expert(const nib_layer *layer, int64_t expert) {
+    if (layer->members) nib_layer_release(layer->members[expert]);
+    for (int role = 0; role < NIB_ROLES; role++)
+        if (layer->tensors[role])
+            release_share(layer->tensors[role], expert, expert + 1, larger(layer->experts, 1));
+}
+
+void nib_release_part(const nib_layer *layer, const nib_part *part) {
     int64_t expert = layer->members ? 0 : part->experts.begin;
     if (layer->members) layer = layer->members[part->experts.begin];
-    int64_t experts = larger(layer->experts, 1), first = expert * layer->rows;
-    bool by_rows = layer->axes != NIB_AXES_TRANSPOSED && !has_outputs_last(layer->convention) &&
-                   !layer_of(layer)->dialect.transposed;
-    for (int role = 0; role < NIB_ROLES; role++) {
-        const nib_tensor *tensor = layer->tensors[role];
-        if (tensor && ends_expert)
-            release_share(tensor, expert, expert + 1, experts);
-        else if (tensor && by_rows && role <= NIB_ZEROS)
-            release_share(tensor, first + part->rows.begin, first + part->rows.end,
-                          experts * layer->rows);
-    }
+    int64_t first = expert * layer->rows, rows = larger(layer->experts, 1) * layer->rows;
+    if (part->rows.end == layer->rows)
+        nib_release_expert(layer, expert);
+    else if (layer->axes != NIB_AXES_TRANSPOSED && !has_outputs_last(layer->convention) &&
+             !layer_of(layer)->dialect.transposed)
+        for (int role = 0; role <= NIB_ZEROS; role++)
+            if (layer->tensors[role])
+                release_share(layer->tensors[role], first + part->rows.begin,
+                              first + part->rows.end, rows);
 }

@@ -12,7 +12,7 @@ static const char OTHER_HEADS[] = "*lm_head* output *.head head score classifier
 static const char EMBEDDINGS[] = "*embed* *emb wte wpe shared *attention_bias";
 
 // The names that are a linear layer, stored as [N, K], in every model that uses them.
-static const char PROJECTIONS[] =
+static const char LINEAR[] =
     "[qkvo]_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj w[123] fc[12] dense "
     "query key value query_key_value dense_h_to_4h dense_4h_to_h q_[ab]_proj kv_a_proj_with_mqa "
     "kv_b_proj w[qkvo] [wW]qkv W_pack W[io] fc_in fc_out [qkvo] wi wi_[01] [qkv]_lin out_lin "
@@ -22,7 +22,7 @@ static const char PROJECTIONS[] =
     "linear_[12] layer_[12] pwconv[12] pointwise_conv[12] w[qkvr]_d[uv] wo_ud w13_dn w2_md";
 
 // The same, by the ends of their paths.
-static const char NESTED_PROJECTIONS[] = "*.attn.proj *_proj.linear *.ffw_layer_[12].linear";
+static const char NESTED_LINEAR[] = "*.attn.proj *_proj.linear *.ffw_layer_[12].linear";
 
 bool nib_is_in_tower(const char *name) {
     for (const char *word = nib_tower_words; *word; word += *word == '|') {
@@ -62,7 +62,7 @@ static bool is_known_as_linear(const nib_checkpoint *checkpoint, const nib_layer
         !ends_with(layer->tensors[NIB_CODES]->name, ".weight"))
         return false;
     if (same(own, "g_proj")) return nib_fusion_of(checkpoint, name) != NULL; // else a small gate
-    return is_among(own, PROJECTIONS) || is_among(name, NESTED_PROJECTIONS) ||
+    return is_among(own, LINEAR) || is_among(name, NESTED_LINEAR) ||
            (nib_may_be_conv1d(layer) && layer->axes != NIB_AXES_UNKNOWN);
 }
 

@@ -1,5 +1,5 @@
-// Quantizes a layer's floats with scales that every convention can hold. Loaders round scales to
-// the model's dtype, and GPTQ and AWQ store them as f16, so those of integers are exact in both.
+#include "model/scales.h"
+
 #include "conventions/part.h"
 #include "model/queries.h"
 #include "ops/arrays.h"
@@ -10,7 +10,7 @@ enum { RUN = 256, MOST_SCANNED = 1 << 20 };
 // smaller weights keeps its own scales. Its first weights decide, so that all its pieces agree.
 static bool suits_f16(const nib_context *context, const nib_layer *layer) {
     static const int32_t LEAST_BITS = (127 - 8) << 23;
-    const nib_tensor *tensor = (layer->members ? layer->members[0] : layer)->tensors[NIB_CODES];
+    const nib_tensor *tensor = layer->tensors[NIB_CODES];
     int64_t count = smaller(tensor->elements, MOST_SCANNED);
     for (int64_t first = 0; first < count; first += RUN)
         if (nib_largest_bits(context, (const char *)tensor->data + first * tensor->bits / 8,
@@ -88,41 +88,17 @@ static nib_status redo_groups(const struct requantizing *job, int64_t scales) {
     return NIB_OK;
 }
 
-// Strides that only restate the default are dropped, since the scales change width on the way.
-static nib_status drop_strides(nib_context *context, const nib_plane_sizes *sizes,
-                               nib_quantized *quantized) {
-    FOR_EACH_ROLE (role) {
-        if (!sizes->planes[role].entry) continue;
-        nib_plane plane = nib_quantized_plane(quantized, role);
-        int64_t row_bytes = sizes->planes[role].row_bytes;
-        REQUIRE(
-            context,
-            (!plane.row_bytes || plane.row_bytes == row_bytes) &&
-                (!plane.expert_bytes || plane.expert_bytes == sizes->planes[role].rows * row_bytes),
-            "the planes must be compact");
-        nib_quantized_set_plane(quantized, role, (nib_plane){.data = plane.data});
-    }
-    return NIB_OK;
-}
-
-nib_status nib_layer_quantize(nib_context *context, const nib_layer *layer,
-                              const nib_matrix *weights, const nib_quantized *quantized,
-                              const nib_quantize_options *options) {
-    REQUIRE_CONTEXT(context);
-    TRY(nib_require_host(context));
-    REQUIRE(context, layer && !layer->fault && same(layer->convention, "float"),
-            "layer must be a sound layer of floats");
-    struct requantizing job = {context, .options = options};
+nib_status nib_quantize_portably(nib_context *context, const nib_layer *layer,
+                                 const nib_matrix *weights, const nib_quantized *quantized,
+                                 const nib_quantize_options *options) {
+    struct requantizing job = {context, .quantized = quantized, .options = options};
     TRY(nib_quantized_sizes(context, quantized, &job.sizes));
     TRY(nib_format_describe(context, quantized->format, &job.format));
-    nib_quantized compact = *quantized;
-    TRY(drop_strides(context, &job.sizes, &compact));
-    job.quantized = quantized = &compact;
     if (!is_integer(job.format.element) || job.format.zero == NIB_ZERO_OFFSET ||
         quantized->scale_dtype == NIB_F16 || !suits_f16(context, layer))
         return nib_quantize(context, weights, quantized, options);
 
-    int64_t scales = larger(quantized->experts, 1) * quantized->rows * job.sizes.scale_columns;
+    int64_t scales = quantized->rows * job.sizes.scale_columns;
     nib_status status = quantized->scale_dtype == NIB_F32
                             ? quantize_in_halves(context, weights, *quantized, scales, options)
                             : NIB_UNSUPPORTED;

@@ -15,8 +15,10 @@ nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_pa
     selection->transposed = axes == NIB_AXES_TRANSPOSED;
     selection->band_bytes = smaller((int64_t)context->threads * BAND_BYTES_EACH, MOST_BAND_BYTES);
     bool swapped = selection->transposed != (layer->axes == NIB_AXES_TRANSPOSED);
-    return resolve_part(context, part, layer->experts, swapped ? layer->columns : layer->rows,
-                        swapped ? layer->rows : layer->columns, &selection->part);
+    selection->rows = swapped ? layer->columns : layer->rows;
+    selection->columns = swapped ? layer->rows : layer->columns;
+    return resolve_part(context, part, layer->experts, selection->rows, selection->columns,
+                        &selection->part);
 }
 
 struct selection nib_narrow(const struct selection *selection, int64_t expert, nib_range rows) {

@@ -9,7 +9,8 @@
 struct selection {
     const nib_layer *layer;
     nib_part part;
-    int64_t band_bytes; // how much to work on at a time
+    int64_t band_bytes;    // how much to work on at a time
+    int64_t rows, columns; // of the whole layer, with its axes as the call takes them
     bool transposed;
     bool act_order; // give each expert its g_idx, even if that one reorders nothing
 };

@@ -29,8 +29,8 @@ static bool is_stack(const struct layer *layer) {
 // Counts the layer into its stack's `experts`.
 static nib_status count_member(const struct settings *settings, nib_layer *member) {
     char name[NAME_ROOM];
-    if (member->experts || (layer_of(member)->index = split_name(member->name, name)) < 0)
-        return NIB_OK;
+    layer_of(member)->index = member->experts ? -1 : split_name(member->name, name);
+    if (layer_of(member)->index < 0) return NIB_OK;
     struct layer *stack = layer_of(nib_checkpoint_layer(settings->checkpoint, name));
     if (!stack) TRY(nib_add_layer(settings->checkpoint, name, &stack));
     if (!is_stack(stack)) return NIB_OK;

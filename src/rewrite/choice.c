@@ -205,13 +205,11 @@ static nib_status note_float_stacks(struct job *job, const struct choice *choice
     return nib_report_note(job->report, NULL, note);
 }
 
-nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices) {
-    nib_format described;
-    TRY(nib_format_describe(job->context, format, &described));
+nib_status nib_choose_matrices(struct job *job, const nib_format *format, struct list *choices) {
     job->convention = "compressed-tensors";
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (!layer->members) TRY(add_layer(job, layer, &described, choices));
+        if (!layer->members) TRY(add_layer(job, layer, format, choices));
     }
     REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
             "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);

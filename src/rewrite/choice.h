@@ -15,6 +15,6 @@ const char *nib_why_float(const nib_checkpoint *checkpoint, const nib_layer *lay
 
 // Lists every layer, with stacks split where they must be, and each fusion's members together. It
 // also chooses the job's convention.
-nib_status nib_choose_matrices(struct job *job, const char *format, struct list *choices);
+nib_status nib_choose_matrices(struct job *job, const nib_format *format, struct list *choices);
 
 #endif

@@ -4,7 +4,6 @@
 #include "rewrite/floats.h"
 #include "rewrite/loaders.h"
 #include "rewrite/measure.h"
-#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 // GPTQ and AWQ spread a piece over every line of a tensor, so theirs are larger.
@@ -15,26 +14,15 @@ static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     const nib_layer *layer = target->source.layer;
     nib_part part = nib_matrix_part(&target->source, 0, piece->range);
     nib_quantized rows;
-    TRY(nib_read_part(worker, layer, &part, &rows));
+    TRY(nib_worker_read(worker, layer, &part, &rows));
     rows.row_origin = 0; // a piece begins where a block does
     int64_t bad_scales = 0;
     TRY(nib_count_bad_scales(worker->context, &rows, &bad_scales));
     if (bad_scales)
         return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, "a scale is NaN or infinite");
     TRY(nib_write_rows(worker, target, piece, &rows));
-    forget_part(layer, &part);
+    nib_release_part(layer, &part);
     return NIB_OK;
-}
-
-static nib_status has_act_order(struct job *job, const struct matrix *matrix, bool *act_order) {
-    if (!matrix->layer->tensors[NIB_G_IDX]) return NIB_OK;
-    struct worker worker = {.context = job->context};
-    nib_part part = nib_matrix_part(matrix, 0, (nib_range){0, 1});
-    nib_quantized row = {0};
-    nib_status status = nib_read_part(&worker, matrix->layer, &part, &row);
-    *act_order = row.g_idx != NULL;
-    nib_worker_release(&worker);
-    return status;
 }
 
 static nib_status add_matrix(struct job *job, const struct matrix *matrix,
@@ -47,7 +35,9 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
     *stored = (nib_stored){job->convention, .rows = matrix->rows, .columns = layer->columns,
                            .scale_dtype = layer->scale_dtype};
     (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
-    TRY(has_act_order(job, matrix, &stored->act_order));
+    nib_part row = nib_matrix_part(matrix, 0, (nib_range){0, 1});
+    if (layer->tensors[NIB_G_IDX])
+        TRY(nib_peek(job->context, layer, &row, &stored->act_order, &(float){0}));
     TRY(nib_carry_input_scale(job, target, declared));
     nib_widen_for_vllm(job, target);
     TRY(nib_blame_on(job->context, matrix->name, nib_stored_plan(job->context, stored)));

@@ -2,7 +2,6 @@
 
 #include "conventions/dtypes.h"
 #include "format/format.h"
-#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 enum { PIECE_WEIGHTS = 1 << 20, COLUMN_STEP = 128 };
@@ -47,8 +46,9 @@ static nib_status expand_rows(struct worker *worker, struct piece *piece) {
         TRY(read_divided(worker, &output->of, source->layer, &part, &floats));
         int64_t row = piece->expert * output->shape[1] + i * source->rows + piece->range.begin;
         TRY(nib_write_entry(worker, output->job, output->entry,
-                            (struct place){row * line, .bytes = floats.rows * line}, floats.data));
-        forget_part(source->layer, &part);
+                            (struct file_range){row * line, .bytes = floats.rows * line},
+                            floats.data));
+        nib_release_part(source->layer, &part);
     }
     return NIB_OK;
 }
@@ -57,9 +57,9 @@ static nib_status expand_columns(struct worker *worker, struct piece *piece) {
     const struct output *output = piece->subject;
     nib_dtype dtype = output->of.dtype;
     int64_t rows = output->shape[2], columns = piece->range.end - piece->range.begin;
-    struct place place = {(piece->expert * output->shape[1] + piece->range.begin) * rows *
-                              dtype_bytes(dtype),
-                          .bytes = rows * columns * dtype_bytes(dtype)};
+    struct file_range place = {(piece->expert * output->shape[1] + piece->range.begin) * rows *
+                                   dtype_bytes(dtype),
+                               .bytes = rows * columns * dtype_bytes(dtype)};
     nib_matrix all = {nib_worker_take(worker, place.bytes), dtype, rows, columns, columns};
     nib_matrix transposed = {nib_worker_take(worker, place.bytes), dtype, columns, rows, 0};
     NEED(all.data && transposed.data);
@@ -71,7 +71,7 @@ static nib_status expand_columns(struct worker *worker, struct piece *piece) {
         nib_part part = nib_matrix_part(source, piece->expert, (nib_range){0, source->rows});
         part.columns = piece->range;
         TRY(read_divided(worker, &output->of, source->layer, &part, &own));
-        if (piece->range.end == source->layer->columns) forget_part(source->layer, &part);
+        if (piece->range.end == source->layer->columns) nib_release_part(source->layer, &part);
     }
     TRY(nib_transpose_matrix(worker->context, &all, &transposed));
     return nib_write_entry(worker, output->job, output->entry, place, transposed.data);
@@ -149,7 +149,7 @@ static nib_status stack_bias(struct worker *worker, struct piece *piece) {
                                              rows, 1, alternates ? count : 1}));
     }
     return nib_write_entry(worker, output->job, output->entry,
-                           (struct place){piece->expert * bytes, .bytes = bytes}, all.data);
+                           (struct file_range){piece->expert * bytes, .bytes = bytes}, all.data);
 }
 
 nib_status nib_add_stacked_bias(struct job *job, const char *name, struct expansion expansion) {

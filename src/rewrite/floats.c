@@ -59,7 +59,7 @@ nib_status nib_restack(struct job *job, const nib_layer *stack) {
     if (!nib_find_projections(job->checkpoint, stack, &all) || stack == all.up) return NIB_OK;
     struct expansion expansion = {whole_layer(stack),
                                   .up = stack == all.gate ? all.up : NULL,
-                                  .alternates = is_model(job->checkpoint, "gpt_oss"),
+                                  .alternates = nib_alternates_gate_and_up(job->checkpoint),
                                   .experts = stack->experts,
                                   .dtype = NIB_BF16,
                                   .transposed = nib_is_stored_transposed(job->checkpoint, stack)};

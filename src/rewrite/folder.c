@@ -60,7 +60,7 @@ static bool write_all(int file, int64_t offset, const char *data, int64_t bytes)
 
 // A file is open only for one write, since there may be more shards than descriptors.
 nib_status nib_folder_write(nib_context *context, const struct folder *folder, const char *name,
-                            struct place place, const void *data) {
+                            struct file_range place, const void *data) {
     int file = open(nib_path(UNFINISHED, folder->staging.path, name).text, O_WRONLY | O_CLOEXEC);
     bool written = file >= 0;
     int64_t lines = place.stride * place.lines > place.bytes ? place.lines : 1;
@@ -73,8 +73,8 @@ nib_status nib_folder_write(nib_context *context, const struct folder *folder, c
 
 nib_status nib_folder_add(struct folder *folder, const char *name, const void *data, size_t bytes) {
     TRY(nib_folder_create(folder, name, (int64_t)bytes));
-    return nib_folder_write(folder->context, folder, name, (struct place){.bytes = (int64_t)bytes},
-                            data);
+    return nib_folder_write(folder->context, folder, name,
+                            (struct file_range){.bytes = (int64_t)bytes}, data);
 }
 
 nib_status nib_folder_commit(struct folder *folder) {

@@ -44,13 +44,13 @@ nib_status nib_folder_begin(struct folder *folder);
 nib_status nib_folder_create(struct folder *folder, const char *name, int64_t bytes);
 
 // Where compact data goes in a file: in `lines` equal runs, `stride` apart.
-struct place {
+struct file_range {
     int64_t offset, bytes, lines, stride;
 };
 
 // Any thread may call this, with a context of its own.
 nib_status nib_folder_write(nib_context *context, const struct folder *folder, const char *name,
-                            struct place place, const void *data);
+                            struct file_range place, const void *data);
 
 // Both of the above, for a whole file.
 nib_status nib_folder_add(struct folder *folder, const char *name, const void *data, size_t bytes);

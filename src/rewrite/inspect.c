@@ -3,7 +3,6 @@
 #include "conventions/names.h"
 #include "rewrite/measure.h"
 #include "rewrite/originals.h"
-#include "rewrite/parts.h"
 #include "rewrite/report.h"
 #include "runtime/numbers.h"
 #include "runtime/options.h"
@@ -17,7 +16,7 @@ enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20, PIECE_BYTES = 4 << 2
 
 struct inspected {
     const nib_layer *layer;
-    struct matrix original; // its `layer` is NULL if there is nothing to compare with
+    struct pairs pairs; // to compare
     struct energy energy;
     float global_scale;
     _Atomic int64_t bad_scales, bad_codes;
@@ -47,25 +46,41 @@ struct inspection {
 
 // ---- Reading the layers ----------------------------------------------------------------------
 
-static nib_status compare(struct worker *worker, struct piece *piece) {
-    const struct inspected *inspected = piece->subject;
-    const nib_layer *layer = inspected->layer;
-    struct matrix own = {.layer = layer}, original = inspected->original;
-    int64_t step = nib_rows_for(COMPARED_WEIGHTS, layer->columns, &(nib_format){0});
+// Gives them as compact f32.
+static nib_status expand_rows(struct worker *worker, const struct matrix *matrix, int64_t expert,
+                              nib_range rows, nib_matrix *values) {
+    nib_part part = nib_matrix_part(matrix, expert, rows);
+    int64_t columns = matrix->layer->columns;
+    *values = (nib_matrix){NULL, NIB_F32, length_of(part.rows), columns, columns};
+    NEED(values->data = nib_worker_take(worker, 4 * values->rows * columns));
+    TRY(nib_layer_expand(worker->context, matrix->layer, &part, values));
+    values->rows = length_of(rows);
+    for (int64_t row = 1; matrix->alternates && row < values->rows; row++)
+        memcpy(matrix_at(values, row, 0), matrix_at(values, 2 * row, 0), (size_t)columns * 4);
+    return NIB_OK;
+}
+
+// How many of the matrix's rows come before this row of its layer.
+static int64_t rows_before(const struct matrix *matrix, int64_t row) {
+    return smaller(divide_up(larger(row - matrix->first_row, 0), 1 + matrix->alternates),
+                   matrix->rows);
+}
+
+static nib_status compare(struct worker *worker, struct piece *piece, const struct matrix *own,
+                          const struct matrix *original) {
+    nib_range all = {rows_before(own, piece->range.begin), rows_before(own, piece->range.end)};
+    int64_t step = nib_rows_for(COMPARED_WEIGHTS, own->layer->columns, &(nib_format){0});
     size_t buffers = worker->buffers_taken;
-    nib_part part, other;
-    for (int64_t first = piece->range.begin; first < piece->range.end; first += step) {
-        nib_range rows = {first, smaller(first + step, piece->range.end)};
-        part = nib_matrix_part(&own, piece->expert, rows);
-        other = nib_matrix_part(&original, piece->expert, rows);
+    for (int64_t first = all.begin; first < all.end; first += step) {
+        nib_range rows = {first, smaller(first + step, all.end)};
         nib_matrix values, originals;
         worker->buffers_taken = buffers;
-        TRY(nib_part_floats(worker, layer, &part, NIB_F32, &values));
-        TRY(nib_part_floats(worker, original.layer, &other, NIB_F32, &originals));
+        TRY(expand_rows(worker, own, piece->expert, rows, &values));
+        TRY(expand_rows(worker, original, piece->expert, rows, &originals));
         nib_add_energy(&piece->energy, &values, &originals);
     }
-    other = nib_matrix_part(&original, piece->expert, piece->range);
-    forget_part(original.layer, &other);
+    nib_part read = nib_matrix_part(original, piece->expert, all);
+    if (length_of(all)) nib_release_part(original->layer, &read);
     return NIB_OK;
 }
 
@@ -73,7 +88,7 @@ static nib_status check_values(struct worker *worker, struct piece *piece, const
     struct inspected *inspected = piece->subject;
     nib_quantized quantized;
     int64_t bad_scales = 0, bad_codes = 0;
-    TRY(nib_read_part(worker, inspected->layer, part, &quantized));
+    TRY(nib_worker_read(worker, inspected->layer, part, &quantized));
     if (quantized.global_scale && piece->expert == 0 && piece->range.begin == 0)
         inspected->global_scale = *quantized.global_scale;
     TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
@@ -89,8 +104,10 @@ static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
     nib_part part = nib_matrix_part(&(struct matrix){.layer = layer}, piece->expert, piece->range);
     nib_status status = NIB_OK;
     if (!same(layer->convention, "float")) status = check_values(worker, piece, &part);
-    if (status == NIB_OK && inspected->original.layer) status = compare(worker, piece);
-    forget_part(layer, &part);
+    const struct pairs *pairs = &inspected->pairs;
+    for (size_t i = 0; i < pairs->count && i < COUNT(pairs->own) && status == NIB_OK; i++)
+        status = compare(worker, piece, &pairs->own[i], &pairs->original[i]);
+    nib_release_part(layer, &part);
     if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
     char *fault = strdup(nib_last_error(worker->context));
     NEED(fault);
@@ -100,7 +117,7 @@ static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
 
 static nib_status add_pieces(struct inspection *all, struct inspected *inspected) {
     const nib_layer *layer = inspected->layer;
-    if (!layer->bytes || (same(layer->convention, "float") && !inspected->original.layer))
+    if (!layer->bytes || (same(layer->convention, "float") && !inspected->pairs.count))
         return NIB_OK;
     int64_t experts = larger(layer->experts, 1);
     int64_t step = nib_rows_for(PIECE_WEIGHTS, layer->columns, &(nib_format){.block_rows = 128});
@@ -179,7 +196,7 @@ static nib_status report_layer(struct inspection *all, const struct inspected *i
     if (fault) TRY(nib_report_problem(all->report, layer->name, fault));
     TRY(report_count(all, layer->name, "scales that are NaN or infinite", inspected->bad_scales));
     TRY(report_count(all, layer->name, "codes that are NaN", inspected->bad_codes));
-    bool is_measured = inspected->original.layer && !fault;
+    bool is_measured = inspected->pairs.count && !fault;
     return nib_report_layer(all->report, nib_describe_layer(layer),
                             is_measured ? &inspected->energy : NULL);
 }
@@ -268,7 +285,7 @@ static nib_status inspect(struct inspection *all, const char *path,
         struct inspected *inspected = &all->layers[all->count++];
         inspected->layer = layer;
         if (layer->fault) continue;
-        if (all->original) TRY(nib_pair_layer(&all->pairing, layer, &inspected->original));
+        if (all->original) TRY(nib_pair_layer(&all->pairing, layer, &inspected->pairs));
         TRY(add_pieces(all, inspected));
     }
     TRY(add_tensors(all));

@@ -98,7 +98,7 @@ nib_status nib_add_target(struct job *job, struct target *target);
 // ---- For pieces ------------------------------------------------------------------------------
 
 nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
-                           struct place place, const void *data);
+                           struct file_range place, const void *data);
 
 // Writes the rows of the target that a piece covers.
 nib_status nib_write_rows(struct worker *worker, const struct target *target,

@@ -15,10 +15,38 @@ nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entr
 }
 
 nib_status nib_write_entry(struct worker *worker, const struct job *job, const struct entry *entry,
-                           struct place place, const void *data) {
+                           struct file_range place, const void *data) {
     TRY(nib_refuse_damage(worker->context, &entry->tensor, data, place.bytes));
     place.offset += entry->offset;
     return nib_folder_write(worker->context, &job->folder, entry->tensor.file, place, data);
+}
+
+// ---- Tensors that go to the output as they are -----------------------------------------------
+
+enum { COPY_BYTES = 4 << 20 };
+
+struct copy {
+    const struct job *job;
+    struct entry *entry;
+    bool is_mapped;
+};
+
+static nib_status copy_bytes(struct worker *worker, struct piece *piece) {
+    const struct copy *copy = piece->subject;
+    const char *data = (const char *)copy->entry->tensor.data + piece->range.begin;
+    struct file_range place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
+    TRY(nib_write_entry(worker, copy->job, copy->entry, place, data));
+    if (copy->is_mapped) nib_release_pages(data, (size_t)place.bytes);
+    return NIB_OK;
+}
+
+nib_status nib_add_copy(struct job *job, const nib_tensor *tensor) {
+    struct copy *copy = nib_pool_take(&job->pool, 1, sizeof *copy);
+    NEED(copy);
+    *copy = (struct copy){job, .is_mapped = tensor->file != NULL};
+    TRY(nib_add_entry(job, *tensor, &copy->entry));
+    struct piece piece = {copy_bytes, copy, .bytes = tensor->bytes};
+    return nib_add_pieces(&job->pool, &job->pieces, piece, tensor->bytes, COPY_BYTES);
 }
 
 // ---- Layers that stay float ------------------------------------------------------------------
@@ -87,8 +115,8 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target,
         const nib_array *array = &whole->tensors[role];
         if (!array->dtype || before.tensors[role].bytes == array->bytes) continue;
         int64_t lines = outputs_last && array->rank == 2 ? array->shape[0] : 1;
-        struct place place = {before.tensors[role].bytes / lines, own.tensors[role].bytes, lines,
-                              array->bytes / lines};
+        struct file_range place = {before.tensors[role].bytes / lines, own.tensors[role].bytes,
+                                   lines, array->bytes / lines};
         if (whole->experts) place.offset += piece->expert * (array->bytes / whole->experts);
         TRY(nib_write_entry(worker, target->job, target->entries[role], place,
                             own.tensors[role].data));

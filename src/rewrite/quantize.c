@@ -4,116 +4,81 @@
 #include "rewrite/expand.h"
 #include "rewrite/loaders.h"
 #include "rewrite/measure.h"
-#include "rewrite/parts.h"
 #include "runtime/numbers.h"
-
-#include <stdatomic.h>
 
 enum {
     PIECE_WEIGHTS = 1 << 20,
-    BATCH_BYTES = 16 << 20,    // per thread: read twice in a row, for a scale that spans pieces
-    MOST_KEPT_BYTES = 64 << 20 // of one matrix, mapped between those two reads
+    BATCH_BYTES = 16 << 20, // per thread: read twice in a row, for a scale that spans pieces
 };
 
 struct quantizing {
     struct target target;
-    const char *format; // the target's may repeat its scales
-    nib_rounding rounding;
-    _Atomic int32_t *largest; // the bits of the largest magnitude under its scale, or NULL
+    const struct quantizer *quantizer; // the target's format may repeat its scales
+    largest_bits *largest;             // under its scale, which its fused set may share
 };
 
-static nib_status read_piece(struct worker *worker, const struct piece *piece, nib_part *part,
-                             nib_matrix *floats) {
+static nib_status select_piece(struct worker *worker, const struct piece *piece,
+                               struct selection *rows) {
     const struct matrix *source = &((const struct quantizing *)piece->subject)->target.source;
-    *part = nib_matrix_part(source, piece->expert, piece->range);
-    return nib_part_floats(worker, source->layer, part, float_dtype(source->layer), floats);
+    nib_part part = nib_matrix_part(source, piece->expert, piece->range);
+    return nib_select(worker->context, source->layer, &part, NIB_AXES_UNKNOWN, rows);
 }
 
-static bool is_finite(int32_t magnitude_bits) { return magnitude_bits < 0x7F800000; }
-
-static nib_status refuse_values(struct worker *worker, const struct target *target,
-                                const nib_matrix *floats) {
-    return FAIL_IN(worker->context, target->source.name, NIB_BAD_FILE, "%s",
-                   is_finite(nib_largest_magnitude(worker->context, floats))
-                       ? "the weights are so large that their scales overflow"
-                       : "the weights hold NaN or infinity");
-}
-
-static nib_status find_largest(struct worker *worker, struct piece *piece) {
+static nib_status scan_piece(struct worker *worker, struct piece *piece) {
     const struct quantizing *quantizing = piece->subject;
-    const struct matrix *source = &quantizing->target.source;
-    nib_part part;
-    nib_matrix floats;
-    TRY(read_piece(worker, piece, &part, &floats));
-    int32_t found = nib_largest_magnitude(worker->context, &floats), known = *quantizing->largest;
-    if (!is_finite(found)) return refuse_values(worker, &quantizing->target, &floats);
-    while (found > known && !atomic_compare_exchange_weak(quantizing->largest, &known, found)) {
-    }
-    if (source->rows * floats.columns * dtype_bytes(floats.dtype) > MOST_KEPT_BYTES)
-        forget_part(source->layer, &part);
-    return NIB_OK;
+    struct selection rows;
+    TRY(select_piece(worker, piece, &rows));
+    return nib_scan_band(worker->context, quantizing->quantizer, &rows, quantizing->largest);
 }
 
-static nib_status take_planes(struct worker *worker, nib_quantized *quantized) {
-    nib_plane_sizes sizes;
-    TRY(nib_quantized_sizes(worker->context, quantized, &sizes));
-    void *memory = nib_worker_take(worker, (int64_t)sizes.placed_bytes);
-    NEED(memory);
-    return nib_quantized_place(worker->context, quantized, memory, sizes.placed_bytes);
+// Bad weights show in the scales, which are far fewer.
+static nib_status check_scales(struct worker *worker, const struct quantizing *quantizing) {
+    int64_t bad_scales = 0;
+    TRY(nib_count_bad_scales(worker->context, &worker->band.quantized, &bad_scales));
+    if (!bad_scales) return NIB_OK;
+    bool is_finite = nib_largest_magnitude(worker->context, &worker->band.floats) < INFINITE_BITS;
+    return FAIL_IN(worker->context, quantizing->target.source.name, NIB_BAD_FILE, "%s",
+                   is_finite ? "the weights are so large that their scales overflow" : NOT_FINITE);
 }
 
 static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     const struct quantizing *quantizing = piece->subject;
-    const struct target *target = &quantizing->target;
-    nib_part part;
-    nib_matrix floats;
-    TRY(read_piece(worker, piece, &part, &floats));
-
-    float largest = 0;
-    nib_quantized quantized = {quantizing->format, floats.rows, floats.columns,
-                               .scale_dtype = floats.dtype};
-    TRY(take_planes(worker, &quantized));
-    nib_quantize_options options = {.size = sizeof options, .rounding = quantizing->rounding};
-    if (quantizing->largest) {
-        memcpy(&largest, &(int32_t){*quantizing->largest}, sizeof largest);
-        options.largest = &largest;
-    }
-    TRY(nib_layer_quantize(worker->context, target->source.layer, &floats, &quantized, &options));
-
-    int64_t bad_scales = 0;
-    TRY(nib_count_bad_scales(worker->context, &quantized, &bad_scales));
-    if (bad_scales) return refuse_values(worker, target, &floats);
-    TRY(nib_estimate_error(worker, &floats, &quantized, &piece->energy));
-    forget_part(target->source.layer, &part);
-    return nib_write_rows(worker, target, piece, &quantized);
+    struct band *band = &worker->band;
+    struct selection rows;
+    TRY(select_piece(worker, piece, &rows));
+    TRY(nib_quantize_band(worker->context, quantizing->quantizer, &rows, *quantizing->largest,
+                          band));
+    TRY(check_scales(worker, quantizing));
+    TRY(nib_estimate_error(worker, &band->floats, &band->quantized, &piece->energy));
+    nib_release_part(rows.layer, &rows.part);
+    return nib_write_rows(worker, &quantizing->target, piece, &band->quantized);
 }
 
 // ---- Planning --------------------------------------------------------------------------------
 
 // Lets the library refuse a format or a rounding before anything is written.
-static nib_status try_format(struct job *job, const char *format, nib_rounding *rounding) {
-    const char *name = job->options.rounding ? job->options.rounding : "search";
-    TRY(nib_rounding_from_name(job->context, name, rounding));
-    nib_format described;
-    TRY(nib_format_describe(job->context, format, &described));
-    if (described.scale == NIB_SCALE_NONE || described.zero == NIB_ZERO_OFFSET)
+static nib_status choose_quantizer(struct job *job, const char *format,
+                                   struct quantizer *quantizer) {
+    const char *rounding = job->options.rounding ? job->options.rounding : "search";
+    quantizer->name = format;
+    TRY(nib_rounding_from_name(job->context, rounding, &quantizer->rounding));
+    TRY(nib_format_describe(job->context, format, &quantizer->format));
+    if (quantizer->format.scale == NIB_SCALE_NONE || quantizer->format.zero == NIB_ZERO_OFFSET)
         return FAIL(job->context, NIB_UNSUPPORTED,
                     "compressed-tensors has no quantized format like %s", format);
     nib_quantized one = {format, .rows = 1, .columns = 1};
     TRY(nib_quantized_allocate(job->context, &one));
-    nib_status status =
-        nib_quantize(job->context, &(nib_matrix){&(float){1}, NIB_F32, 1, 1, 0}, &one,
-                     &(nib_quantize_options){sizeof(nib_quantize_options), .rounding = *rounding});
+    nib_status status = nib_quantize(
+        job->context, &(nib_matrix){&(float){1}, NIB_F32, 1, 1, 0}, &one,
+        &(nib_quantize_options){sizeof(nib_quantize_options), .rounding = quantizer->rounding});
     nib_quantized_release(job->context, &one);
     return status;
 }
 
 // Float scales take the model's dtype, since loaders would round them to it.
-static nib_status add_targets(struct job *job, const char *format, nib_rounding rounding,
+static nib_status add_targets(struct job *job, const struct quantizer *quantizer,
                               const struct choice *choices, size_t count) {
-    nib_format described;
-    TRY(nib_format_describe(job->context, format, &described));
-    _Atomic int32_t *largest = NULL;
+    largest_bits *largest = NULL;
     for (size_t i = 0; i < count; i++) {
         if (choices[i].reason) continue;
         const struct matrix *matrix = &choices[i].matrix;
@@ -125,18 +90,16 @@ static nib_status add_targets(struct job *job, const char *format, nib_rounding 
             job->convention, .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
             .rows = matrix->rows, .columns = matrix->layer->columns,
             .scale_dtype = float_dtype(matrix->layer)};
-        (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", format);
+        (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", quantizer->name);
         nib_widen_for_vllm(job, target);
         TRY(nib_blame_on(job->context, matrix->name,
                          nib_stored_plan(job->context, &target->stored)));
         TRY(nib_add_target(job, target));
 
-        bool is_global = target->format.has_global_scale;
-        bool shares = is_global && i > 0 && same(choices[i].fusion, choices[i - 1].fusion);
-        if (!shares && is_scaled_whole(&described))
+        if (!largest || !quantizer->format.has_global_scale ||
+            !same(choices[i].fusion, choices[i - 1].fusion))
             NEED(largest = nib_pool_take(&job->pool, 1, sizeof *largest));
-        quantizing->format = format;
-        quantizing->rounding = rounding;
+        quantizing->quantizer = quantizer;
         quantizing->largest = largest;
     }
     return NIB_OK;
@@ -152,7 +115,8 @@ static nib_status add_pass(struct job *job, struct quantizing *const *batch, siz
     for (size_t i = 0; i < count; i++) {
         struct target *target = &batch[i]->target;
         piece.subject = batch[i];
-        piece.bytes = source_bytes(batch[i]) / (batch[i]->largest ? 2 : 1);
+        piece.bytes =
+            source_bytes(batch[i]) / (is_scaled_whole(&batch[i]->quantizer->format) ? 2 : 1);
         piece.sum = &target->energy;
         int64_t step = nib_rows_for(PIECE_WEIGHTS, target->stored.columns, &target->format);
         for (piece.expert = 0; piece.expert < larger(target->stored.experts, 1); piece.expert++)
@@ -165,12 +129,13 @@ static nib_status add_pass(struct job *job, struct quantizing *const *batch, siz
 static nib_status add_work(struct job *job) {
     struct quantizing *const *all = (struct quantizing **)job->targets.items;
     size_t count = job->targets.count;
-    if (!all[0]->largest) return add_pass(job, all, count, (struct piece){.run = quantize_piece});
+    if (!is_scaled_whole(&all[0]->quantizer->format))
+        return add_pass(job, all, count, (struct piece){.run = quantize_piece});
     for (size_t first = 0, end = 0; first < count; first = end) {
         int64_t room = (int64_t)BATCH_BYTES * nib_threads(job->context);
         while (end < count && (room > 0 || all[end]->largest == all[end - 1]->largest))
             room -= source_bytes(all[end++]);
-        TRY(add_pass(job, all + first, end - first, (struct piece){.run = find_largest}));
+        TRY(add_pass(job, all + first, end - first, (struct piece){.run = scan_piece}));
         TRY(add_pass(job, all + first, end - first, (struct piece){quantize_piece, .waits = true}));
     }
     return NIB_OK;
@@ -202,12 +167,13 @@ static nib_status refuse_model(struct job *job, const struct choice *choices, si
 }
 
 static nib_status plan_quantizing(struct job *job, const char *format) {
-    nib_rounding rounding = NIB_ROUNDING_DEFAULT;
-    TRY(try_format(job, format, &rounding));
+    struct quantizer *quantizer = nib_pool_take(&job->pool, 1, sizeof *quantizer);
+    NEED(quantizer);
+    TRY(choose_quantizer(job, format, quantizer));
     struct list listed = {0};
-    TRY(nib_choose_matrices(job, format, &listed));
+    TRY(nib_choose_matrices(job, &quantizer->format, &listed));
     const struct choice *choices = listed.items;
-    TRY(add_targets(job, format, rounding, choices, listed.count));
+    TRY(add_targets(job, quantizer, choices, listed.count));
     if (!job->targets.count) return refuse_model(job, choices, listed.count);
     TRY(add_work(job));
 

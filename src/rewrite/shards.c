@@ -35,7 +35,7 @@ static nib_status write_header(struct job *job, const char *file, struct entry *
     size_t bytes = 0;
     TRY(nib_make_safetensors_header(job->context, &job->pool, tensors, count, &header, &bytes));
 
-    struct place place = {.bytes = (int64_t)bytes};
+    struct file_range place = {.bytes = (int64_t)bytes};
     int64_t end = place.bytes;
     for (size_t i = 0; i < count; end += entries[i++]->tensor.bytes) entries[i]->offset = end;
     TRY(nib_folder_create(&job->folder, file, end));

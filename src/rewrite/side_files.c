@@ -50,7 +50,7 @@ nib_status nib_refuse_adapter(struct job *job) {
 
 static nib_status copy_piece(struct worker *worker, struct piece *piece) {
     const struct side_file *side = piece->subject;
-    struct place place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
+    struct file_range place = {piece->range.begin, .bytes = piece->range.end - piece->range.begin};
     char *data = nib_worker_take(worker, place.bytes);
     NEED(data);
     int file = open(side->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);

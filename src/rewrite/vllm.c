@@ -1,7 +1,6 @@
 #include "rewrite/loaders.h"
 
 #include "model/fusions.h"
-#include "rewrite/parts.h"
 #include "runtime/numbers.h"
 
 #include <inttypes.h>
@@ -95,13 +94,8 @@ static nib_status check_gpt_oss(const struct job *job) {
 static nib_status global_scale_of(struct job *job, const struct target *target, float *scale) {
     *scale = 0; // for one that quantizing will choose, alike for a whole fused set
     if (!target->source.layer->tensors[NIB_GLOBAL_SCALE]) return NIB_OK;
-    struct worker worker = {.context = job->context};
-    nib_part part = nib_matrix_part(&target->source, 0, (nib_range){0, 1});
-    nib_quantized row = {0};
-    nib_status status = nib_read_part(&worker, target->source.layer, &part, &row);
-    if (status == NIB_OK && row.global_scale) *scale = *row.global_scale;
-    nib_worker_release(&worker);
-    return status;
+    nib_part row = nib_matrix_part(&target->source, 0, (nib_range){0, 1});
+    return nib_peek(job->context, target->source.layer, &row, &(bool){0}, scale);
 }
 
 // `other` is NULL for a float layer.

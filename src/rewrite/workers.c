@@ -4,8 +4,6 @@
 #include "runtime/numbers.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 // More threads than this only wait for the disk, and each holds a few pieces' worth of memory.
@@ -51,17 +49,24 @@ static double now(void) {
 
 void *nib_worker_take(struct worker *worker, int64_t bytes) {
     if (worker->buffers_taken == COUNT(worker->buffers)) return NULL;
-    struct worker_buffer *buffer = &worker->buffers[worker->buffers_taken++];
-    if (!buffer->memory || buffer->bytes < (size_t)bytes) {
-        free(buffer->memory);
-        buffer->bytes = (size_t)round_up(bytes + 1, CACHE_LINE);
-        buffer->memory = aligned_alloc(CACHE_LINE, buffer->bytes);
-    }
-    return buffer->memory;
+    struct buffer *buffer = &worker->buffers[worker->buffers_taken++];
+    return nib_grow(worker->context, buffer, (size_t)larger(bytes, 1)) == NIB_OK ? buffer->memory
+                                                                                 : NULL;
+}
+
+nib_status nib_worker_read(struct worker *worker, const nib_layer *layer, const nib_part *part,
+                           nib_quantized *quantized) {
+    NEED(worker->buffers_taken < COUNT(worker->buffers));
+    struct selection selection;
+    TRY(nib_select(worker->context, layer, part, NIB_AXES_UNKNOWN, &selection));
+    return nib_read_selection(worker->context, &selection,
+                              &worker->buffers[worker->buffers_taken++], quantized);
 }
 
 void nib_worker_release(struct worker *worker) {
-    for (size_t i = 0; i < COUNT(worker->buffers); i++) free(worker->buffers[i].memory);
+    nib_drop_band(worker->context, &worker->band);
+    for (size_t i = 0; i < COUNT(worker->buffers); i++)
+        nib_drop(worker->context, &worker->buffers[i]);
 }
 
 static void work(void *argument, int index) {
@@ -124,8 +129,8 @@ nib_status nib_run_pieces(nib_context *context, const struct list *pieces, nib_p
         status = run_rounds(context, &schedule, pieces->count, progress, progress_state);
     for (int i = 0; i < schedule.count; i++) {
         struct worker *worker = &schedule.threads[i].worker;
-        nib_context_destroy(worker->context);
         nib_worker_release(worker);
+        nib_context_destroy(worker->context);
     }
     return status;
 }

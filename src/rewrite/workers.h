@@ -3,7 +3,7 @@
 #ifndef NIB_REWRITE_WORKERS_H
 #define NIB_REWRITE_WORKERS_H
 
-#include "runtime/context.h"
+#include "model/quantizer.h"
 #include "runtime/pool.h"
 
 #include <nibblas/rewrite.h>
@@ -17,16 +17,18 @@ struct energy {
 // One thread's belongings.
 struct worker {
     nib_context *context; // with one thread
-    struct worker_buffer {
-        void *memory;
-        size_t bytes;
-    } buffers[16];
+    struct band band;
+    struct buffer buffers[16];
     size_t buffers_taken;
 };
 
 // Memory until the piece ends, or NULL. Pieces that ask in the same order reuse it.
 void *nib_worker_take(struct worker *worker, int64_t bytes);
 void nib_worker_release(struct worker *worker);
+
+// Reads part of one expert. Its planes last until the piece ends.
+nib_status nib_worker_read(struct worker *worker, const nib_layer *layer, const nib_part *part,
+                           nib_quantized *quantized);
 
 struct piece {
     nib_status (*run)(struct worker *worker, struct piece *piece);

@@ -156,6 +156,38 @@ static void parts_of_floats_quantize_as_the_whole_would(void **state) {
     }
 }
 
+static void a_fused_set_shares_its_global_scale(void **state) {
+    enum { STACKED = 3, INNER = 40 };
+    nib_matrix gate = random_matrix(NIB_F32, STACKED * INNER, COLUMNS),
+               up = random_matrix(NIB_F32, STACKED * INNER, COLUMNS);
+    float largest[STACKED] = {100, 300, 200};
+    for (int expert = 0; expert < STACKED; expert++)
+        ((float *)(expert ? gate : up).data)[(expert * INNER + 7) * COLUMNS] = -largest[expert];
+    add_floats("mlp.switch_mlp.gate_proj.weight", &gate, STACKED);
+    add_floats("mlp.switch_mlp.up_proj.weight", &up, STACKED);
+    const nib_layer *layer = nib_checkpoint_layer_at(open_model("{}"), 1);
+    assert_int_equal(layer->role, NIB_LAYER_EXPERT);
+    assert_int_equal(layer->fused_count, 2);
+    assert_ptr_equal(layer->fused[1], layer);
+
+    struct variant nvfp4 = {"nvfp4", NIB_F32};
+    nib_quantized whole = new_quantized(nvfp4, STACKED, INNER, COLUMNS);
+    nib_quantize_options options = {sizeof options, NIB_ROUNDING_SEARCH, .largest = largest};
+    OK(nib_quantize(context, &up, &whole, &options));
+    assert_packs_as(layer, (nib_layers_options){.format = "nvfp4"}, &whole, random_part(&whole));
+
+    nib_quantized last = new_quantized(nvfp4, 2, INNER, COLUMNS);
+    nib_weight *packed = NULL;
+    nib_part part = {{1, STACKED}, {0, INNER}, {0, COLUMNS}};
+    nib_quantized expected = shard_of(&whole, part);
+    OK(nib_layer_quantize(context, layer, 1, &last, NULL));
+    OK(nib_pack(context, &last, 1, NULL, &packed));
+    const nib_weight *found = keep(packed);
+    OK(nib_pack(context, &expected, 1, NULL, &packed));
+    assert_same_products(found, keep(packed));
+    INVALID(nib_layer_quantize(context, layer, 2, &last, NULL), "experts 2 to 4");
+}
+
 // In the caller's memory, at an odd address and with no byte to spare.
 static void each_order_of_inputs_gives_its_own_outputs(void **state) {
     nib_quantized parts[4];
@@ -268,6 +300,7 @@ int main(void) {
         TEST(only_some_experts_may_be_reordered),
         TEST(layers_are_packed_one_after_another),
         TEST(parts_of_floats_quantize_as_the_whole_would),
+        TEST(a_fused_set_shares_its_global_scale),
         TEST(each_order_of_inputs_gives_its_own_outputs),
         TEST(a_large_layer_takes_several_bands),
         TEST(conv1d_is_read_along_its_inputs),

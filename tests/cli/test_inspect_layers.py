@@ -1,6 +1,7 @@
 """What `nibblas inspect` says of quantized checkpoints."""
 
 import json
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -107,6 +108,56 @@ def test_against_another_model_flags_what_does_not_match(tmp_path):
     found = problems(quantized(tmp_path, "mxfp4"), "--against", other)
     assert "another shape" in found[UP]
     assert found["model.layers.1.mlp.up_proj"] == "only the original has this layer"
+
+
+def stored_experts(layout, gate, up, down):
+    """The tensors of a block's experts, from stacks [E, N, K]."""
+    mlp, stacks = f"{BLOCK}.mlp", {"gate": gate, "up": up, "down": down}
+    if layout == "each":
+        tensors = {
+            f"{mlp}.experts.{e}.{name}_proj.weight": stack[e]
+            for name, stack in stacks.items()
+            for e in range(len(stack))
+        }
+    elif layout == "mlx":
+        tensors = {f"{mlp}.switch_mlp.{name}_proj.weight": stack for name, stack in stacks.items()}
+    else:
+        joined = np.concatenate([gate, up], 1)
+        if layout == "gpt_oss":
+            joined, down = np.stack([gate, up], 2).reshape(joined.shape).mT, down.mT
+        tensors = {f"{mlp}.experts.gate_up_proj": joined, f"{mlp}.experts.down_proj": down}
+    return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        *permutations(["each", "mlx", "joined"], 2),
+        *permutations(["mlx", "gpt_oss"], 2),
+    ],
+    ids="-".join,
+)
+def test_experts_are_paired_however_they_are_stored(tmp_path, layouts):
+    shapes = {"gate": (3, 48, 32), "up": (3, 48, 32), "down": (3, 32, 48)}
+    gate, up, down = gaussian(shapes, np.float32).values()
+    kind = "gpt_oss" if "gpt_oss" in layouts else "qwen3_moe"
+    original = save(tmp_path / "a", stored_experts(layouts[1], gate, up, down), model_type=kind)
+    scaled = stored_experts(layouts[0], gate * 1.25, up * 1.25, down * 1.25)
+    report = run_json(
+        "inspect", save(tmp_path / "b", scaled, model_type=kind), "--against", original
+    )
+    assert [layer["error"] for layer in report["layers"]] == pytest.approx([0.25] * len(scaled))
+    assert report["notes"] == []
+    fewer = stored_experts(layouts[0], gate[:2], up[:2], down[:2])
+    assert len(problems(save(tmp_path / "c", fewer, model_type=kind), "--against", original)) >= 2
+
+
+@pytest.mark.parametrize("fixture", sorted(p.name for p in FIXTURES.iterdir() if "mlx" in p.name))
+def test_mlx_models_match_their_expansions(tmp_path, fixture):
+    run("convert", FIXTURES / fixture, "-o", tmp_path / "out", "--to", "bf16")
+    for one, other in permutations([FIXTURES / fixture, tmp_path / "out"]):
+        report = run_json("inspect", one, "--against", other)
+        assert max(layer["error"] for layer in report["layers"]) < 2**-8
 
 
 def test_bench_takes_a_quantized_models_layers_and_format(tmp_path):

@@ -114,6 +114,66 @@ def test_a_stack_describes_its_members(model, checkpoint):
     assert_same_bits(pickle.loads(pickle.dumps(shard)).dequantize(), expected)
 
 
+def float_model(folder, shapes, **config):
+    folder.mkdir(exist_ok=True)
+    random = torch.Generator().manual_seed(0)
+    tensors = {
+        f"{name}.weight": torch.randn(shape, generator=random).bfloat16() * (1 + index)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
+    return nibblas.open_checkpoint(folder)
+
+
+def test_layers_have_roles(tmp_path):
+    roles = {
+        "embed_tokens": "embedding",
+        "lm_head": "head",
+        "layers.0.self_attn.o_proj": "linear",
+        "layers.0.mixer.unheard_of": "other",
+        "layers.0.mlp.gate": "router",
+        "layers.0.mlp.router.layer": "router",
+        "layers.0.mlp.experts.0.w1": "expert",
+        "layers.0.mlp.experts.1.w1": "expert",
+        "layers.0.mlp.shared_experts.up_proj": "linear",
+        "mtp.layers.0.mlp.gate": "router",
+        "visual.blocks.0.mlp.fc1": "linear",
+    }
+    shapes = dict.fromkeys(roles, (8, 8)) | {"layers.1.mlp.gate": (2048, 8)}
+    layers = float_model(tmp_path, shapes).layers
+    roles |= {"layers.0.mlp.experts.w1": "expert", "layers.1.mlp.gate": "other"}
+    assert {name: layer.role for name, layer in layers.items()} == roles
+    assert [name for name in layers if layers[name].in_tower] == ["visual.blocks.0.mlp.fc1"]
+    assert [name for name in layers if layers[name].in_draft] == ["mtp.layers.0.mlp.gate"]
+    alone = float_model(tmp_path / "vision", {"visual.blocks.0.mlp.fc1": (8, 8)}).layers
+    assert not alone["visual.blocks.0.mlp.fc1"].in_tower
+
+
+def test_nvfp4_is_packed_to_the_values_of_the_command(tmp_path):
+    sets = [
+        [f"layers.0.attn.{p}_proj" for p in "gkqv"],  # this architecture fuses its gate too
+        ["layers.0.attn.o_proj"],
+        ["layers.0.attn.l.q_proj"],
+        *([f"layers.0.mlp.experts.{e}.w{i}" for i in (1, 3)] for e in (0, 1)),
+    ]
+    shapes = {name: (32, 64) for names in sets for name in names}
+    source = float_model(tmp_path / "in", shapes, architectures=["Step5ForCausalLM"])
+    nibblas.quantize_checkpoint(source.folder, tmp_path / "out", "nvfp4", loader="nibblas")
+    written = nibblas.open_checkpoint(tmp_path / "out")
+    x = np.eye(64, dtype=np.float32)
+    for names in sets:
+        largest = max(abs(source.expand(name)).max() for name in names)
+        for name in names:
+            assert source.layers[name].fused == tuple(names)
+            assert written[name].global_scale == pytest.approx(largest / (6 * 448))
+            found = nibblas.matmul(x, source.pack(name, format="nvfp4"))
+            np.testing.assert_allclose(found.T, written.expand(name), rtol=1e-5)
+    stack, ids = "layers.0.mlp.experts.w1", np.ones((64, 1), np.int32)
+    found = nibblas.matmul_experts(x, source.pack(stack, format="nvfp4"), ids)[:, 0]
+    np.testing.assert_allclose(found.T, written.expand(stack)[1], rtol=1e-5)
+
+
 def test_expand(model, checkpoint):
     layers, arrays = model
     assert_same_bits(checkpoint.expand("wide", rows=slice(2, 5)), arrays["wide.weight"][2:5])

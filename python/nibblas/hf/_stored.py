@@ -8,10 +8,8 @@ import torch
 
 from .. import Checkpoint, Weight, pack, quantize
 from .._arrays import FLOATS
-from .._formats import describe
 from .._matmul import Precision
 from .._tensors import from_numpy
-from ._fusions import fused_with, quantize_fused
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -99,20 +97,9 @@ class Packer:
 
         return len(names) == 1 or len(set(map(kind, names))) == 1
 
-    def _share_global_scales(self, floats: Sequence[str], format: str | None) -> bool:
-        return (
-            format is not None
-            and describe(format).has_global_scale
-            and all(len(fused_with(self.checkpoint, name)) > 1 for name in floats)
-            and all(self.checkpoint.layers[name].axes != "transposed" for name in floats)
-        )
-
     def pack(self, names: Sequence[str], wanted: str | None, transposed: bool = False) -> Weight:
         floats = [name for name in names if self.checkpoint.layers[name].convention == "float"]
         format = self.format_of(floats[0], wanted) if floats else None
-        if self._share_global_scales(floats, format) and not transposed:
-            parts = [quantize_fused(self.checkpoint, n, str(format), self.rounding) for n in names]
-            return pack(parts, device=str(self.device))
         return self.checkpoint.pack(
             names,
             format=format,
