@@ -244,13 +244,18 @@ nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor, nib
 
 // ---- Writing ---------------------------------------------------------------------------------
 
-static void describe_tensor(struct json object, const nib_tensor *tensor, int64_t offset) {
-    set_string(object, "dtype", tensor->dtype);
-    struct json shape = set_array(object, "shape");
+// Each entry is printed at once, since its tree takes ten times the memory of its text.
+static void add_entry(struct pool *pool, struct json header, const nib_tensor *tensor,
+                      int64_t offset) {
+    struct json entry = {json_object_new_object(), header.failed};
+    set_string(entry, "dtype", tensor->dtype);
+    struct json shape = set_array(entry, "shape");
     for (size_t axis = 0; axis < tensor->rank; axis++) append_integer(shape, tensor->shape[axis]);
-    struct json offsets = set_array(object, "data_offsets");
+    struct json offsets = set_array(entry, "data_offsets");
     append_integer(offsets, offset);
     append_integer(offsets, offset + tensor->bytes);
+    nib_json_add(header, tensor->name,
+                 nib_json_verbatim(nib_json_finish(entry, JSON_C_TO_STRING_PLAIN, pool)));
 }
 
 nib_status nib_make_safetensors_header(nib_context *context, struct pool *pool,
@@ -260,7 +265,7 @@ nib_status nib_make_safetensors_header(nib_context *context, struct pool *pool,
     set_string(set_object(document, "__metadata__"), "format", "pt");
     int64_t offset = 0;
     for (size_t i = 0; i < count; offset += tensors[i++]->bytes)
-        describe_tensor(set_object(document, tensors[i]->name), tensors[i], offset);
+        add_entry(pool, document, tensors[i], offset);
     const char *text = nib_json_finish(document, JSON_C_TO_STRING_PLAIN, pool);
     NEED(text);
 

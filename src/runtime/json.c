@@ -43,3 +43,10 @@ const char *nib_json_finish(struct json document, int style, struct pool *pool) 
     json_object_put(document.value);
     return text;
 }
+
+json_object *nib_json_verbatim(const char *text) {
+    json_object *value = text ? json_object_new_boolean(true) : NULL;
+    if (value)
+        json_object_set_serializer(value, json_object_userdata_to_json_string, (void *)text, NULL);
+    return value;
+}

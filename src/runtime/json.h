@@ -44,6 +44,9 @@ struct json nib_json_add(struct json parent, const char *key, json_object *value
 // Puts the document, and gives its text, or NULL if memory ran out at any time.
 const char *nib_json_finish(struct json document, int style, struct pool *pool);
 
+// A value that prints as this text, which is JSON and must outlast it.
+json_object *nib_json_verbatim(const char *text);
+
 static inline struct json set_object(struct json object, const char *key) {
     return nib_json_add(object, key, json_object_new_object());
 }
