@@ -41,37 +41,35 @@ static void print_setting(const struct settings *settings, const struct machine 
         printf("skipped %zu more, which --json lists\n", skipped - MOST_SKIPPED_SHOWN);
 }
 
-static void write_setting(struct json *json, const struct settings *settings,
+static void write_setting(json_object *json, const struct settings *settings,
                           const struct machine *machine, const struct model *model) {
-    json_open(json, NULL, '{');
-    json_string(json, "version", nib_version());
-    json_string(json, "isa", nib_isa(machine->context));
-    json_integer(json, "threads", nib_threads(machine->context));
-    json_string(json, "dtype", DTYPE_NAMES[settings->dtype]);
-    json_string(json, "rounding", settings->rounding);
-    json_open(json, "ceilings", '{');
-    json_number(json, "read", machine->read_rate);
+    add_string(json, "version", nib_version());
+    add_string(json, "isa", nib_isa(machine->context));
+    add_integer(json, "threads", nib_threads(machine->context));
+    add_string(json, "dtype", DTYPE_NAMES[settings->dtype]);
+    add_string(json, "rounding", settings->rounding);
+    json_object *ceilings = add_object(json, "ceilings");
+    add_number(ceilings, "read", machine->read_rate);
     for (int kind = 0; kind < CEILING_KINDS; kind++) {
         double rate = machine->multiply_rates[kind];
-        json_number(json, ceiling_kind_name((ceiling_kind)kind), rate > 0 ? rate : NAN);
+        add_number(ceilings, ceiling_kind_name((ceiling_kind)kind), rate > 0 ? rate : NAN);
     }
-    json_close(json, '}');
-    json_open(json, "skipped", '[');
+    json_object *skipped = add_array(json, "skipped");
     for (size_t i = 0; i < model->skipped_count; i++) {
-        json_open(json, NULL, '{');
-        json_string(json, "name", model->skipped[i].name);
-        json_string(json, "reason", model->skipped[i].reason);
-        json_close(json, '}');
+        json_object *layer = add_object(skipped, NULL);
+        add_string(layer, "name", model->skipped[i].name);
+        add_string(layer, "reason", model->skipped[i].reason);
     }
-    json_close(json, ']');
-    json_open(json, "sections", '[');
 }
 
 void begin_report(struct report *report, const struct machine *machine, const struct model *model) {
-    if (report->settings->json)
-        write_setting(&report->json, report->settings, machine, model);
-    else
+    if (report->settings->json) {
+        report->json = new_object();
+        write_setting(report->json, report->settings, machine, model);
+        report->sections = add_array(report->json, "sections");
+    } else {
         print_setting(report->settings, machine, model);
+    }
     (void)fflush(stdout);
 }
 
@@ -120,53 +118,49 @@ static void print_section(const struct settings *settings, const struct section 
     for (size_t i = 0; i < section->timing_count; i++) print_timing(&section->timings[i]);
 }
 
-static void write_timing(struct json *json, const struct timing *timing) {
-    json_open(json, NULL, '{');
-    json_string(json, "operation", timing->operation);
-    json_string(json, "precision", timing->precision);
-    json_integer(json, "rows", timing->rows);
-    json_number(json, "seconds", timing->seconds);
-    json_number(json, "operations_per_second", timing->operations / timing->seconds);
-    json_number(json, "bytes_per_second", timing->bytes / timing->seconds);
-    json_string(json, "ceiling", timing->ceiling);
-    json_number(json, "share_of_ceiling", timing->ceiling_seconds / timing->seconds);
-    json_number(json, "error", timing->error);
-    json_number(json, "promised_error", timing->promised_error);
-    json_close(json, '}');
+static void write_timing(json_object *json, const struct timing *timing) {
+    add_string(json, "operation", timing->operation);
+    add_string(json, "precision", timing->precision);
+    add_integer(json, "rows", timing->rows);
+    add_number(json, "seconds", timing->seconds);
+    add_number(json, "operations_per_second", timing->operations / timing->seconds);
+    add_number(json, "bytes_per_second", timing->bytes / timing->seconds);
+    add_string(json, "ceiling", timing->ceiling);
+    add_number(json, "share_of_ceiling", timing->ceiling_seconds / timing->seconds);
+    add_number(json, "error", timing->error);
+    add_number(json, "promised_error", timing->promised_error);
 }
 
-static void write_section(struct json *json, const struct settings *settings,
+static void write_section(json_object *json, const struct settings *settings,
                           const struct section *section) {
-    json_open(json, NULL, '{');
-    json_string(json, "format", section->format);
-    json_string(json, "name", section->name);
-    json_integer(json, "layers", section->layers);
-    json_integer(json, "transposed_layers", section->transposed_layers);
+    add_string(json, "format", section->format);
+    add_string(json, "name", section->name);
+    add_integer(json, "layers", section->layers);
+    add_integer(json, "transposed_layers", section->transposed_layers);
     if (section->outputs) {
-        json_integer(json, "outputs", section->outputs);
-        json_integer(json, "inputs", section->inputs);
+        add_integer(json, "outputs", section->outputs);
+        add_integer(json, "inputs", section->inputs);
     }
     if (settings->experts) {
-        json_integer(json, "experts", settings->experts);
-        json_integer(json, "top_k", settings->top_k);
+        add_integer(json, "experts", settings->experts);
+        add_integer(json, "top_k", settings->top_k);
     }
-    json_integer(json, "weights", section->weights);
-    json_integer(json, "source_bytes", section->source_bytes);
-    json_integer(json, "packed_bytes", section->packed_bytes);
-    json_number(json, "bits_per_weight", bits_per_weight(section));
-    json_number(json, "weight_error", weight_error(section));
-    json_number(json, "weights_quantized_per_second", quantize_rate(section));
-    json_open(json, "timings", '[');
-    for (size_t i = 0; i < section->timing_count; i++) write_timing(json, &section->timings[i]);
-    json_close(json, ']');
-    json_close(json, '}');
+    add_integer(json, "weights", section->weights);
+    add_integer(json, "source_bytes", section->source_bytes);
+    add_integer(json, "packed_bytes", section->packed_bytes);
+    add_number(json, "bits_per_weight", bits_per_weight(section));
+    add_number(json, "weight_error", weight_error(section));
+    add_number(json, "weights_quantized_per_second", quantize_rate(section));
+    json_object *timings = add_array(json, "timings");
+    for (size_t i = 0; i < section->timing_count; i++)
+        write_timing(add_object(timings, NULL), &section->timings[i]);
 }
 
 void report_section(struct report *report, const struct section *section) {
     for (size_t i = 0; i < section->timing_count; i++)
         report->broken_promises += !keeps_promise(&section->timings[i]);
     if (report->settings->json)
-        write_section(&report->json, report->settings, section);
+        write_section(add_object(report->sections, NULL), report->settings, section);
     else
         print_section(report->settings, section);
     (void)fflush(stdout);
@@ -174,9 +168,8 @@ void report_section(struct report *report, const struct section *section) {
 
 void end_report(struct report *report) {
     if (report->settings->json) {
-        json_close(&report->json, ']');
-        json_boolean(&report->json, "passed", report->broken_promises == 0);
-        json_close(&report->json, '}');
+        add_boolean(report->json, "passed", report->broken_promises == 0);
+        print_json(report->json);
     }
     if (report->broken_promises)
         complain("the error is over the promised one in %s",

@@ -2,6 +2,7 @@
 #ifndef NIBBLAS_CLI_BENCH_REPORT_H
 #define NIBBLAS_CLI_BENCH_REPORT_H
 
+#include "json.h"
 #include "model.h"
 #include "settings.h"
 #include "timing.h"
@@ -24,7 +25,7 @@ struct section {
 
 struct report {
     const struct settings *settings;
-    struct json json;
+    json_object *json, *sections; // with --json
     int64_t broken_promises;
 };
 

@@ -1,5 +1,7 @@
 #include "check.h"
 
+#include "json.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -30,18 +32,16 @@ static void print_format(const struct check *check) {
     (void)fflush(stdout);
 }
 
-static void write_format(struct json *json, const struct check *check) {
+static void write_format(json_object *results, const struct check *check) {
     for (size_t i = 0; i < check->tier_count; i++) {
         const struct tier_check *tier = &check->tiers[i];
-        json_open(json, NULL, '{');
-        json_string(json, "format", check->format);
-        json_string(json, "isa", nib_isa(tier->context));
-        json_integer(json, "comparisons", tier->comparisons);
-        json_integer(json, "failures", tier->failures);
-        json_open(json, "worst_error_over_promise", '{');
-        for (int p = 0; p < PRECISIONS; p++) json_number(json, PRECISION_NAMES[p], tier->worst[p]);
-        json_close(json, '}');
-        json_close(json, '}');
+        json_object *json = add_object(results, NULL);
+        add_string(json, "format", check->format);
+        add_string(json, "isa", nib_isa(tier->context));
+        add_integer(json, "comparisons", tier->comparisons);
+        add_integer(json, "failures", tier->failures);
+        json_object *worst = add_object(json, "worst_error_over_promise");
+        for (int p = 0; p < PRECISIONS; p++) add_number(worst, PRECISION_NAMES[p], tier->worst[p]);
     }
 }
 
@@ -76,22 +76,17 @@ static exit_code run_check(nib_context *context, const struct settings *given) {
 
     struct check check = {0};
     struct tier_check total = {0};
-    struct json json = {0};
+    json_object *json = settings.json ? new_object() : NULL;
+    json_object *results = json ? add_array(json, "results") : NULL;
     create_tiers(&check, context);
-    if (settings.json) {
-        json_open(&json, NULL, '{');
-        json_open(&json, "results", '[');
-    } else {
-        print_heading(&check);
-    }
+    if (!settings.json) print_heading(&check);
     for (size_t i = 0; i < settings.format_count; i++) {
         check_format(&check, settings.formats[i], &total);
-        settings.json ? write_format(&json, &check) : print_format(&check);
+        settings.json ? write_format(results, &check) : print_format(&check);
     }
     if (settings.json) {
-        json_close(&json, ']');
-        json_boolean(&json, "passed", total.failures == 0);
-        json_close(&json, '}');
+        add_boolean(json, "passed", total.failures == 0);
+        print_json(json);
     } else {
         printf("\n%" PRId64 " of %" PRId64 " comparisons passed\n",
                total.comparisons - total.failures, total.comparisons);

@@ -1,3 +1,4 @@
+#include "json.h"
 #include "settings.h"
 
 static const char *const ELEMENTS[] = {
@@ -49,33 +50,29 @@ static void print_info(nib_context *context) {
 }
 
 static void write_info(nib_context *context) {
-    struct json json = {0};
-    json_open(&json, NULL, '{');
-    json_string(&json, "version", nib_version());
-    json_open(&json, "isas", '[');
-    for (size_t i = 0; nib_isa_at(i); i++) json_string(&json, NULL, nib_isa_at(i));
-    json_close(&json, ']');
-    json_string(&json, "isa", nib_isa(context));
-    json_integer(&json, "threads", nib_threads(context));
-    json_open(&json, "formats", '[');
+    json_object *json = new_object();
+    add_string(json, "version", nib_version());
+    json_object *isas = add_array(json, "isas");
+    for (size_t i = 0; nib_isa_at(i); i++) add_string(isas, NULL, nib_isa_at(i));
+    add_string(json, "isa", nib_isa(context));
+    add_integer(json, "threads", nib_threads(context));
+    json_object *formats = add_array(json, "formats");
     for (size_t i = 0; nib_format_at(i); i++) {
         nib_format format = describe(context, nib_format_at(i));
-        json_open(&json, NULL, '{');
-        json_string(&json, "name", nib_format_at(i));
-        json_string(&json, "element", ELEMENTS[format.element]);
-        json_integer(&json, "bits", format.bits);
-        json_string(&json, "scale", SCALES[format.scale]);
-        json_string(&json, "zero", ZEROS[format.zero]);
-        json_integer(&json, "block_rows", format.block_rows);
-        json_integer(&json, "block_columns", format.block_columns);
+        json_object *entry = add_object(formats, NULL);
+        add_string(entry, "name", nib_format_at(i));
+        add_string(entry, "element", ELEMENTS[format.element]);
+        add_integer(entry, "bits", format.bits);
+        add_string(entry, "scale", SCALES[format.scale]);
+        add_string(entry, "zero", ZEROS[format.zero]);
+        add_integer(entry, "block_rows", format.block_rows);
+        add_integer(entry, "block_columns", format.block_columns);
         if (format.planes[NIB_PLANE_SUB_SCALES].entry)
-            json_integer(&json, "sub_block_columns",
-                         format.planes[NIB_PLANE_SUB_SCALES].block_columns);
-        json_boolean(&json, "global_scale", format.has_global_scale);
-        json_close(&json, '}');
+            add_integer(entry, "sub_block_columns",
+                        format.planes[NIB_PLANE_SUB_SCALES].block_columns);
+        add_boolean(entry, "global_scale", format.has_global_scale);
     }
-    json_close(&json, ']');
-    json_close(&json, '}');
+    print_json(json);
 }
 
 static exit_code run_info(nib_context *context, const struct settings *settings) {

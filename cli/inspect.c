@@ -58,36 +58,32 @@ static void print_tensors(const nib_checkpoint *checkpoint, const struct totals 
     putchar('\n');
 }
 
-static void write_total(struct json *json, const char *key, const struct total *total) {
-    json_open(json, key, '{');
-    json_integer(json, "tensors", total->tensors);
-    json_integer(json, "elements", total->elements);
-    json_integer(json, "bytes", total->bytes);
-    json_close(json, '}');
+static void write_total(json_object *json, const struct total *total) {
+    add_integer(json, "tensors", total->tensors);
+    add_integer(json, "elements", total->elements);
+    add_integer(json, "bytes", total->bytes);
 }
 
-static void write_tensors(struct json *json, const nib_checkpoint *checkpoint,
+static json_object *tensor_as_json(const nib_tensor *tensor) {
+    json_object *json = new_object();
+    add_string(json, "name", tensor->name);
+    add_string(json, "dtype", tensor->dtype);
+    json_object *shape = add_array(json, "shape");
+    for (size_t axis = 0; axis < tensor->rank; axis++)
+        add_integer(shape, NULL, tensor->shape[axis]);
+    add_integer(json, "bytes", tensor->bytes);
+    add_string(json, "file", tensor->file);
+    return json;
+}
+
+static void write_tensors(json_object *json, const nib_checkpoint *checkpoint,
                           const struct totals *totals) {
-    json_open(json, "tensors", '[');
-    for (size_t i = 0; i < nib_checkpoint_tensor_count(checkpoint); i++) {
-        const nib_tensor *tensor = nib_checkpoint_tensor_at(checkpoint, i);
-        json_open(json, NULL, '{');
-        json_string(json, "name", tensor->name);
-        json_string(json, "dtype", tensor->dtype);
-        json_open(json, "shape", '[');
-        for (size_t axis = 0; axis < tensor->rank; axis++)
-            json_integer(json, NULL, tensor->shape[axis]);
-        json_close(json, ']');
-        json_integer(json, "bytes", tensor->bytes);
-        json_string(json, "file", tensor->file);
-        json_close(json, '}');
-    }
-    json_close(json, ']');
-    json_open(json, "dtypes", '{');
+    json_object *tensors = add_array(json, "tensors"), *dtypes = add_object(json, "dtypes");
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(checkpoint); i++)
+        add_finished(tensors, tensor_as_json(nib_checkpoint_tensor_at(checkpoint, i)));
     for (size_t i = 0; i < totals->dtypes; i++)
-        write_total(json, totals->by_dtype[i].dtype, &totals->by_dtype[i]);
-    json_close(json, '}');
-    write_total(json, "total", &totals->all);
+        write_total(add_object(dtypes, totals->by_dtype[i].dtype), &totals->by_dtype[i]);
+    write_total(add_object(json, "total"), &totals->all);
 }
 
 static void show(const struct settings *settings, const nib_checkpoint *checkpoint,
@@ -95,11 +91,10 @@ static void show(const struct settings *settings, const nib_checkpoint *checkpoi
     struct totals totals = {0};
     add_up(checkpoint, &totals);
     if (settings->json) {
-        struct json json = {0};
-        json_open(&json, NULL, '{');
-        write_report(&json, report);
-        write_tensors(&json, checkpoint, &totals);
-        json_close(&json, '}');
+        json_object *json = new_object();
+        write_report(json, report);
+        write_tensors(json, checkpoint, &totals);
+        print_json(json);
         return;
     }
     bool is_plain = strcmp(report->convention, "float") == 0 && !settings->against;

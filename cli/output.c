@@ -1,6 +1,5 @@
 #include "output.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,6 +55,20 @@ void print_text(FILE *stream, const char *text) {
     }
 }
 
+void print_json_text(const char *text) {
+    enum { REPLACEMENT = 0xFFFD, LAST_ESCAPABLE = 0xFFFF };
+    const char *unwritten = text;
+    while (*text) {
+        const char *start = text;
+        wint_t character = next_character(&text);
+        if (character != WEOF && (is_printable(character) || character > LAST_ESCAPABLE)) continue;
+        (void)fwrite(unwritten, 1, (size_t)(start - unwritten), stdout);
+        printf("\\u%04x", character == WEOF ? REPLACEMENT : character);
+        unwritten = text;
+    }
+    puts(unwritten);
+}
+
 struct phrase phrase(const char *format, ...) {
     struct phrase made;
     va_list arguments;
@@ -84,58 +97,4 @@ struct phrase in_seconds(double seconds) {
 
 struct phrase counted(int64_t count, const char *noun) {
     return phrase("%" PRId64 " %s%s", count, noun, count == 1 ? "" : "s");
-}
-
-static void begin_value(struct json *json, const char *key) {
-    if (json->needs_comma) printf(", ");
-    if (key) printf("\"%s\": ", key);
-    json->needs_comma = true;
-}
-
-void json_open(struct json *json, const char *key, char bracket) {
-    begin_value(json, key);
-    putchar(bracket);
-    json->depth++;
-    json->needs_comma = false;
-}
-
-void json_close(struct json *json, char bracket) {
-    putchar(bracket);
-    json->needs_comma = true;
-    if (--json->depth == 0) putchar('\n');
-}
-
-void json_string(struct json *json, const char *key, const char *value) {
-    enum { REPLACEMENT = 0xFFFD, LAST_ESCAPABLE = 0xFFFF };
-    begin_value(json, key);
-    if (!value) {
-        printf("null");
-        return;
-    }
-    putchar('"');
-    while (*value) {
-        const char *start = value;
-        wint_t character = next_character(&value);
-        if (character == '"' || character == '\\') putchar('\\');
-        if (character == WEOF || (!is_printable(character) && character <= LAST_ESCAPABLE))
-            printf("\\u%04x", character == WEOF ? REPLACEMENT : character);
-        else
-            printf("%.*s", (int)(value - start), start);
-    }
-    putchar('"');
-}
-
-void json_integer(struct json *json, const char *key, int64_t value) {
-    begin_value(json, key);
-    printf("%" PRId64, value);
-}
-
-void json_number(struct json *json, const char *key, double value) {
-    begin_value(json, key);
-    printf(isfinite(value) ? "%.6g" : "null", value);
-}
-
-void json_boolean(struct json *json, const char *key, bool value) {
-    begin_value(json, key);
-    printf(value ? "true" : "false");
 }

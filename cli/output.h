@@ -28,6 +28,9 @@ void must(const nib_context *context, nib_status status);
 // Prints text that came from outside, escaping all that is not a printable character.
 void print_text(FILE *stream, const char *text);
 
+// The same for one line of JSON, with its own escapes, to standard output.
+void print_json_text(const char *text);
+
 // Returned by value, so that one printf can hold several.
 struct phrase {
     char text[64];
@@ -36,17 +39,5 @@ PRINTF_LIKE(1) struct phrase phrase(const char *format, ...);
 struct phrase in_bytes(double bytes);
 struct phrase in_seconds(double seconds);
 struct phrase counted(int64_t count, const char *noun);
-
-// Writes one JSON document to standard output. Within an array, and at the top, `key` is NULL.
-struct json {
-    int depth;
-    bool needs_comma;
-};
-void json_open(struct json *json, const char *key, char bracket);
-void json_close(struct json *json, char bracket);
-void json_string(struct json *json, const char *key, const char *value); // NULL gives null
-void json_integer(struct json *json, const char *key, int64_t value);
-void json_number(struct json *json, const char *key, double value); // null unless finite
-void json_boolean(struct json *json, const char *key, bool value);
 
 #endif

@@ -31,12 +31,11 @@ static exit_code run_rewrite(nib_context *context, const struct settings *settin
         &progress, context,
         rewrite(context, settings->path, settings->output, request, &options, &report));
     if (settings->json) {
-        struct json json = {0};
-        json_open(&json, NULL, '{');
-        json_string(&json, "output", settings->output);
-        json_number(&json, "seconds", seconds);
-        write_report(&json, report);
-        json_close(&json, '}');
+        json_object *json = new_object();
+        add_string(json, "output", settings->output);
+        add_number(json, "seconds", seconds);
+        write_report(json, report);
+        print_json(json);
     } else {
         print_layers(report, false);
         print_formats(report);

@@ -139,60 +139,52 @@ void print_findings(const nib_report *report) {
     print_list("problem", report->problems, report->problem_count);
 }
 
-static void write_size(struct json *json, int64_t weights, int64_t bytes) {
-    json_integer(json, "weights", weights);
-    json_integer(json, "bytes", bytes);
-    json_number(json, "bits_per_weight", bits_per_weight(bytes, weights));
+static void write_size(json_object *json, int64_t weights, int64_t bytes) {
+    add_integer(json, "weights", weights);
+    add_integer(json, "bytes", bytes);
+    add_number(json, "bits_per_weight", bits_per_weight(bytes, weights));
 }
 
-static void write_layer(struct json *json, const nib_layer_report *layer, bool is_estimate) {
-    json_open(json, NULL, '{');
-    json_string(json, "name", layer->name);
-    json_string(json, "format", layer->format[0] ? layer->format : NULL);
-    json_open(json, "shape", '[');
-    if (layer->experts) json_integer(json, NULL, layer->experts);
-    json_integer(json, NULL, layer->rows);
-    json_integer(json, NULL, layer->columns);
-    json_close(json, ']');
+static json_object *layer_as_json(const nib_layer_report *layer, bool is_estimate) {
+    json_object *json = new_object();
+    add_string(json, "name", layer->name);
+    add_string(json, "format", layer->format[0] ? layer->format : NULL);
+    json_object *shape = add_array(json, "shape");
+    if (layer->experts) add_integer(shape, NULL, layer->experts);
+    add_integer(shape, NULL, layer->rows);
+    add_integer(shape, NULL, layer->columns);
     write_size(json, weights_of(layer), layer->bytes);
-    json_number(json, "error", layer->error);
-    json_boolean(json, "error_is_estimate", is_estimate && !isnan(layer->error));
-    json_string(json, "reason", layer->reason);
-    json_close(json, '}');
+    add_number(json, "error", layer->error);
+    add_boolean(json, "error_is_estimate", is_estimate && !isnan(layer->error));
+    add_string(json, "reason", layer->reason);
+    return json;
 }
 
-static void write_list(struct json *json, const char *key, const nib_finding *findings,
-                       size_t count) {
-    json_open(json, key, '[');
+static void write_findings(json_object *list, const nib_finding *findings, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        json_open(json, NULL, '{');
-        json_string(json, "name", findings[i].name);
-        json_string(json, "message", findings[i].message);
-        json_close(json, '}');
+        json_object *finding = new_object();
+        add_string(finding, "name", findings[i].name);
+        add_string(finding, "message", findings[i].message);
+        add_finished(list, finding);
     }
-    json_close(json, ']');
 }
 
-void write_report(struct json *json, const nib_report *report) {
+void write_report(json_object *json, const nib_report *report) {
     nib_format_report all = all_formats(report);
-    json_string(json, "convention", report->convention);
-    json_integer(json, "bytes", report->bytes);
-    json_number(json, "bits_per_weight", bits_per_weight(all.bytes, all.weights));
-    if (report->original_bytes) json_integer(json, "original_bytes", report->original_bytes);
-    json_number(json, "error", report->error);
-    json_boolean(json, "error_is_estimate", report->error_is_estimate);
-    json_open(json, "formats", '{');
+    add_string(json, "convention", report->convention);
+    add_integer(json, "bytes", report->bytes);
+    add_number(json, "bits_per_weight", bits_per_weight(all.bytes, all.weights));
+    if (report->original_bytes) add_integer(json, "original_bytes", report->original_bytes);
+    add_number(json, "error", report->error);
+    add_boolean(json, "error_is_estimate", report->error_is_estimate);
+    json_object *formats = add_object(json, "formats"), *layers = add_array(json, "layers");
     for (size_t i = 0; i < report->format_count; i++) {
-        json_open(json, report->formats[i].format, '{');
-        json_integer(json, "layers", report->formats[i].layers);
-        write_size(json, report->formats[i].weights, report->formats[i].bytes);
-        json_close(json, '}');
+        json_object *format = add_object(formats, report->formats[i].format);
+        add_integer(format, "layers", report->formats[i].layers);
+        write_size(format, report->formats[i].weights, report->formats[i].bytes);
     }
-    json_close(json, '}');
-    json_open(json, "layers", '[');
     for (size_t i = 0; i < report->layer_count; i++)
-        write_layer(json, &report->layers[i], report->error_is_estimate);
-    json_close(json, ']');
-    write_list(json, "problems", report->problems, report->problem_count);
-    write_list(json, "notes", report->notes, report->note_count);
+        add_finished(layers, layer_as_json(&report->layers[i], report->error_is_estimate));
+    write_findings(add_array(json, "problems"), report->problems, report->problem_count);
+    write_findings(add_array(json, "notes"), report->notes, report->note_count);
 }

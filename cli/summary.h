@@ -2,6 +2,7 @@
 #ifndef NIBBLAS_CLI_SUMMARY_H
 #define NIBBLAS_CLI_SUMMARY_H
 
+#include "json.h"
 #include "output.h"
 
 #include <nibblas/rewrite.h>
@@ -12,7 +13,7 @@ void print_layers(const nib_report *report, bool each);
 void print_formats(const nib_report *report);
 void print_findings(const nib_report *report);
 
-// Adds the report's members to an open object.
-void write_report(struct json *json, const nib_report *report);
+// Adds the report's members to an object.
+void write_report(json_object *json, const nib_report *report);
 
 #endif

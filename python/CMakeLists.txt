@@ -30,8 +30,8 @@ add_library(nibblas_python_library SHARED
 target_include_directories(nibblas_python_library INTERFACE ../include)
 link_like(nibblas_python_library nibblas)
 link_like(nibblas_python_library nibblas_checkpoint)
-target_link_libraries(nibblas_python_library PRIVATE
-  $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>
+set(json_c $<IF:$<TARGET_EXISTS:json-c::json-c-static>,json-c::json-c-static,json-c::json-c>)
+target_link_libraries(nibblas_python_library PRIVATE ${json_c}
   $<IF:$<BOOL:${PCRE2_ARCHIVE}>,${PCRE2_ARCHIVE},PCRE2::32BIT>)
 add_to_package(nibblas_python_library nibblas_python)
 
@@ -56,7 +56,7 @@ endif()
 
 add_executable(nibblas_python_command $<TARGET_OBJECTS:nibblas_cli>)
 link_like(nibblas_python_command nibblas_cli)
-target_link_libraries(nibblas_python_command PRIVATE nibblas_python_library)
+target_link_libraries(nibblas_python_command PRIVATE nibblas_python_library ${json_c})
 add_to_package(nibblas_python_command nibblas)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.c)
