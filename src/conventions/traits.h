@@ -63,6 +63,8 @@ struct traits {
 
     settings_writer *write;                    // NULL if nibblas writes no such checkpoint
     const struct static_scales *static_scales; // NULL if nibblas writes none
+    bool holds_conv1d;                         // its loaders take GPT-2's transposed layers
+    bool needs_float_head;
     bool format_sets_activations; // where they are quantized, the weights' format tells how
     bool lacks_weight_only_fp8;   // engines always quantize the inputs of FP8 weights
     bool has_fp8_kv_cache;        // if there are scales for one, whatever the settings say

@@ -15,23 +15,6 @@ static nib_status configure(struct settings *settings, bool lenient) {
     return NIB_OK;
 }
 
-// MLX converts each type of model in its own way, and for some it changes values under the same
-// names. transformers' own "metal" only borrows the convention.
-static nib_status warn_of_mlx(struct settings *settings) {
-    static const char KEPT[] = "cohere deepseek_v3 gemma gemma2 gemma3_text gpt_oss granite llama "
-                               "mistral mixtral olmo2 olmoe phi phi3 qwen2 qwen2_moe qwen3 "
-                               "qwen3_moe smollm3 starcoder2";
-    nib_config *config = settings->config;
-    if (!same(config->convention, "mlx") || config->dialect || is_model(settings->checkpoint, KEPT))
-        return NIB_OK;
-    NEED(config->altered = nib_pool_print(
-             settings->pool,
-             "MLX may have changed the weights of model_type '%.64s' while converting them, so "
-             "start from the original; it is known to keep those of %s",
-             config->model_type ? config->model_type : "", KEPT));
-    return NIB_OK;
-}
-
 static nib_status find_layers(struct settings *settings, bool lenient) {
     struct catalog *layers = &settings->checkpoint->layers;
     TRY(configure(settings, lenient));
@@ -44,7 +27,6 @@ static nib_status find_layers(struct settings *settings, bool lenient) {
     nib_sort_catalog(layers, 0, by_name);
     nib_find_roles(settings->checkpoint);
     TRY(nib_find_fused_sets(settings->checkpoint));
-    TRY(warn_of_mlx(settings));
 
     for (size_t i = 0; !lenient && i < layers->count; i++) {
         const struct layer *layer = layers->items[i];

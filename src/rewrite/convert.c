@@ -54,12 +54,13 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
 
 // Why the target's loaders take this layer only as floats, or NULL.
 static const char *why_expanded(const struct job *job, const nib_layer *layer) {
+    const struct traits *traits = nib_traits_of(job->convention);
     if (layer->role == NIB_LAYER_EMBEDDING) return "an embedding";
-    if (nib_is_conv1d(job->checkpoint, layer) && !is_among(job->convention, "gptq*"))
+    if (nib_is_conv1d(job->checkpoint, layer) && !traits->holds_conv1d)
         return "a transposed Conv1D, which only gptq can hold";
     if (is_for(job, "nibblas") && job->options.loader) return NULL;
     if (layer->role == NIB_LAYER_ROUTER) return "a router";
-    if ((layer->role == NIB_LAYER_HEAD || layer->in_draft) && same(job->convention, "awq"))
+    if ((layer->role == NIB_LAYER_HEAD || layer->in_draft) && traits->needs_float_head)
         return "an output head";
     return nib_why_float_in_loaders(job, layer);
 }

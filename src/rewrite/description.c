@@ -73,6 +73,6 @@ nib_status nib_describe_output(struct job *job, struct json config, struct json 
         model.has_quantized_head |= same(last_part(module->name, '.'), "lm_head");
     if (has_tower(model.floats) && !has_tower(model.quantized)) model.float_tower = nib_tower_words;
     model.is_renamed = has_tower(model.floats) || has_model(job, "modernbert*") ||
-                       !is_among(model.quantized[0].name, "model.layers.*");
+                       !is_among(target_at(job, 0)->source.name, "model.layers.*");
     return nib_write_settings(job->convention, &model, set_object(config, "quantization_config"));
 }

@@ -86,4 +86,5 @@ const struct traits nib_awq_traits = {
     .suffixes = SUFFIXES,
     .code_axes = INPUTS_BY_PACKED_OUTPUTS,
     .write = write_settings,
+    .needs_float_head = true,
 };

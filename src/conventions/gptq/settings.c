@@ -180,6 +180,7 @@ const struct traits nib_gptq_traits = {
     .suffixes = SUFFIXES,
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
     .write = write_v1,
+    .holds_conv1d = true,
 };
 
 const struct traits nib_gptq_v2_traits = {
@@ -187,4 +188,5 @@ const struct traits nib_gptq_v2_traits = {
     .suffixes = SUFFIXES,
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
     .write = write_v2,
+    .holds_conv1d = true,
 };

@@ -25,7 +25,25 @@ static nib_status read_scheme(struct settings *settings, json_object *object,
     return name_format(scheme, DEFAULTS[mode].format);
 }
 
+// MLX converts each type of model in its own way, and for some it changes values under the same
+// names. transformers' own "metal" only borrows the convention.
+static nib_status note_altered_values(struct settings *settings) {
+    static const char KEPT[] = "cohere deepseek_v3 gemma gemma2 gemma3_text gpt_oss granite llama "
+                               "mistral mixtral olmo2 olmoe phi phi3 qwen2 qwen2_moe qwen3 "
+                               "qwen3_moe smollm3 starcoder2";
+    nib_config *config = settings->config;
+    const char *model = config->model_type ? config->model_type : "";
+    if (config->dialect || is_among(model, KEPT)) return NIB_OK;
+    NEED(config->altered = nib_pool_print(
+             settings->pool,
+             "MLX may have changed the weights of model_type '%.64s' while converting them, so "
+             "start from the original; it is known to keep those of %s",
+             model, KEPT));
+    return NIB_OK;
+}
+
 static nib_status read_settings(struct settings *settings, json_object *object) {
+    TRY(note_altered_values(settings));
     struct scheme usual = {.fallback = true};
     TRY(read_scheme(settings, object, &usual));
     TRY(nib_add_scheme(settings, &usual, NULL));
