@@ -36,7 +36,8 @@ void nib_checkpoint_close(nib_checkpoint *checkpoint) {
 nib_status nib_add_mapping(nib_context *context, nib_checkpoint *checkpoint, const char *path,
                            const struct mapping **mapping) {
     struct mapping *made = nib_pool_take(&checkpoint->pool, 1, sizeof *made);
-    NEED(made && (made->path = nib_pool_copy(&checkpoint->pool, path)));
+    NEED(made);
+    NEED(made->path = nib_pool_copy(&checkpoint->pool, path));
     NEED(lh_table_insert(checkpoint->mappings, made->path, made) == 0);
     *mapping = made;
     return nib_map(context, made);

@@ -6,7 +6,8 @@
 nib_status nib_add_layer(nib_checkpoint *checkpoint, const char *name, struct layer **layer) {
     struct pool *pool = &checkpoint->pool;
     struct layer *made = *layer = nib_pool_take(pool, 1, sizeof *made);
-    NEED(made && (name = nib_pool_copy(pool, name)));
+    NEED(made);
+    NEED(name = nib_pool_copy(pool, name));
     made->public = (nib_layer){.name = name, .convention = "float", .format = made->format};
     return nib_add_to_catalog(pool, &checkpoint->layers, name, made);
 }

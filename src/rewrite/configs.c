@@ -62,8 +62,9 @@ static nib_status write_files(struct job *job, struct json config, struct json f
     NEED(!*files.failed);
     json_object_object_foreach(files.value, key, document) {
         const char *name = nib_pool_copy(&job->pool, key);
-        const char *text = nib_json_print(document, JSON_FOR_PEOPLE);
-        NEED(name && text && (text = nib_pool_print(&job->pool, "%s\n", text)));
+        const char *json = nib_json_print(document, JSON_FOR_PEOPLE);
+        const char *text = json ? nib_pool_print(&job->pool, "%s\n", json) : NULL;
+        NEED(name && text);
         TRY(nib_folder_add(&job->folder, name, text, strlen(text)));
     }
     return NIB_OK;

@@ -43,6 +43,7 @@ static nib_status list_modules(struct job *job, struct description *model) {
     for (size_t i = 0; i < count; i++) {
         struct module *module = &model->quantized[i];
         *module = module_named(job, target_at(job, i)->source.name);
+        model->has_quantized_head |= same(last_part(module->name, '.'), "lm_head");
         if (module->experts_length && !model->group_count)
             TRY(join_group(model, target_at(job, i), module));
     }
@@ -69,8 +70,6 @@ nib_status nib_describe_output(struct job *job, struct json config, struct json 
         .lets_float_experts_through = job->has_float_scheme,
     };
     TRY(list_modules(job, &model));
-    for (const struct module *module = model.quantized; module->name; module++)
-        model.has_quantized_head |= same(last_part(module->name, '.'), "lm_head");
     if (has_tower(model.floats) && !has_tower(model.quantized)) model.float_tower = nib_tower_words;
     model.is_renamed = has_tower(model.floats) || has_model(job, "modernbert*") ||
                        !is_among(target_at(job, 0)->source.name, "model.layers.*");
