@@ -1,6 +1,7 @@
 // Tells which axis of a stored matrix holds the inputs. A file does not say, and for a square
 // matrix neither does the shape.
 #include "model/layer.h"
+#include "runtime/numbers.h"
 
 #include <string.h>
 
@@ -73,7 +74,7 @@ static bool may_be_inner(json_object *model, int64_t length) {
                                        "expert_ffn_hidden_size", "moe_ffn_hidden_size",
                                        "intermediate_size",      "ffn_hidden_size"};
     bool is_stated = false;
-    for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++) {
+    for (size_t i = 0; i < COUNT(KEYS); i++) {
         json_object *size = nib_member(model, KEYS[i]);
         if (!json_object_is_type(size, json_type_int)) continue;
         if (json_object_get_int64(size) == length) return true;
@@ -96,7 +97,7 @@ static nib_axes by_width(const struct settings *settings, const nib_layer *layer
 
 static nib_axes axes_of_stack(const struct settings *settings, const nib_layer *layer) {
     const char *name = last_part(layer->name, '.');
-    for (size_t i = 0; i < sizeof PAIRS / sizeof *PAIRS; i++) {
+    for (size_t i = 0; i < COUNT(PAIRS); i++) {
         if (strcmp(name, PAIRS[i][0]) != 0 && strcmp(name, PAIRS[i][1]) != 0) continue;
         nib_axes axes = axes_of_pair(nib_sibling(settings->checkpoint, layer, PAIRS[i][0]),
                                      nib_sibling(settings->checkpoint, layer, PAIRS[i][1]));

@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { COMPARED_WEIGHTS = 1 << 17, PIECE_WEIGHTS = 4 << 20, PIECE_BYTES = 4 << 20 };
+enum { PIECE_WEIGHTS = 4 << 20, PIECE_BYTES = 4 << 20 };
 
 struct inspected {
     const nib_layer *layer;
@@ -46,44 +46,6 @@ struct inspection {
 
 // ---- Reading the layers ----------------------------------------------------------------------
 
-// Gives them as compact f32.
-static nib_status expand_rows(struct worker *worker, const struct matrix *matrix, int64_t expert,
-                              nib_range rows, nib_matrix *values) {
-    nib_part part = nib_matrix_part(matrix, expert, rows);
-    int64_t columns = matrix->layer->columns;
-    *values = (nib_matrix){NULL, NIB_F32, length_of(part.rows), columns, columns};
-    NEED(values->data = nib_worker_take(worker, 4 * values->rows * columns));
-    TRY(nib_layer_expand(worker->context, matrix->layer, &part, values));
-    values->rows = length_of(rows);
-    for (int64_t row = 1; matrix->alternates && row < values->rows; row++)
-        memcpy(matrix_at(values, row, 0), matrix_at(values, 2 * row, 0), (size_t)columns * 4);
-    return NIB_OK;
-}
-
-// How many of the matrix's rows come before this row of its layer.
-static int64_t rows_before(const struct matrix *matrix, int64_t row) {
-    return smaller(divide_up(larger(row - matrix->first_row, 0), 1 + matrix->alternates),
-                   matrix->rows);
-}
-
-static nib_status compare(struct worker *worker, struct piece *piece, const struct matrix *own,
-                          const struct matrix *original) {
-    nib_range all = {rows_before(own, piece->range.begin), rows_before(own, piece->range.end)};
-    int64_t step = nib_rows_for(COMPARED_WEIGHTS, own->layer->columns, &(nib_format){0});
-    size_t buffers = worker->buffers_taken;
-    for (int64_t first = all.begin; first < all.end; first += step) {
-        nib_range rows = {first, smaller(first + step, all.end)};
-        nib_matrix values, originals;
-        worker->buffers_taken = buffers;
-        TRY(expand_rows(worker, own, piece->expert, rows, &values));
-        TRY(expand_rows(worker, original, piece->expert, rows, &originals));
-        nib_add_energy(&piece->energy, &values, &originals);
-    }
-    nib_part read = nib_matrix_part(original, piece->expert, all);
-    if (length_of(all)) nib_release_part(original->layer, &read);
-    return NIB_OK;
-}
-
 static nib_status check_values(struct worker *worker, struct piece *piece, const nib_part *part) {
     struct inspected *inspected = piece->subject;
     nib_quantized quantized;
@@ -106,7 +68,7 @@ static nib_status inspect_piece(struct worker *worker, struct piece *piece) {
     if (!same(layer->convention, "float")) status = check_values(worker, piece, &part);
     const struct pairs *pairs = &inspected->pairs;
     for (size_t i = 0; i < pairs->count && i < COUNT(pairs->own) && status == NIB_OK; i++)
-        status = compare(worker, piece, &pairs->own[i], &pairs->original[i]);
+        status = nib_compare_piece(worker, piece, &pairs->own[i], &pairs->original[i]);
     nib_release_part(layer, &part);
     if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
     char *fault = strdup(nib_last_error(worker->context));

@@ -24,7 +24,9 @@ static inline void load_lanes(float *lanes, const char *data, int64_t first, int
     }
 }
 
-void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_matrix *originals) {
+// Both are compact f32 matrices of one shape.
+static void add_energy(struct energy *energy, const nib_matrix *values,
+                       const nib_matrix *originals) {
     double errors[LANES] = {0}, totals[LANES] = {0};
     int64_t count = values->rows * values->columns;
     for (int64_t i = 0; i < count; i += LANES) {
@@ -43,20 +45,62 @@ void nib_add_energy(struct energy *energy, const nib_matrix *values, const nib_m
     }
 }
 
+// ---- Against an original ---------------------------------------------------------------------
+
+// Gives them as compact f32.
+static nib_status expand_rows(struct worker *worker, const struct matrix *matrix, int64_t expert,
+                              nib_range rows, nib_matrix *values) {
+    nib_part part = nib_matrix_part(matrix, expert, rows);
+    int64_t columns = matrix->layer->columns;
+    *values = (nib_matrix){NULL, NIB_F32, length_of(part.rows), columns, columns};
+    NEED(values->data = nib_worker_take(worker, 4 * values->rows * columns));
+    TRY(nib_layer_expand(worker->context, matrix->layer, &part, values));
+    values->rows = length_of(rows);
+    for (int64_t row = 1; matrix->alternates && row < values->rows; row++)
+        memcpy(matrix_at(values, row, 0), matrix_at(values, 2 * row, 0), (size_t)columns * 4);
+    return NIB_OK;
+}
+
+// How many of the matrix's rows come before this row of its layer.
+static int64_t rows_before(const struct matrix *matrix, int64_t row) {
+    return smaller(divide_up(larger(row - matrix->first_row, 0), 1 + matrix->alternates),
+                   matrix->rows);
+}
+
+nib_status nib_compare_piece(struct worker *worker, struct piece *piece, const struct matrix *own,
+                             const struct matrix *original) {
+    enum { COMPARED_WEIGHTS = 1 << 17 };
+    nib_range all = {rows_before(own, piece->range.begin), rows_before(own, piece->range.end)};
+    int64_t step = nib_rows_for(COMPARED_WEIGHTS, own->layer->columns, &(nib_format){0});
+    size_t buffers = worker->buffers_taken;
+    for (int64_t first = all.begin; first < all.end; first += step) {
+        nib_range rows = {first, smaller(first + step, all.end)};
+        nib_matrix values, originals;
+        worker->buffers_taken = buffers;
+        TRY(expand_rows(worker, own, piece->expert, rows, &values));
+        TRY(expand_rows(worker, original, piece->expert, rows, &originals));
+        add_energy(&piece->energy, &values, &originals);
+    }
+    nib_part read = nib_matrix_part(original, piece->expert, all);
+    if (length_of(all)) nib_release_part(original->layer, &read);
+    return NIB_OK;
+}
+
+// ---- By a sample -----------------------------------------------------------------------------
+
 // `scratch` has room for twice the rows as f32.
 static nib_status compare_rows(nib_context *context, const nib_matrix *floats,
                                const nib_quantized *quantized, nib_range rows, float *scratch,
                                struct energy *energy) {
     int64_t count = rows.end - rows.begin, columns = floats->columns;
-    nib_matrix values = {scratch, NIB_F32, count, columns, 0}, originals = values;
+    nib_matrix values = {scratch, NIB_F32, count, columns, columns}, originals = values;
     nib_quantized run;
     TRY(nib_shard(context, quantized, rows, (nib_range){0, columns}, &run));
     TRY(nib_dequantize(context, &run, &values));
-    run = (nib_quantized){floats->dtype == NIB_F16 ? "f16" : "bf16", count, columns,
-                          .codes.data = matrix_at(floats, rows.begin, 0)};
-    originals.data = floats->dtype == NIB_F32 ? run.codes.data : scratch + count * columns;
-    if (floats->dtype != NIB_F32) TRY(nib_dequantize(context, &run, &originals));
-    nib_add_energy(energy, &values, &originals);
+    nib_matrix own = rows_of(*floats, rows.begin, count);
+    originals.data = scratch + count * columns;
+    TRY(nib_convert_matrix(context, &own, &originals));
+    add_energy(energy, &values, &originals);
     return NIB_OK;
 }
 

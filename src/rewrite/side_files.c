@@ -31,7 +31,7 @@ struct side_file {
     int64_t bytes;
 };
 
-struct carrier {
+struct copying {
     struct job *job;
     const char *input;   // the folder
     struct list folders; // of const char *: those to copy whole
@@ -67,14 +67,14 @@ static nib_status copy_piece(struct worker *worker, struct piece *piece) {
 // A downloaded folder could hold a link to a private file, which a copy would publish. So a link
 // must stay in the folder, or lead to a cache's blob, to its namesake beside the real weights, or
 // to a tokenizer of the same name.
-static bool is_safe_to_follow(const struct carrier *carrier, const struct side_file *side) {
+static bool is_safe_to_follow(const struct copying *copying, const struct side_file *side) {
     char target[PATH_MAX], weights[PATH_MAX];
-    const nib_tensor *first = nib_checkpoint_tensor_at(carrier->job->checkpoint, 0);
+    const nib_tensor *first = nib_checkpoint_tensor_at(copying->job->checkpoint, 0);
     if (!realpath(side->path, target) || !realpath(first ? first->file : "/", weights))
         return false;
     *strrchr(weights, '/') = '\0';
     const char *name = last_part(side->name, '/');
-    return nib_is_within(target, carrier->input) || is_among(target, "*/blobs/*") ||
+    return nib_is_within(target, copying->input) || is_among(target, "*/blobs/*") ||
            same(target, nib_path("%s/%s", weights, side->name).text) ||
            (same(last_part(target, '/'), name) &&
             is_among(name,
@@ -86,17 +86,17 @@ static nib_status leave_behind(struct job *job, const char *name, const char *re
     return nib_report_note(job->report, name, nib_path("not copied: %s", reason).text);
 }
 
-static nib_status carry_file(struct carrier *carrier, const char *name) {
-    struct job *job = carrier->job;
+static nib_status add_file(struct copying *copying, const char *name) {
+    struct job *job = copying->job;
     struct side_file *side = nib_pool_take(&job->pool, 1, sizeof *side);
-    const char *path = nib_pool_print(&job->pool, "%s/%s", carrier->input, name);
+    const char *path = nib_pool_print(&job->pool, "%s/%s", copying->input, name);
     NEED(side && path);
     struct stat status;
     if (stat(path, &status) != 0) return nib_system_error(job->context, path);
     if (!S_ISREG(status.st_mode)) return leave_behind(job, name, "it is not a regular file");
     *side = (struct side_file){job, name, path, status.st_size};
     TRY(nib_folder_spare(&job->folder, path));
-    if (!is_safe_to_follow(carrier, side)) {
+    if (!is_safe_to_follow(copying, side)) {
         if (nib_is_checkpoint_file(name) || (strchr(name, '/') && !nib_is_document(name)))
             return REFUSE(job, path,
                           "the model needs this file, but it is a link out of the folder, which "
@@ -112,13 +112,13 @@ static nib_status carry_file(struct carrier *carrier, const char *name) {
         return leave_behind(job, name, "the output has its own, which stays");
     TRY(nib_folder_create(&job->folder, name, side->bytes));
     struct piece piece = {copy_piece, side, .bytes = side->bytes};
-    return nib_add_pieces(&job->pool, &carrier->pieces, piece, side->bytes, PIECE_BYTES);
+    return nib_add_pieces(&job->pool, &copying->pieces, piece, side->bytes, PIECE_BYTES);
 }
 
 // Whether it lies in one of the first `count` folders that are copied whole.
-static bool is_carried(const struct carrier *carrier, const char *name, size_t count) {
+static bool is_in_copied_folder(const struct copying *copying, const char *name, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        const char *folder = name_at(&carrier->folders, i);
+        const char *folder = name_at(&copying->folders, i);
         size_t length = strlen(folder);
         if (strncmp(name, folder, length) == 0 && (!name[length] || name[length] == '/'))
             return true;
@@ -126,16 +126,16 @@ static bool is_carried(const struct carrier *carrier, const char *name, size_t c
     return false;
 }
 
-static nib_status carry_folder(struct carrier *carrier, size_t index) {
-    const char *folder = name_at(&carrier->folders, index);
+static nib_status add_folder(struct copying *copying, size_t index) {
+    const char *folder = name_at(&copying->folders, index);
     // Git keeps no empty folder, such as that of a module which has no settings.
-    if (!nib_exists(nib_path("%s/%s", carrier->input, folder).text)) return NIB_OK;
+    if (!nib_exists(nib_path("%s/%s", copying->input, folder).text)) return NIB_OK;
     struct list names = {0};
-    TRY(nib_list_tree(carrier->job->context, &carrier->job->pool, carrier->input, folder, &names));
+    TRY(nib_list_tree(copying->job->context, &copying->job->pool, copying->input, folder, &names));
     for (size_t i = 0; i < names.count; i++) {
         const char *name = name_at(&names, i);
-        if (!is_among(name, "*/.* */__pycache__/*") && !is_carried(carrier, name, index))
-            TRY(carry_file(carrier, name));
+        if (!is_among(name, "*/.* */__pycache__/*") && !is_in_copied_folder(copying, name, index))
+            TRY(add_file(copying, name));
     }
     return NIB_OK;
 }
@@ -174,10 +174,10 @@ static nib_status shares_a_tensor(const struct job *job, const char *path, bool 
 
 // Further weights, such as a retrieval head or speakers' voices, are a part of the model. Its own
 // weights in another file are not.
-static nib_status choose_tensors(struct carrier *carrier, const char *name, const char *path,
+static nib_status choose_tensors(struct copying *copying, const char *name, const char *path,
                                  int64_t bytes) {
     enum { SMALL_BYTES = 64 << 20 };
-    struct job *job = carrier->job;
+    struct job *job = copying->job;
     bool is_safetensors = ends_with(name, ".safetensors"), is_copy = nib_is_weight_file(name);
     if (is_safetensors && !is_copy) TRY(shares_a_tensor(job, path, &is_copy));
     if (!is_safetensors)
@@ -185,38 +185,38 @@ static nib_status choose_tensors(struct carrier *carrier, const char *name, cons
                   !is_named_in_config(job, name);
     if (is_copy) return leave_behind(job, name, "it is taken for another version of the weights");
     job->folder.has_further_weights |= is_safetensors;
-    return carry_file(carrier, name);
+    return add_file(copying, name);
 }
 
-static nib_status choose_folder(struct carrier *carrier, const char *name, const char *path) {
-    struct job *job = carrier->job;
-    for (size_t i = 0; i < carrier->folders.count; i++)
-        if (nib_is_within(nib_path("%s/%s", carrier->input, name_at(&carrier->folders, i)).text,
+static nib_status choose_folder(struct copying *copying, const char *name, const char *path) {
+    struct job *job = copying->job;
+    for (size_t i = 0; i < copying->folders.count; i++)
+        if (nib_is_within(nib_path("%s/%s", copying->input, name_at(&copying->folders, i)).text,
                           path))
             return NIB_OK;
     if (!is_among(name, LOADED_FOLDERS) && !is_named_in_config(job, name) &&
         !nib_exists(nib_path("%s/__init__.py", path).text))
         return leave_behind(job, name, "neither config.json nor modules.json names this folder");
-    NEED(APPEND(&job->pool, &carrier->folders, const char *, name));
+    NEED(APPEND(&job->pool, &copying->folders, const char *, name));
     return NIB_OK;
 }
 
-static nib_status choose(struct carrier *carrier, const char *name) {
-    struct job *job = carrier->job;
-    struct path path = nib_path("%s/%s", carrier->input, name);
+static nib_status choose(struct copying *copying, const char *name) {
+    struct job *job = copying->job;
+    struct path path = nib_path("%s/%s", copying->input, name);
     if (name[0] == '.' || is_among(name, REWRITTEN)) return NIB_OK;
-    if (is_among(name, DESCRIPTIONS)) return job->keeps_config ? carry_file(carrier, name) : NIB_OK;
+    if (is_among(name, DESCRIPTIONS)) return job->keeps_config ? add_file(copying, name) : NIB_OK;
     if (nib_find_mapping(job->checkpoint, path.text) || nib_find_mapping(job->checkpoint, name))
         return NIB_OK;
     struct stat status = {0};
     if (stat(path.text, &status) == 0 && S_ISDIR(status.st_mode))
-        return choose_folder(carrier, name, path.text);
+        return choose_folder(copying, name, path.text);
     if (is_among(name, OTHER_VERSIONS))
         return leave_behind(job, name, "it belongs to another version of the weights");
     if (is_among(name, TRAINING_STATE)) return leave_behind(job, name, "it is left from training");
-    if (is_among(name, TEXTS) || nib_is_document(name)) return carry_file(carrier, name);
-    if (is_among(name, TENSORS)) return choose_tensors(carrier, name, path.text, status.st_size);
-    if (is_named_in_config(job, name)) return carry_file(carrier, name);
+    if (is_among(name, TEXTS) || nib_is_document(name)) return add_file(copying, name);
+    if (is_among(name, TENSORS)) return choose_tensors(copying, name, path.text, status.st_size);
+    if (is_named_in_config(job, name)) return add_file(copying, name);
     return leave_behind(job, name, "loaders do not read files of this kind");
 }
 
@@ -225,17 +225,17 @@ nib_status nib_add_side_files(struct job *job) {
     if (!job->config->text && !job->keeps_config)
         return nib_report_note(job->report, NULL,
                                "the input has no config.json, so no other file was copied");
-    struct carrier carrier = {job, .input = job->config->folder};
+    struct copying copying = {job, .input = job->config->folder};
     struct list names = {0};
-    TRY(nib_list_modules(job->context, &job->pool, carrier.input, &carrier.folders));
-    TRY(nib_list_folder(job->context, &job->pool, carrier.input, "", &names));
-    for (size_t i = 0; i < names.count; i++) TRY(choose(&carrier, name_at(&names, i)));
-    for (size_t i = 0; i < carrier.folders.count; i++) TRY(carry_folder(&carrier, i));
+    TRY(nib_list_modules(job->context, &job->pool, copying.input, &copying.folders));
+    TRY(nib_list_folder(job->context, &job->pool, copying.input, "", &names));
+    for (size_t i = 0; i < names.count; i++) TRY(choose(&copying, name_at(&names, i)));
+    for (size_t i = 0; i < copying.folders.count; i++) TRY(add_folder(&copying, i));
 
     // These go first, so that a fault in them shows before hours of work and not after.
     for (size_t i = 0; i < job->pieces.count; i++)
-        NEED(nib_pool_append(&job->pool, &carrier.pieces, (struct piece *)job->pieces.items + i,
+        NEED(nib_pool_append(&job->pool, &copying.pieces, (struct piece *)job->pieces.items + i,
                              sizeof(struct piece)));
-    job->pieces = carrier.pieces;
+    job->pieces = copying.pieces;
     return NIB_OK;
 }

@@ -69,20 +69,20 @@ static bool move(const char *from, const char *to, const char *name) {
 }
 
 // Some sorted files, of which the first `inside` are in the folder and the others are outside.
-struct shuttle {
+struct transfer {
     const char *folder, *outside;
     const struct list *names;
     size_t inside;
 };
 
-static bool move_in(struct shuttle *files) {
+static bool move_in(struct transfer *files) {
     for (; files->inside < files->names->count; files->inside++)
         if (!move(files->outside, files->folder, name_at(files->names, files->inside)))
             return false;
     return true;
 }
 
-static bool move_out(struct shuttle *files) {
+static bool move_out(struct transfer *files) {
     for (; files->inside > 0; files->inside--)
         if (!move(files->folder, files->outside, name_at(files->names, files->inside - 1)))
             return false;
@@ -94,8 +94,8 @@ bool nib_staging_swap(struct staging *staging, const char *folder, struct list *
     struct path built = nib_path("%s/new", staging->path);
     struct path leaving = nib_path("%s/old", staging->path),
                 gone = nib_path("%s/gone", staging->path);
-    struct shuttle before = {folder, leaving.text, old, old->count};
-    struct shuttle after = {folder, built.text, new, 0};
+    struct transfer before = {folder, leaving.text, old, old->count};
+    struct transfer after = {folder, built.text, new, 0};
     sort(old);
     sort(new);
     bool is_out =
@@ -135,7 +135,7 @@ static nib_status recover(nib_context *context, struct pool *pool, struct stagin
     for (size_t i = 0; i < names.count; i++)
         if (nib_exists(nib_path("%s/%s", folder, name_at(&names, i)).text)) return NIB_OK;
     sort(&names);
-    staging->is_needed = !move_in(&(struct shuttle){folder, outside.text, &names, 0});
+    staging->is_needed = !move_in(&(struct transfer){folder, outside.text, &names, 0});
     return NIB_OK;
 }
 

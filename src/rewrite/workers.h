@@ -14,7 +14,7 @@ struct energy {
     bool is_estimate;
 };
 
-// One thread's belongings.
+// What one thread keeps from piece to piece.
 struct worker {
     nib_context *context; // with one thread
     struct band band;
