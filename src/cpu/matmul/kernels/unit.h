@@ -38,20 +38,39 @@ INLINE void multiply_rows(struct shape shape, vint weights[][MOST_VECTORS], cons
     }
 }
 
+// `vector` counts across the streams.
+INLINE vint decode_in_stream(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
+                             int vector, int step) {
+    return decode(shape.source, shape.form, codes + vector / PANEL_VECTORS * stream_bytes,
+                  vector % PANEL_VECTORS, step);
+}
+
 // Decodes `count` steps from `step` on, in every stream.
 INLINE void decode_steps(struct shape shape, const uint8_t *codes, int64_t stream_bytes, int step,
                          int count, step_weights weights) {
     UNROLLED_FOR (i, count)
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
-            weights[i][v] =
-                decode(shape.source, shape.form, codes + v / PANEL_VECTORS * stream_bytes,
-                       v % PANEL_VECTORS, step + i);
+            weights[i][v] = decode_in_stream(shape, codes, stream_bytes, v, step + i);
+}
+
+// One row uses each vector of weights once, so it multiplies them as they are decoded. Holding a
+// whole step's beside E4M3's half-decoded words would take more than 16 registers.
+INLINE void multiply_one_row(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
+                             const uint8_t *inputs, int step, tile_sums sums) {
+    vint word = load_inputs(inputs + input_offset(shape.form, 1, 0, 4 * step));
+    UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+        sums[0][v] = multiply_add(shape.form, sums[0][v],
+                                  decode_in_stream(shape, codes, stream_bytes, v, step), word, 0);
 }
 
 INLINE void multiply_steps(struct shape shape, int steps, const uint8_t *codes,
                            int64_t stream_bytes, const uint8_t *inputs, tile_sums sums) {
     UNROLLED_FOR (turn, steps / INPUT_WORDS) {
         int step = INPUT_WORDS == 1 ? step_in_turn(shape.form, turn) : turn * INPUT_WORDS;
+        if (shape.rows * digits_of(shape.form) == 1 && INPUT_WORDS == 1) {
+            multiply_one_row(shape, codes, stream_bytes, inputs, step, sums);
+            continue;
+        }
         step_weights weights;
         decode_steps(shape, codes, stream_bytes, step, INPUT_WORDS, weights);
         multiply_rows(shape, weights, inputs, step, sums);

@@ -25,17 +25,22 @@ static void convert(void *to, nib_dtype to_dtype, const void *from, nib_dtype fr
     }
 }
 
+INLINE vint magnitudes_up_to(int32_t limit, vfloat values) {
+    vint size = magnitude_bits(values);
+    return size & ~(size > limit);
+}
+
 static int32_t largest_magnitude(const void *values, nib_dtype dtype, int64_t count,
                                  bool finite_only) {
     enum { AHEAD = 2048 };
     int32_t limit = finite_only ? F32_INFINITY - 1 : F32_MAGNITUDE;
+    const uint8_t *next = values;
     vint largest = {0};
-    for (int64_t k = 0; k < count; k += LANES) {
-        const uint8_t *next = (const uint8_t *)values + k * dtype_bytes(dtype);
+    for (; count >= LANES; count -= LANES, next += (int64_t)LANES * dtype_bytes(dtype)) {
         __builtin_prefetch(next + AHEAD);
-        vint size = magnitude_bits(load_floats(next, dtype, count - k));
-        largest = max_int(largest, size & ~(size > limit));
+        largest = max_int(largest, magnitudes_up_to(limit, load_floats(next, dtype, LANES)));
     }
+    if (count) largest = max_int(largest, magnitudes_up_to(limit, load_floats(next, dtype, count)));
     return largest_lane(largest);
 }
 
