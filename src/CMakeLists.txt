@@ -17,10 +17,11 @@ target_compile_options(nibblas_objects PRIVATE -fno-fast-math -ffp-contract=off 
 target_compile_options(nibblas_objects PRIVATE -fno-strict-aliasing)
 
 # Only a tier's own files may use its instructions. They are optimized even in a debug build, which
-# would otherwise spend minutes on the branches that a kernel's constants rule out.
+# would otherwise spend minutes on the branches that a kernel's constants rule out. Kernels begin on
+# a cache line, or the same instructions gain and lose 5% as other code grows and shifts them.
 function(add_kernels name)
   target_sources(nibblas_objects PRIVATE cpu/tiers/${name}.c)
-  set(options ${ARGN} $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
+  set(options ${ARGN} -falign-functions=64 $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
   set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
