@@ -73,8 +73,11 @@ static inline int64_t unit_bytes(enum form form) {
     return (int64_t)steps_per_unit(form) * digits_of(form) * 4;
 }
 
+// Whether sums come out too large, by a term of the weights alone and one of the activations alone.
+static inline bool has_excess(enum form form) { return form == FORM_WINOGRAD; }
+
 // The size of a widened segment's header, in steps.
-static inline int header_steps(enum form form) { return form == FORM_WINOGRAD ? 3 : 2; }
+static inline int header_steps(enum form form) { return has_excess(form) ? 3 : 2; }
 
 // What the integer forms note about each segment of each row: a 32-bit word each.
 enum note { NOTE_SCALE, NOTE_SUM, NOTE_START, NOTE_SECOND_START, NOTES };

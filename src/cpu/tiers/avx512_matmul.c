@@ -60,8 +60,10 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
     return sum;
 }
 
-#include "cpu/tiers/overrides/bf16_pairs.h"
+// This comes first, since it also overrides a step of preparing.
 #include "cpu/tiers/overrides/winograd.h"
+
+#include "cpu/tiers/overrides/bf16_pairs.h"
 
 const struct tier nib_tier_avx512 = {.name = "avx512",
                                      SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES};

@@ -181,7 +181,7 @@ struct header {
     // offset. It meets the sum of the activations. Where scales are folded, it is their
     // folded_start().
     vint centre[PANEL_VECTORS];
-    vint start[PANEL_VECTORS]; // of each sum, if the form has header_steps() for it
+    vint start[PANEL_VECTORS]; // of each sum, only if the form has_excess()
 };
 
 INLINE int64_t widened_header_bytes(enum form form) {

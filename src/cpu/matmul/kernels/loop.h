@@ -144,7 +144,7 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
             widened += source_unit_bytes(WIDENED, form);
         }
         UNROLLED_FOR (v, PANEL_VECTORS)
-            if (header_steps(form) > 2) header->start[v] = -excess[v];
+            if (has_excess(form)) header->start[v] = -excess[v];
     }
 }
 

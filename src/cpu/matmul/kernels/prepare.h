@@ -8,14 +8,19 @@
 
 enum { UNIT_VECTORS = UNIT / LANES };
 
-_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "FORM_WINOGRAD adds a weight to an input");
-
 // Where a byte of one row of digits lies within a unit of a tile's activations. An override whose
 // instruction wants another order defines its own first.
 #ifndef input_offset
 INLINE int input_offset(enum form form, int rows, int digit_row, int byte) {
     return (void)rows, digit_row * steps_per_unit(form) * 4 + byte;
 }
+#endif
+
+// The activations' share of a sum's excess, from a vector that begins at `first` within its unit.
+// An override whose form has_excess() defines this first.
+#ifndef input_excess
+_Static_assert(!(FORMS_TAKEN >> FORM_WINOGRAD & 1), "include the override before the shared code");
+#define input_excess(whole, first) splat_int(0)
 #endif
 
 // Returns the largest magnitude.
@@ -67,13 +72,6 @@ static void set_aside_floats(const struct row_job *job, float *values, float lar
     memset(values, 0, (size_t)columns * sizeof *values);
 }
 
-// FORM_WINOGRAD's products x0 x1 among a vector of activations that begins at `first` within its
-// unit.
-INLINE vint input_products(vint whole, int first) {
-    vint paired = ((lane_numbers() + first) & 6) == 0;
-    return evens(0, whole, whole) * odds(0, whole, whole) & paired;
-}
-
 // Stores one vector of integer activations, and adds each of its digits to `sums`.
 INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int part, vint whole,
                            vint sums[2]) {
@@ -82,8 +80,7 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
         vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
         store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
         sums[0] += whole;
-        if (form == FORM_WINOGRAD)
-            sums[1] = wrapping_sum(sums[1], -input_products(whole, part * LANES));
+        if (has_excess(form)) sums[1] = wrapping_sum(sums[1], -input_excess(whole, part * LANES));
         return;
     }
     vint high = round_to_int(to_float(whole) * (1.0f / DIGIT_BASE));
@@ -95,12 +92,12 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
     }
 }
 
-// A sum starts at whatever cancels the offset of the decoded weights, and the inputs' products.
+// A sum starts at whatever cancels the offset of the decoded weights, and the inputs' excess.
 INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
     if (is_short_form(form)) {
         notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
         notes[NOTE_START] = notes[NOTE_SUM] * -offset;
-        if (form == FORM_WINOGRAD)
+        if (has_excess(form))
             notes[NOTE_START] = wrapping_sum(notes[NOTE_START], reduce_each(REDUCE_SUM, sums[1]));
         return;
     }

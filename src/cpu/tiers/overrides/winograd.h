@@ -10,6 +10,17 @@
 #ifndef NIB_CPU_TIERS_OVERRIDES_WINOGRAD_H
 #define NIB_CPU_TIERS_OVERRIDES_WINOGRAD_H
 
+#include "cpu/matmul/kernels/decode.h"
+
+_Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "a weight is added to an input");
+
+// The products x0 x1.
+INLINE vint winograd_input_excess(vint whole, int first) {
+    vint paired = ((lane_numbers() + first) & 6) == 0;
+    return evens(0, whole, whole) * odds(0, whole, whole) & paired;
+}
+#define input_excess winograd_input_excess
+
 #include "cpu/matmul/kernels/table.h"
 
 enum { WINOGRAD_STEPS = 4 };
