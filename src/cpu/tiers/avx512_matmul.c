@@ -43,7 +43,7 @@ INLINE int streams_for(enum form form, int rows) {
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    bool shuffles = has_codebook(element) || (element == NIB_ELEMENT_E4M3 && form == FORM_BF16);
+    bool shuffles = has_codebook(element) || (form == FORM_BF16 && !is_bf16(element));
     return (shuffles || zeros) && rows > WIDENING_ROWS;
 }
 

@@ -6,6 +6,8 @@
 #include "cpu/tiers/tier.h"
 #include "format/elements/codebook.h"
 
+#include <limits.h>
+
 enum { PANEL = PANEL_VECTORS * LANES, SUMS_STRIDE = STRIP_PANELS * PANEL_VECTORS };
 
 // A tier may sum bytes 0 and 1 of a word apart from bytes 2 and 3, in 16 bits each. It then says
@@ -37,7 +39,7 @@ INLINE int32_t code_offset(int element) {
 // multiply.
 INLINE bool absorbs_zeros(const struct cpu_weight *weight, enum form form) {
     return weight->common.format.zero == NIB_ZERO_POINT &&
-           (form == FORM_SHORTS || (weight->common.format.bits == 4 && !SPLIT_SUMS));
+           (form == FORM_SHORTS || (weight->common.format.bits < CHAR_BIT && !SPLIT_SUMS));
 }
 
 // The offset that a sum's start cancels. A code less its zero point needs twice a code's.

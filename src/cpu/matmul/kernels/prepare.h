@@ -226,10 +226,7 @@ INLINE float *order_row(const struct row_job *job) {
 // `worth` is that of one unit of the kernel's sums, which the activations carry.
 INLINE void store_row(const struct row_job *job, const float *ordered, float worth) {
     UNROLLED_FOR (form, FORMS) {
-        if (!takes_form(is_float_form((enum form)form) ? NIB_ELEMENT_E4M3 : NIB_ELEMENT_INT4,
-                        (enum form)form) ||
-            job->form != (enum form)form)
-            continue;
+        if (!(FORMS_TAKEN >> form & 1) || job->form != (enum form)form) continue;
         if (is_float_form((enum form)form))
             interleave_floats((enum form)form, job, ordered, worth);
         else

@@ -16,7 +16,8 @@ static bool widens_weight(const struct cpu_weight *weight, enum form form, int64
 // What widening adds to each of a lane's codes, repeated in every byte or half word.
 INLINE vint code_shifts(enum form form, const struct cpu_weight *weight, vint centre) {
     vint shift = absorbs_zeros(weight, form) ? centre : splat_int(0);
-    if (is_centred(WIDENED, form) && weight->common.format.bits == 4) shift -= sum_offset(weight);
+    if (is_centred(WIDENED, form) && !is_centred(weight->common.format.element, form))
+        shift -= sum_offset(weight);
     if (!is_short_form(form)) shift = (shift & 0xFF) | shift_left(shift, 8);
     return (shift & 0xFFFF) | shift_left(shift, 16);
 }
