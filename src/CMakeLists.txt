@@ -2,7 +2,7 @@ add_library(nibblas_objects OBJECT
   cpu/backend.c cpu/sweep.c cpu/tiers/tier.c
   cpu/matmul/dense.c cpu/matmul/experts.c cpu/matmul/margins.c cpu/matmul/moe.c cpu/matmul/pack.c
   cpu/matmul/panels.c cpu/matmul/product.c cpu/matmul/route.c cpu/matmul/row_block.c
-  cpu/matmul/sections.c cpu/matmul/slots.c cpu/matmul/weight.c
+  cpu/matmul/slots.c cpu/matmul/weight.c
   cpu/quantize/quantize.c
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
   cpu/shuffle/transpose.c

@@ -59,12 +59,7 @@ static nib_plane_extent extent_of(const nib_quantized *arrays, nib_plane_format 
 // The columns after which every plane is at the start of an entry and of a byte.
 static int64_t column_period(const struct view *view) {
     if (view->format.block_columns && !view->arrays.g_idx) return view->format.block_columns;
-    int narrowest = 8;
-    FOR_EACH_ROLE (role) {
-        nib_plane_format plane = view->format.planes[role];
-        if (shares_bytes(plane) && plane.bits < narrowest) narrowest = plane.bits;
-    }
-    return 8 / narrowest;
+    return view->format.bits < 8 ? 8 / view->format.bits : 1;
 }
 
 static void resolve_scales(struct view *view) {

@@ -34,16 +34,6 @@ static int64_t other_order(const struct view *first, const struct view *part) {
     return -1;
 }
 
-static nib_status check_same_g_idx(nib_context *context, const struct view *first,
-                                   const struct view *part) {
-    int64_t expert = other_order(first, part);
-    REQUIRE(context, expert < 0,
-            "the parts' g_idx differ in expert %" PRId64 ", which only the CPU can join; pack them "
-            "separately",
-            expert);
-    return NIB_OK;
-}
-
 // Checks the parts, and plans their concatenation. The plan's bytes allow for any alignment.
 static nib_status plan_parts(nib_context *context, const nib_quantized *parts, size_t count,
                              enum view_depth depth, struct view *first, nib_weight *plan) {
@@ -77,7 +67,11 @@ static nib_status plan_parts(nib_context *context, const nib_quantized *parts, s
         REQUIRE(context, part.arrays.experts == plan->experts,
                 "part %zu has %" PRId64 " experts, but the first has %" PRId64, i,
                 part.arrays.experts, plan->experts);
-        TRY(check_same_g_idx(context, first, &part));
+        int64_t expert = other_order(first, &part);
+        REQUIRE(context, expert < 0,
+                "the parts' g_idx differ in expert %" PRId64
+                ", which only the CPU can join; pack them separately",
+                expert);
     }
     return NIB_OK;
 }

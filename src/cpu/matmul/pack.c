@@ -31,23 +31,20 @@ static struct sweep margin_sweep(const struct pack_job *job) {
                           NULL};
 }
 
-static nib_status reserve_both(nib_context *context, const struct pack_job *job) {
-    struct sweep packing = pack_sweep(job), judging = margin_sweep(job);
+nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job) {
+    struct cpu_weight plan = {.common = *job->weight};
+    TRY(nib_cpu_plan_panels(context, job->piece, &plan));
+    struct pack_job planned = {.weight = &plan.common, .piece = job->piece};
+    struct sweep packing = pack_sweep(&planned), judging = margin_sweep(&planned);
     TRY(nib_reserve_sweep(context, &packing, 0));
     return nib_reserve_sweep(context, &judging, 0);
 }
 
-nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job) {
-    struct cpu_weight plan = {.common = *job->weight};
-    TRY(nib_cpu_plan_panels(context, job->piece, &plan));
-    return reserve_both(context, &(struct pack_job){.weight = &plan.common, .piece = job->piece});
-}
-
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job) {
     struct sweep packing = pack_sweep(job), judging = margin_sweep(job);
-    TRY(reserve_both(context, job)); // so that the scratch stays where it is
     TRY(nib_reserve_sweep(context, &packing, 0));
     TRY(nib_reserve_sweep(context, &judging, 0));
+    packing.scratch = judging.scratch; // which the second call may have moved
     nib_run_sweep(context, &packing);
     nib_range outputs = {job->first_row, job->first_row + job->piece->arrays.rows};
     if (nib_cpu_moves_margins(cpu_weight_of(job->weight), outputs))

@@ -137,12 +137,8 @@ static bool pairs_flush_nothing(const struct run *run) {
            (double)least * cpu_weight_of(run->product->weight)->least >= FLT_MIN * 0x1p16;
 }
 
-void nib_cpu_multiply(const nib_context *context, const struct product *product,
-                      const struct row_block *block, const struct workspace *workspace) {
-    if (product->weight->section_count) {
-        nib_cpu_multiply_sections(context, product, block, workspace);
-        return;
-    }
+static void multiply_section(const nib_context *context, const struct product *product,
+                             const struct row_block *block, const struct workspace *workspace) {
     struct product tried = *product;
     if (may_take_pairs(product)) tried.precision = NIB_FAST;
     struct run run = {&tried, block, workspace};
@@ -152,4 +148,21 @@ void nib_cpu_multiply(const nib_context *context, const struct product *product,
         prepare_row_block(context, &run);
     }
     multiply_row_block(context, &run);
+}
+
+// A weight in sections, each with its own order of inputs, runs them one after another.
+void nib_cpu_multiply(const nib_context *context, const struct product *product,
+                      const struct row_block *block, const struct workspace *workspace) {
+    if (!product->weight->section_count) multiply_section(context, product, block, workspace);
+    int64_t first = 0;
+    for (size_t i = 0; i < product->weight->section_count; i++) {
+        struct product part = *product;
+        part.weight = product->weight->sections[i];
+        part.y = columns_of(product->y, first, part.weight->rows);
+        nib_matrix bias =
+            product->bias ? columns_of(*product->bias, first, part.weight->rows) : (nib_matrix){0};
+        part.bias = product->bias ? &bias : NULL;
+        multiply_section(context, &part, block, workspace);
+        first += part.weight->rows;
+    }
 }

@@ -40,7 +40,5 @@ struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena
 
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct row_block *block, const struct workspace *workspace);
-void nib_cpu_multiply_sections(const nib_context *context, const struct product *product,
-                               const struct row_block *block, const struct workspace *workspace);
 
 #endif

@@ -194,6 +194,19 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
     return NIB_OK;
 }
 
+// The handle holds no panels. Its sizes are those that scratch must have for any section.
+nib_weight *nib_cpu_join_sections(const nib_weight *plan) {
+    struct cpu_weight *joined = plan->memory;
+    *joined = *cpu_weight_of(plan->sections[0]);
+    joined->common = *plan;
+    for (size_t i = 1; i < plan->section_count; i++) {
+        const struct cpu_weight *section = cpu_weight_of(plan->sections[i]);
+        joined->most_units = larger(joined->most_units, section->most_units);
+        joined->most_segments = larger(joined->most_segments, section->most_segments);
+    }
+    return &joined->common;
+}
+
 bool nib_cpu_has_same_groups(const nib_weight *common, int64_t expert, const int32_t *g_idx) {
     const struct cpu_weight *weight = cpu_weight_of(common);
     const struct layout *layout = layout_of(weight, expert, NIB_FAST);

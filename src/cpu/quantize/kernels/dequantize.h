@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
 #define NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
 
+#include "cpu/quantize/jobs.h"
 #include "cpu/quantize/kernels/floats.h"
 
 INLINE vint widen_clipped(const uint8_t *bytes, int64_t count) {

@@ -1,5 +1,4 @@
 // Compiles the quantizers with the including file's vectors, as the table QUANTIZE_KERNELS.
-#include "cpu/quantize/jobs.h"
 #include "cpu/quantize/kernels/dequantize.h"
 #include "cpu/quantize/kernels/floats.h"
 #include "cpu/quantize/kernels/quantize.h"

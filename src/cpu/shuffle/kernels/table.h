@@ -1,5 +1,4 @@
 // Compiles the shuffles with the including file's vectors, as the table SHUFFLE_KERNELS.
-#include "cpu/shuffle/jobs.h"
 #include "cpu/shuffle/kernels/shuffles.h"
 #include "cpu/shuffle/kernels/transpose.h"
 

@@ -2,7 +2,7 @@
 #ifndef NIB_CPU_SHUFFLE_KERNELS_TRANSPOSE_H
 #define NIB_CPU_SHUFFLE_KERNELS_TRANSPOSE_H
 
-#include "cpu/shuffle/transpose.h"
+#include "cpu/shuffle/jobs.h"
 #include "cpu/tiers/lanes.h"
 
 enum { MOST_FIELDS = 8 };
