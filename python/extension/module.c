@@ -53,8 +53,7 @@ static PyObject *format_describe(PyObject *Py_UNUSED(module), PyObject *argument
 
 static PyObject *from_plane_extent(const void *item) {
     const nib_plane_extent *plane = item;
-    return Py_BuildValue("iLLLL", plane->entry, plane->rows, plane->row_bytes, plane->first_row,
-                         plane->first_byte);
+    return Py_BuildValue("iLL", plane->entry, plane->rows, plane->row_bytes);
 }
 
 static PyObject *quantized_sizes(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -74,6 +73,32 @@ static PyObject *quantized_check(PyObject *Py_UNUSED(module), PyObject *argument
         !CALL(nib_quantized_check, &quantized))
         return NULL;
     Py_RETURN_NONE;
+}
+
+static PyObject *from_plane_start(const void *item) {
+    const int64_t *start = item;
+    return Py_BuildValue("LL", start[0], start[1]);
+}
+
+// Gives the row and the byte at which each of the shard's planes begins within the whole's.
+static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    nib_quantized whole, part;
+    nib_range rows, columns;
+    if (!PyArg_ParseTuple(arguments, "O&(LL)(LL)", to_quantized, &whole, &rows.begin, &rows.end,
+                          &columns.begin, &columns.end) ||
+        !CALL(nib_shard, &whole, rows, columns, &part))
+        return NULL;
+    int64_t starts[NIB_PLANE_ROLES][2] = {0};
+    for (int role = 0; role < NIB_PLANE_ROLES; role++) {
+        nib_plane to = nib_quantized_plane(&part, (nib_plane_role)role);
+        if (!to.data) continue;
+        const char *from = nib_quantized_plane(&whole, (nib_plane_role)role).data;
+        starts[role][0] = ((const char *)to.data - from) / to.row_bytes;
+        starts[role][1] = ((const char *)to.data - from) % to.row_bytes;
+    }
+    return Py_BuildValue("(LLL)(LL)LN", part.experts, part.rows, part.columns, part.row_origin,
+                         part.column_origin, part.groups,
+                         from_each(from_plane_start, starts, NIB_PLANE_ROLES, sizeof *starts));
 }
 
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -272,6 +297,7 @@ static PyMethodDef methods[] = {
     METHOD(format_describe),
     METHOD(quantized_sizes),
     METHOD(quantized_check),
+    METHOD(shard),
     METHOD(quantize),
     METHOD(dequantize),
     METHOD(packed_size),

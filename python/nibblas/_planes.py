@@ -25,6 +25,7 @@ from ._arrays import (
     with_plain_strides,
     wrong_dtype,
 )
+from ._devices import call
 from ._formats import Format
 
 
@@ -76,7 +77,6 @@ class View(NamedTuple):
 
 
 PLANES = View._fields[View._fields.index("codes") :]
-_PACKED = "codes", "high_bits"  # held as bytes, whatever their entries are
 
 # The dtypes that stand for each kind of entry. Those of one byte are held as uint8.
 _DTYPES: dict[int, DType] = {
@@ -91,30 +91,23 @@ _DTYPES: dict[int, DType] = {
 
 
 class Extent(NamedTuple):
-    """A plane's array, and where a shard's begins within the whole weight's."""
+    """The form of a plane's array."""
 
     shape: Shape
     dtype: DType
-    first_row: int
-    first_column: int
 
 
 def extents(view: View) -> dict[str, Extent]:
     """The planes that a view's format has, as C measures them."""
     found = {}
     for name, extent in zip(PLANES, _core.quantized_sizes(view.holding())[0], strict=True):
-        entry, rows, row_bytes, first_row, first_byte = extent
+        entry, rows, row_bytes = extent
         if not entry:
             continue
-        is_float = _DTYPES[entry] in FLOATS and name not in _PACKED
+        is_float = _DTYPES[entry] in FLOATS and name != "codes"  # which are always held as bytes
         dtype = _DTYPES[entry] if is_float else np.dtype(np.uint8)
         shape = view.shape[0], rows, row_bytes // dtype.itemsize
-        found[name] = Extent(
-            shape[:1] if name == "global_scale" else shape,
-            dtype,
-            first_row,
-            first_byte // dtype.itemsize,
-        )
+        found[name] = Extent(shape[:1] if name == "global_scale" else shape, dtype)
     return found
 
 
@@ -177,25 +170,25 @@ def fit(name: str, array: Array, shape: Shape) -> Array:
     return with_plain_strides(array.reshape(shape))
 
 
+def _some_experts(view: View, experts: range) -> View:
+    cut = slice(experts.start, experts.stop)
+    if view.g_idx is not None and view.g_idx.ndim > 1:
+        view = view._replace(g_idx=view.g_idx[cut])
+    return view._replace(shape=(len(experts), *view.shape[1:])).with_planes(lambda p: p[cut])
+
+
 def shard(view: View, experts: range, rows: range, columns: range) -> View:
-    """Cut each plane where nib_shard would, but as a slice, which keeps its memory alive."""
-    whole, some_experts = extents(view), slice(experts.start, experts.stop)
-    part = view._replace(
-        shape=(len(experts), len(rows), len(columns)),
-        origin=(view.origin[0] + rows.start, view.origin[1] + columns.start),
-    )
-    if view.g_idx is not None:
-        g_idx = view.g_idx if view.g_idx.ndim == 1 else view.g_idx[some_experts]
-        part = part._replace(
-            g_idx=g_idx[..., columns.start : columns.stop], groups=whole["scales"].shape[-1]
-        )
+    """nib_shard makes the cut. Its planes become slices, which keep their memory alive."""
+    whole = _some_experts(view, experts)
+    cut = (rows.start, rows.stop), (columns.start, columns.stop)
+    shape, origin, groups, starts = call(view.sample.device, _core.shard, whole, *cut)
+    g_idx = None if whole.g_idx is None else whole.g_idx[..., columns.start : columns.stop]
+    part = whole._replace(shape=shape, origin=origin, g_idx=g_idx, groups=groups)
 
-    def cut(plane: Array, before: Extent, after: Extent) -> Array:
-        starts = after.first_row - before.first_row, after.first_column - before.first_column
-        within = (slice(at, at + n) for at, n in zip(starts, after.shape[1:], strict=False))
-        return plane[some_experts, *within]
-
-    kept = extents(part)
-    return part.holding(
-        **{name: cut(plane, whole[name], kept[name]) for name, plane in view.planes.items()}
-    )
+    planes = whole.planes
+    for name, extent in extents(part).items():
+        if name in planes and len(extent.shape) > 1:
+            row, byte = starts[PLANES.index(name)]
+            column, (_, height, width) = byte // extent.dtype.itemsize, extent.shape
+            planes[name] = planes[name][:, row : row + height, column : column + width]
+    return part.holding(**planes)
