@@ -85,8 +85,8 @@ NIB_API const char *nib_last_error(const nib_context *context);
 NIB_API nib_status nib_set_threads(nib_context *context, int threads);
 NIB_API int nib_threads(const nib_context *context);
 
-// Runs up to nib_threads tasks on the context's threads, as a nib_parallel_for does. The tasks must
-// not use this context.
+// Has the effect of `for (i = 0; i < count; i++) task(argument, i)` on the context's threads.
+// `count` is at most nib_threads. The tasks must neither use this context nor wait for each other.
 NIB_API nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument);
 
 // The tier that the context quantizes and packs with. A product uses its weight's.
@@ -119,84 +119,16 @@ typedef struct nib_matrix {
 //   bf16, f16
 //   q4_k                             code * scale * sub-scale + offset * minimum, as in GGUF
 //
-// where G is "channel", or "g" and a multiple of 16, as in "int4-g128".
-
-typedef enum nib_element {
-    NIB_ELEMENT_E2M1,
-    NIB_ELEMENT_INT4, // stored offset binary
-    NIB_ELEMENT_INT8, // stored offset binary
-    NIB_ELEMENT_E4M3,
-    NIB_ELEMENT_BF16,
-    NIB_ELEMENT_F16,
-} nib_element;
-
-typedef enum nib_scale_kind {
-    NIB_SCALE_NONE,
-    NIB_SCALE_E8M0,  // one byte
-    NIB_SCALE_E4M3,  // one byte
-    NIB_SCALE_FLOAT, // of nib_quantized.scale_dtype
-    NIB_SCALE_F16,   // whatever scale_dtype is
-} nib_scale_kind;
-
-typedef enum nib_zero_kind {
-    NIB_ZERO_NONE,
-    NIB_ZERO_POINT,  // one byte, in the range of a code
-    NIB_ZERO_OFFSET, // a float of the scales' type
-} nib_zero_kind;
-
-// A weight is stored as several arrays, its planes. A format has those that it needs for
-//
-//   value = (element - zero point) * scale * sub-scale * global scale + offset * minimum
-typedef enum nib_plane_role {
-    NIB_PLANE_CODES,
-    NIB_PLANE_SCALES,
-    NIB_PLANE_ZEROS, // zero points or offsets
-    NIB_PLANE_GLOBAL_SCALE,
-    NIB_PLANE_SUB_SCALES, // this and the next are for the sub-blocks that divide a block
-    NIB_PLANE_MINIMUMS,
-    NIB_PLANE_HIGH_BITS, // the rest of each code, if its width is no power of two
-    NIB_PLANE_ROLES,
-} nib_plane_role;
-
-// What a plane holds.
-typedef enum nib_entry {
-    NIB_ENTRY_NONE, // the format has no such plane
-    NIB_ENTRY_UNSIGNED,
-    NIB_ENTRY_E2M1,
-    NIB_ENTRY_E4M3,
-    NIB_ENTRY_E8M0,
-    NIB_ENTRY_F32,
-    NIB_ENTRY_F16,
-    NIB_ENTRY_BF16,
-    NIB_ENTRY_FLOAT, // of nib_quantized.scale_dtype
-} nib_entry;
-
-// Codes and high bits share bytes, from the low end up. Any other entry takes whole bytes.
-typedef struct nib_plane_format {
-    nib_entry entry;
-    int bits;                          // that an entry may use; 0 for NIB_ENTRY_FLOAT
-    int64_t block_rows, block_columns; // the elements that share an entry; 0 means the whole axis
-} nib_plane_format;
-
-// The fields before `planes` summarize them.
-typedef struct nib_format {
-    nib_element element;
-    int bits; // per element
-    nib_scale_kind scale;
-    nib_zero_kind zero;
-    int64_t block_rows, block_columns; // the elements that share a scale; 0 means the whole axis
-    bool has_global_scale;
-    nib_plane_format planes[NIB_PLANE_ROLES];
-} nib_format;
-
-NIB_API nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format);
+// where G is "channel", or "g" and a multiple of 16, as in "int4-g128". A block is the elements
+// that share a scale. q4_k divides its blocks of 256 into sub-blocks of 32.
 
 // The names of the common formats, which include every kind; NULL past the last.
 NIB_API const char *nib_format_at(size_t index);
 
 // ---- Quantized weights as plain arrays -------------------------------------------------------
 
-// A borrowed array [experts, rows, columns]. Zero strides mean that it is compact.
+// One of the arrays that a weight is stored as, borrowed: [experts, rows, columns]. Zero strides
+// mean that it is compact.
 typedef struct nib_plane {
     void *data;
     int64_t row_bytes, expert_bytes;
@@ -213,7 +145,7 @@ typedef struct nib_quantized {
     nib_plane codes;       // [N, K]; of two 4-bit codes, the even one is the low nibble
     nib_plane scales;      // one per block
     nib_plane zeros;       // zero points or offsets, one per block
-    nib_dtype scale_dtype; // of float scales and offsets
+    nib_dtype scale_dtype; // of float scales and offsets, unless the format fixes theirs
     float *global_scale;   // nvfp4: one multiplier per expert; NULL means 1
     int64_t row_origin, column_origin;
 
@@ -223,48 +155,17 @@ typedef struct nib_quantized {
     int64_t g_idx_stride; // elements from one expert's g_idx to the next; 0 means that they share
     int64_t groups;       // columns of `scales` with g_idx; 0 means K / group, rounded up
 
-    nib_plane sub_scales, minimums, high_bits; // ignored unless the format has them
+    // These are ignored unless the format has them.
+    nib_plane sub_scales, minimums; // a byte per sub-block
+    nib_plane high_bits;            // reserved
 } nib_quantized;
-
-// These reach the planes by role, for code that serves every format. The global scale counts as a
-// plane [experts, 1, 1], which is always compact. An unknown role is an empty plane.
-NIB_API nib_plane nib_quantized_plane(const nib_quantized *quantized, nib_plane_role role);
-NIB_API void nib_quantized_set_plane(nib_quantized *quantized, nib_plane_role role,
-                                     nib_plane plane);
-
-// One plane of one expert. It is all zeros where the format has no such plane.
-typedef struct nib_plane_extent {
-    nib_entry entry;               // never NIB_ENTRY_FLOAT
-    int entry_bits;                // that an entry takes up
-    int64_t rows, columns;         // in entries
-    int64_t row_bytes;             // without gaps
-    int64_t first_row, first_byte; // where a shard's plane begins within the whole weight's
-} nib_plane_extent;
-
-// The extent of a nib_quantized's planes, per expert. Only its format, shape, origin, scale_dtype,
-// and whether it has a g_idx are read.
-typedef struct nib_plane_sizes {
-    int64_t code_row_bytes;
-    int64_t scale_rows, scale_columns; // of `scales` and of `zeros`
-    int64_t scale_bytes, zero_bytes;   // of one entry; 0 where the format has none
-    int64_t total_bytes;               // of all planes and experts, compact
-    size_t placed_bytes;               // what nib_quantized_place takes
-    nib_plane_extent planes[NIB_PLANE_ROLES];
-} nib_plane_sizes;
-
-NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
-                                       nib_plane_sizes *sizes);
 
 // Set the format, the shape and any scale_dtype first. This points the planes, and global_scale if
 // the format has one, into one new allocation.
 NIB_API nib_status nib_quantized_allocate(nib_context *context, nib_quantized *quantized);
 
-// The same in the caller's memory, which has at least nib_plane_sizes.placed_bytes and is aligned
-// for a float.
-NIB_API nib_status nib_quantized_place(nib_context *context, nib_quantized *quantized, void *memory,
-                                       size_t bytes);
-
-// Releases what nib_quantized_allocate gave, through a context with the same allocator.
+// Releases what nib_quantized_allocate gave, through a context with the same allocator. Pass the
+// struct that it filled, and not a shard of it.
 NIB_API void nib_quantized_release(nib_context *context, nib_quantized *quantized);
 
 // Checks everything that nib_pack would, g_idx and zero points included, and packs nothing.
@@ -277,6 +178,8 @@ typedef struct nib_range {
 // Views some outputs and inputs of every expert, without copying. A cut may fall anywhere.
 NIB_API nib_status nib_shard(nib_context *context, const nib_quantized *whole, nib_range rows,
                              nib_range columns, nib_quantized *shard);
+
+// ---- Quantizing ------------------------------------------------------------------------------
 
 // How a block's scale is chosen. Elements always round to nearest, ties to even. FLOOR to CEIL are
 // for the MX formats only, and go by the block's largest magnitude.
@@ -328,8 +231,8 @@ typedef struct nib_pack_options {
 } nib_pack_options;
 
 // Packs `count` parts as one weight, with their outputs one after another. The parts must agree
-// in format, scale dtype, experts and inputs; each keeps its own scales and global scale, and on
-// the CPU its own g_idx.
+// in format, scale dtype, experts and inputs. Each keeps its own scales and global scale. Their
+// g_idx may differ on the CPU, but not on a GPU.
 NIB_API nib_status nib_pack(nib_context *context, const nib_quantized *parts, size_t count,
                             const nib_pack_options *options, nib_weight **weight);
 
@@ -447,7 +350,116 @@ typedef struct nib_heads {
 NIB_API nib_status nib_repeat_heads(nib_context *context, const nib_heads *x, const nib_heads *y,
                                     nib_head_order order);
 
+// ---- For code that serves every format -------------------------------------------------------
+
+typedef enum nib_element {
+    NIB_ELEMENT_E2M1,
+    NIB_ELEMENT_INT4, // stored offset binary
+    NIB_ELEMENT_INT8, // stored offset binary
+    NIB_ELEMENT_E4M3,
+    NIB_ELEMENT_BF16,
+    NIB_ELEMENT_F16,
+} nib_element;
+
+typedef enum nib_scale_kind {
+    NIB_SCALE_NONE,
+    NIB_SCALE_E8M0,  // one byte
+    NIB_SCALE_E4M3,  // one byte
+    NIB_SCALE_FLOAT, // of nib_quantized.scale_dtype
+    NIB_SCALE_F16,   // always f16: scale_dtype is ignored
+} nib_scale_kind;
+
+typedef enum nib_zero_kind {
+    NIB_ZERO_NONE,
+    NIB_ZERO_POINT,  // one byte, in the range of a code
+    NIB_ZERO_OFFSET, // a float of the scales' type
+} nib_zero_kind;
+
+// A format has the planes that it needs for
+//
+//   value = (element - zero point) * scale * sub-scale * global scale + offset * minimum
+//
+// Where it has none, a factor is 1, the offset is 0, and the zero point is the middle code of an
+// integer, or else 0.
+typedef enum nib_plane_role {
+    NIB_PLANE_CODES,
+    NIB_PLANE_SCALES,
+    NIB_PLANE_ZEROS, // zero points or offsets
+    NIB_PLANE_GLOBAL_SCALE,
+    NIB_PLANE_SUB_SCALES, // one per sub-block
+    NIB_PLANE_MINIMUMS,   // one per sub-block
+    NIB_PLANE_HIGH_BITS,  // reserved, for codes whose width is no power of two
+    NIB_PLANE_ROLES,      // how many there are
+} nib_plane_role;
+
+// The type of a plane's entries.
+typedef enum nib_entry {
+    NIB_ENTRY_NONE, // the format has no such plane
+    NIB_ENTRY_UNSIGNED,
+    NIB_ENTRY_E2M1,
+    NIB_ENTRY_E4M3,
+    NIB_ENTRY_E8M0,
+    NIB_ENTRY_F32,
+    NIB_ENTRY_F16,
+    NIB_ENTRY_BF16,
+    NIB_ENTRY_FLOAT, // of nib_quantized.scale_dtype
+} nib_entry;
+
+// Codes share bytes, from the low end up. Any other entry takes whole bytes.
+typedef struct nib_plane_format {
+    nib_entry entry;
+    int bits;                          // of an entry's value; 0 for NIB_ENTRY_FLOAT
+    int64_t block_rows, block_columns; // the elements that share an entry; 0 means the whole axis
+} nib_plane_format;
+
+// `planes` is the whole description. The fields before it summarize the common planes.
+typedef struct nib_format {
+    nib_element element;
+    int bits; // per element
+    nib_scale_kind scale;
+    nib_zero_kind zero;
+    int64_t block_rows, block_columns; // the elements that share a scale; 0 means the whole axis
+    bool has_global_scale;
+    nib_plane_format planes[NIB_PLANE_ROLES]; // by role
+} nib_format;
+
+NIB_API nib_status nib_format_describe(nib_context *context, const char *name, nib_format *format);
+
+// These get and set a nib_quantized's planes by role. The global scale counts as a plane
+// [experts, 1, 1], which is always compact. An unknown role gives an empty plane, and sets nothing.
+NIB_API nib_plane nib_quantized_plane(const nib_quantized *quantized, nib_plane_role role);
+NIB_API void nib_quantized_set_plane(nib_quantized *quantized, nib_plane_role role,
+                                     nib_plane plane);
+
+// The size of one plane of one expert. It is all zeros where the format has no such plane.
+typedef struct nib_plane_extent {
+    nib_entry entry;               // never NIB_ENTRY_FLOAT, since scale_dtype settles it
+    int entry_bits;                // of storage: 8 for a sub-scale whose value has 6
+    int64_t rows, columns;         // in entries
+    int64_t row_bytes;             // without gaps
+    int64_t first_row, first_byte; // where a shard's plane begins within the whole weight's
+} nib_plane_extent;
+
+// The sizes of a nib_quantized's planes. The first five fields summarize `planes`.
+typedef struct nib_plane_sizes {
+    int64_t code_row_bytes;
+    int64_t scale_rows, scale_columns;        // of `scales` and of `zeros`, per expert
+    int64_t scale_bytes, zero_bytes;          // of one entry; 0 where the format has none
+    int64_t total_bytes;                      // of all planes and experts, compact
+    size_t placed_bytes;                      // the same with padding, as nib_quantized_place takes
+    nib_plane_extent planes[NIB_PLANE_ROLES]; // by role
+} nib_plane_sizes;
+
+// Reads only the format, the shape, the origin, scale_dtype, groups, and whether there is a g_idx.
+NIB_API nib_status nib_quantized_sizes(nib_context *context, const nib_quantized *quantized,
+                                       nib_plane_sizes *sizes);
+
 // ---- For engines that manage their own memory ------------------------------------------------
+
+// As nib_quantized_allocate, but in the caller's memory, which has at least
+// nib_plane_sizes.placed_bytes and is aligned for a float. Do not release it through nibblas.
+NIB_API nib_status nib_quantized_place(nib_context *context, nib_quantized *quantized, void *memory,
+                                       size_t bytes);
 
 // The bytes that nib_pack would take. This and nib_weight_create read only g_idx and what
 // nib_quantized_sizes reads, so the planes may be null.
@@ -458,8 +470,8 @@ NIB_API nib_status nib_packed_size(nib_context *context, const nib_quantized *pa
 NIB_API nib_status nib_weight_create(nib_context *context, const nib_quantized *parts, size_t count,
                                      const nib_pack_options *options, nib_weight **weight);
 
-// Packs `piece`, some experts or outputs with all their inputs, into its place. No other call may
-// use the weight meanwhile.
+// Packs `piece`, some experts or outputs with all their inputs, into its place. It must not span
+// parts whose g_idx differ. No other call may use the weight meanwhile.
 NIB_API nib_status nib_weight_fill(nib_context *context, nib_weight *weight,
                                    const nib_quantized *piece, int64_t first_expert,
                                    int64_t first_row);
