@@ -164,7 +164,6 @@ struct finish_job {
     const float *sums;
     const struct row_state *states;
     const nib_matrix *bias; // may be NULL
-
     nib_dtype dtype;
 };
 

@@ -54,7 +54,7 @@ struct plan {
     const struct layout *layout;
     struct batch batch;
     enum form form;
-    int source; // the weight's element, or WIDENED
+    int source; // source_of() the weight's format, or WIDENED
     int64_t tiles, short_rows, tall_tiles;
     uint8_t *prepared;
     int64_t row_bytes;

@@ -92,7 +92,6 @@ static struct cpu_weight *carve_weight(const struct cpu_weight *plan, struct are
     struct layout *layouts = take(arena, plan->layout_count * PRECISIONS, sizeof *layouts);
     for (int64_t i = 0; i < plan->layout_count; i++) {
         struct layout layout = {0};
-
         if (plan->common.has_g_idx) {
             layout.input_at = take(arena, plan->most_units * UNIT, sizeof *layout.input_at);
             layout.position_of = take(arena, plan->common.columns, sizeof *layout.position_of);

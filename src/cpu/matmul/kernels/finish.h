@@ -19,7 +19,7 @@ INLINE void add_outlier(int element, struct header_type type, const uint8_t *pan
 
 INLINE void add_outliers(const struct cpu_weight *weight, const uint8_t *panel,
                          const struct row_state *state, vfloat *sums) {
-    UNROLLED_FOR (element, WIDENED) {
+    UNROLLED_FOR (element, ELEMENTS) {
         if (!has_integer_values(element) || weight->common.format.element != (nib_element)element)
             continue;
         struct header_type type = header_type_of(element, FORM_SHORTS, weight);
@@ -32,7 +32,7 @@ static void multiply_floats(const struct cpu_weight *weight, int64_t expert, int
                             const float *floats, float *totals) {
     const struct layout *layout = layout_of(weight, expert, NIB_ACCURATE);
     vfloat sums[PANEL_VECTORS] = {0};
-    UNROLLED_FOR (element, WIDENED) {
+    UNROLLED_FOR (element, ELEMENTS) {
         if (!has_integer_values(element) || weight->common.format.element != (nib_element)element)
             continue;
         struct header_type type = header_type_of(element, FORM_SHORTS, weight);

@@ -4,7 +4,7 @@
 
 #include "cpu/matmul/kernels/column.h"
 
-_Static_assert(OUTLIERS_PER_WINDOW == 4, "the sorting shuffles are for the largest five");
+_Static_assert(OUTLIERS_PER_WINDOW == 4, "the sorting network is for the largest five");
 
 INLINE void put_in_order(vint *greater, vint *lesser) {
     vint least = min_int(*greater, *lesser);

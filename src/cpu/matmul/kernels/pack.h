@@ -154,7 +154,7 @@ static void pack_vector(const struct vector_source *source, struct cpu_weight *w
                         const struct layout *layout, uint8_t *panel, float *multipliers,
                         vint *words) {
     vint nan = {0};
-    UNROLLED_FOR (element, WIDENED) {
+    UNROLLED_FOR (element, ELEMENTS) {
         if (weight->common.format.element == (nib_element)element)
             nan = pack_codes(element, source, weight, layout, panel, words);
     }
@@ -171,8 +171,8 @@ static void pack_vector(const struct vector_source *source, struct cpu_weight *w
 static void pack_panel(const struct pack_job *job, int64_t expert, int64_t panel, void *scratch) {
     struct cpu_weight *weight = cpu_weight_of(job->weight);
     int64_t rows = job->piece->arrays.rows, target_expert = job->first_expert + expert;
-    bool pads =
-        job->first_row + rows == weight->common.rows; // the last piece also fills the padding
+    // The last piece also fills the padding.
+    bool pads = job->first_row + rows == weight->common.rows;
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {
         int64_t first = panel * PANEL + vector * LANES - job->first_row;
         struct vector_source source = {

@@ -57,7 +57,7 @@ INLINE void sample_as(int element, const struct cpu_weight *weight, int64_t expe
 
 static void sample_peaks(const struct cpu_weight *weight, int64_t expert, float *peaks) {
     for (int half = 0; half < 2; half++, peaks += 2 * peak_count(weight)) {
-        UNROLLED_FOR (element, WIDENED) {
+        UNROLLED_FOR (element, ELEMENTS) {
             if (has_integer_values(element) &&
                 weight->common.format.element == (nib_element)element)
                 sample_as(element, weight, expert, half, peaks);

@@ -18,7 +18,7 @@ _Static_assert(!(FOLDS_SCALES && SPLIT_SUMS), "folding takes 32-bit sums");
 INLINE bool uses(int source, enum form form) {
     if (source != WIDENED) return takes_form(without_sub_blocks(source), form);
     bool used = false;
-    UNROLLED_FOR (element, WIDENED) used |= ever_widens(element, form);
+    UNROLLED_FOR (element, ELEMENTS) used |= ever_widens(element, form);
     return used;
 }
 
@@ -43,7 +43,7 @@ INLINE bool uses_height(int source, enum form form, int rows) {
 #define DEFINE_WIDEN(tile, form)                                                                   \
     __attribute__((unused)) static void tile##_widen_##form(const struct tile_job *job,            \
                                                             uint8_t *widened) {                    \
-        UNROLLED_FOR (element, WIDENED)                                                            \
+        UNROLLED_FOR (element, ELEMENTS)                                                           \
             if (ever_widens(element, form) &&                                                      \
                 job->weight->common.format.element == (nib_element)element)                        \
                 tile##_widen(element, form, job, widened);                                         \

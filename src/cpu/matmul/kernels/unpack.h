@@ -25,7 +25,7 @@ INLINE void unpack_as(int element, const struct unpack_job *job, int64_t panel) 
 }
 
 static void unpack_panel(const struct unpack_job *job, int64_t panel) {
-    UNROLLED_FOR (element, WIDENED)
+    UNROLLED_FOR (element, ELEMENTS)
         if (job->weight->format.element == (nib_element)element) unpack_as(element, job, panel);
 }
 
