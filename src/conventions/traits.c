@@ -44,10 +44,12 @@ const struct suffix *nib_find_suffix(const char *name, const struct traits **own
     const struct suffix *best = &NONE;
     const struct traits *own = *owner;
     for (size_t i = 0; i < COUNT(TRAITS); i++)
-        for (const struct suffix *suffix = TRAITS[i]->suffixes; suffix && suffix->text; suffix++)
+        for (size_t j = 0; j < MOST_SUFFIXES && TRAITS[i]->suffixes[j].text; j++) {
+            const struct suffix *suffix = &TRAITS[i]->suffixes[j];
             if (ends_with(name, suffix->text) &&
                 strlen(suffix->text) + (TRAITS[i] == own) > strlen(best->text))
                 best = suffix, *owner = TRAITS[i];
+        }
     return best;
 }
 
@@ -60,7 +62,8 @@ nib_status nib_add_way_out(nib_context *context) {
 
 static nib_status read_or_refuse(struct settings *settings, const char *name, json_object *object) {
     for (size_t i = 0; i < COUNT(TRAITS); i++)
-        for (const struct method *method = TRAITS[i]->methods; method && method->names; method++) {
+        for (size_t j = 0; j < MOST_METHODS && TRAITS[i]->methods[j].names; j++) {
+            const struct method *method = &TRAITS[i]->methods[j];
             if (nib_find_choice(method->names, name) < 0) continue;
             settings->config->convention = TRAITS[i]->name;
             settings->config->dialect = method->dialect;

@@ -49,21 +49,21 @@ struct static_scales {
     bool kv_in_projections; // in k_proj and v_proj, and not in the attention's own module
 };
 
+enum { MOST_METHODS = 4, MOST_SUFFIXES = 12 };
+
 struct traits {
     const char *name;
-
-    // Each list ends with zeros, and may be NULL.
-    const struct method *methods;
-    const struct suffix *suffixes;
+    struct method methods[MOST_METHODS];
+    struct suffix suffixes[MOST_SUFFIXES];
 
     enum code_axes code_axes;
     const char *implied_format; // of its codes in a checkpoint without settings, or NULL
     bool has_e8m0_bytes;        // scales that are typed as U8 are E8M0
     bool omits_zeros;           // symmetric integers have no tensor of zero points
 
-    settings_writer *write;                    // NULL if nibblas writes no such checkpoint
-    const struct static_scales *static_scales; // NULL if nibblas writes none
-    bool holds_conv1d;                         // its loaders take GPT-2's transposed layers
+    settings_writer *write;             // NULL if nibblas writes no such checkpoint
+    struct static_scales static_scales; // all zeros if nibblas writes none
+    bool holds_conv1d;                  // its loaders take GPT-2's transposed layers
     bool needs_float_head;
     bool format_sets_activations; // where they are quantized, the weights' format tells how
     bool lacks_weight_only_fp8;   // engines always quantize the inputs of FP8 weights

@@ -52,7 +52,7 @@ static nib_status add_scalar(struct job *job, const nib_tensor *source, const st
                        (double)*value);
     nib_tensor tensor = {name,          .dtype = "F32", .bits = 32,
                          .shape = &ONE, .bytes = 4,     .data = value};
-    tensor.rank = nib_traits_of(job->convention)->static_scales->rank;
+    tensor.rank = nib_traits_of(job->convention)->static_scales.rank;
     return nib_add_copy(job, &tensor);
 }
 
@@ -80,11 +80,10 @@ nib_status nib_carry_input_scale(struct job *job, struct target *target,
         target->activations = dynamic_activations(job, target, declared);
         return NIB_OK;
     }
-    const struct static_scales *from = nib_traits_of(layer->convention)->static_scales;
-    const struct static_scales *to = nib_traits_of(job->convention)->static_scales;
-    bool is_nvfp4 =
-        same(layer->format, "nvfp4") && (from && from->nvfp4_multiplies ? !divisor : !scale);
-    if (!to || (!is_nvfp4 && (divisor || !is_among(layer->format, to->fp8_formats))))
+    const struct static_scales *from = &nib_traits_of(layer->convention)->static_scales;
+    const struct static_scales *to = &nib_traits_of(job->convention)->static_scales;
+    bool is_nvfp4 = same(layer->format, "nvfp4") && (from->nvfp4_multiplies ? !divisor : !scale);
+    if (!to->fp8_formats || (!is_nvfp4 && (divisor || !is_among(layer->format, to->fp8_formats))))
         return cannot_carry(job, scale ? scale : divisor);
     target->activations = is_nvfp4 ? ACTIVATIONS_NVFP4 : ACTIVATIONS_FP8_STATIC;
     const char *suffix = is_nvfp4 ? to->nvfp4_suffix : "input_scale";
@@ -101,8 +100,8 @@ nib_status nib_carry_tensor(struct job *job, const nib_tensor *tensor,
          tensor == layer->extras[NIB_INPUT_GLOBAL_SCALE]))
         return NIB_OK;
     const char *own = last_part(tensor->name, '.');
-    const struct static_scales *to = nib_traits_of(job->convention)->static_scales;
-    if (!is_among(own, "[kv]_scale") || !declared->fp8_kv_cache || !to)
+    const struct static_scales *to = &nib_traits_of(job->convention)->static_scales;
+    if (!is_among(own, "[kv]_scale") || !declared->fp8_kv_cache || !to->fp8_formats)
         return cannot_carry(job, tensor);
 
     int attention = parent_length(tensor->name);

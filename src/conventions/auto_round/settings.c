@@ -113,9 +113,7 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
     return layers ? read_overrides(settings, layers, options) : NIB_OK;
 }
 
-static const struct method METHODS[] = {
-    {"auto-round, auto_round, intel/auto-round, inc", read_settings, "auto-round"},
-    {0},
+const struct traits nib_auto_round_traits = {
+    .name = "auto-round",
+    .methods = {{"auto-round, auto_round, intel/auto-round, inc", read_settings, "auto-round"}},
 };
-
-const struct traits nib_auto_round_traits = {"auto-round", .methods = METHODS};

@@ -66,24 +66,14 @@ static nib_status write_settings(const struct description *model, struct json co
 
 // ---- Traits ----------------------------------------------------------------------------------
 
-static const struct method METHODS[] = {
-    {"awq", read_settings, NULL},
-    {"awq_marlin, auto_awq", read_settings, "awq_marlin"},
-    {"moe_wna16", read_awq_or_gptq, "moe_wna16"},
-    {0},
-};
-
-static const struct suffix SUFFIXES[] = {
-    {".qweight", NIB_CODES, PROOF_ANYWHERE},
-    {".scales", NIB_SCALES, PROOF_HERE},
-    {".qzeros", NIB_ZEROS, PROOF_ANYWHERE},
-    {0},
-};
-
 const struct traits nib_awq_traits = {
     .name = "awq",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods = {{"awq", read_settings, NULL},
+                {"awq_marlin, auto_awq", read_settings, "awq_marlin"},
+                {"moe_wna16", read_awq_or_gptq, "moe_wna16"}},
+    .suffixes = {{".qweight", NIB_CODES, PROOF_ANYWHERE},
+                 {".scales", NIB_SCALES, PROOF_HERE},
+                 {".qzeros", NIB_ZEROS, PROOF_ANYWHERE}},
     .code_axes = INPUTS_BY_PACKED_OUTPUTS,
     .write = write_settings,
     .needs_float_head = true,

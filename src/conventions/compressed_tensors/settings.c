@@ -291,36 +291,25 @@ static nib_status write_settings(const struct description *model, struct json co
 
 // ---- Traits ----------------------------------------------------------------------------------
 
-static const struct method METHODS[] = {
-    {"compressed-tensors", read_settings, NULL},
-    {"compressed_tensors, sparseml", read_settings, "sparseml"},
-    {0},
-};
-
-static const struct suffix SUFFIXES[] = {
-    {".weight_packed", NIB_CODES, PROOF_ANYWHERE},
-    {".weight_scale", NIB_SCALES, PROOF_ANYWHERE},
-    {".weight_zero_point", NIB_ZEROS, PROOF_ANYWHERE},
-    {".weight_global_scale", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
-    {".weight_g_idx", NIB_G_IDX, PROOF_ANYWHERE},
-    {".weight_shape", NIB_SHAPE, PROOF_ANYWHERE},
-    // Stacked experts are a parameter of their own, whose name stands where "weight" would.
-    {"_packed", NIB_CODES, NO_PROOF},
-    {"_scale", NIB_SCALES, NO_PROOF},
-    {"_zero_point", NIB_ZEROS, NO_PROOF},
-    {"_global_scale", NIB_GLOBAL_SCALE, NO_PROOF},
-    {"_g_idx", NIB_G_IDX, NO_PROOF},
-    {"_shape", NIB_SHAPE, NO_PROOF},
-    {0},
-};
-
-static const struct static_scales STATIC_SCALES = {"fp8-*", "input_global_scale", .rank = 1};
-
 const struct traits nib_compressed_tensors_traits = {
     .name = "compressed-tensors",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods = {{"compressed-tensors", read_settings, NULL},
+                {"compressed_tensors, sparseml", read_settings, "sparseml"}},
+    .suffixes =
+        {{".weight_packed", NIB_CODES, PROOF_ANYWHERE},
+         {".weight_scale", NIB_SCALES, PROOF_ANYWHERE},
+         {".weight_zero_point", NIB_ZEROS, PROOF_ANYWHERE},
+         {".weight_global_scale", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
+         {".weight_g_idx", NIB_G_IDX, PROOF_ANYWHERE},
+         {".weight_shape", NIB_SHAPE, PROOF_ANYWHERE},
+         // Stacked experts are a parameter of their own, whose name stands where "weight" would.
+         {"_packed", NIB_CODES, NO_PROOF},
+         {"_scale", NIB_SCALES, NO_PROOF},
+         {"_zero_point", NIB_ZEROS, NO_PROOF},
+         {"_global_scale", NIB_GLOBAL_SCALE, NO_PROOF},
+         {"_g_idx", NIB_G_IDX, NO_PROOF},
+         {"_shape", NIB_SHAPE, NO_PROOF}},
     .omits_zeros = true,
     .write = write_settings,
-    .static_scales = &STATIC_SCALES,
+    .static_scales = {"fp8-*", "input_global_scale", .rank = 1},
 };

@@ -84,26 +84,16 @@ static nib_status read_w4afp8(struct settings *settings, json_object *object) {
     return add(settings, experts, NULL);
 }
 
-static const struct method METHODS[] = {
-    {"fp8, deepseek_v4_fp8, mistral", read_fp8, NULL},
-    {"fbgemm_fp8", read_fbgemm, "fbgemm_fp8"},
-    {"mxfp8", read_mxfp8, "mxfp8"},
-    {"w4afp8", read_w4afp8, "w4afp8"},
-    {0},
-};
-
-static const struct suffix SUFFIXES[] = {
-    {".weight_scale_inv", NIB_SCALES, PROOF_ANYWHERE},
-    {"_scale_inv", NIB_SCALES, PROOF_HERE},
-    {".qscale_weight", NIB_SCALES, PROOF_ANYWHERE},
-    {".scale", NIB_SCALES, NO_PROOF},
-    {0},
-};
-
 const struct traits nib_fp8_traits = {
     .name = "fp8",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods = {{"fp8, deepseek_v4_fp8, mistral", read_fp8, NULL},
+                {"fbgemm_fp8", read_fbgemm, "fbgemm_fp8"},
+                {"mxfp8", read_mxfp8, "mxfp8"},
+                {"w4afp8", read_w4afp8, "w4afp8"}},
+    .suffixes = {{".weight_scale_inv", NIB_SCALES, PROOF_ANYWHERE},
+                 {"_scale_inv", NIB_SCALES, PROOF_HERE},
+                 {".qscale_weight", NIB_SCALES, PROOF_ANYWHERE},
+                 {".scale", NIB_SCALES, NO_PROOF}},
     .has_e8m0_bytes = true,
     .format_sets_activations = true,
     .has_fp8_kv_cache = true,

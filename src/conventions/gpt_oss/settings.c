@@ -15,20 +15,13 @@ static nib_status write_settings(const struct description *model, struct json co
     return NIB_OK;
 }
 
-static const struct method METHODS[] = {{"mxfp4, gpt_oss_mxfp4", read_settings, NULL}, {0}};
-
-static const struct suffix SUFFIXES[] = {
-    {"_blocks", NIB_CODES, PROOF_HERE},
-    {".blocks", NIB_CODES, PROOF_HERE},
-    {"_scales", NIB_SCALES, PROOF_HERE},
-    {".scales", NIB_SCALES, PROOF_HERE},
-    {0},
-};
-
 const struct traits nib_gpt_oss_traits = {
     .name = "gpt-oss",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods = {{"mxfp4, gpt_oss_mxfp4", read_settings, NULL}},
+    .suffixes = {{"_blocks", NIB_CODES, PROOF_HERE},
+                 {".blocks", NIB_CODES, PROOF_HERE},
+                 {"_scales", NIB_SCALES, PROOF_HERE},
+                 {".scales", NIB_SCALES, PROOF_HERE}},
     .code_axes = OUTPUTS_BY_BLOCKS,
     .implied_format = "mxfp4",
     .write = write_settings,

@@ -160,24 +160,14 @@ static nib_status write_v2(const struct description *model, struct json config) 
 
 // ---- Traits ----------------------------------------------------------------------------------
 
-static const struct method METHODS[] = {
-    {"gptq", nib_read_gptq, NULL},
-    {"gptq_marlin, auto_gptq", nib_read_gptq, "gptq_marlin"},
-    {0},
-};
-
-static const struct suffix SUFFIXES[] = {
-    {".qweight", NIB_CODES, PROOF_ANYWHERE},
-    {".scales", NIB_SCALES, PROOF_HERE},
-    {".qzeros", NIB_ZEROS, PROOF_ANYWHERE},
-    {".g_idx", NIB_G_IDX, PROOF_ANYWHERE},
-    {0},
-};
-
 const struct traits nib_gptq_traits = {
     .name = "gptq",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods = {{"gptq", nib_read_gptq, NULL},
+                {"gptq_marlin, auto_gptq", nib_read_gptq, "gptq_marlin"}},
+    .suffixes = {{".qweight", NIB_CODES, PROOF_ANYWHERE},
+                 {".scales", NIB_SCALES, PROOF_HERE},
+                 {".qzeros", NIB_ZEROS, PROOF_ANYWHERE},
+                 {".g_idx", NIB_G_IDX, PROOF_ANYWHERE}},
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
     .write = write_v1,
     .holds_conv1d = true,
@@ -185,7 +175,7 @@ const struct traits nib_gptq_traits = {
 
 const struct traits nib_gptq_v2_traits = {
     .name = "gptq-v2",
-    .suffixes = SUFFIXES,
+    .suffixes = {{".scales", NIB_SCALES, PROOF_HERE}},
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
     .write = write_v2,
     .holds_conv1d = true,

@@ -56,17 +56,10 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
     return NIB_OK;
 }
 
-static const struct method METHODS[] = {
-    {"mlx", read_settings, NULL},
-    {"metal", read_settings, "metal"},
-    {0},
+const struct traits nib_mlx_traits = {
+    .name = "mlx",
+    .methods = {{"mlx", read_settings, NULL}, {"metal", read_settings, "metal"}},
+    .suffixes = {{".scales", NIB_SCALES, PROOF_HERE},
+                 {".biases", NIB_ZEROS, PROOF_HERE},
+                 {".qbiases", NIB_ZEROS, PROOF_ANYWHERE}},
 };
-
-static const struct suffix SUFFIXES[] = {
-    {".scales", NIB_SCALES, PROOF_HERE},
-    {".biases", NIB_ZEROS, PROOF_HERE},
-    {".qbiases", NIB_ZEROS, PROOF_ANYWHERE},
-    {0},
-};
-
-const struct traits nib_mlx_traits = {"mlx", METHODS, .suffixes = SUFFIXES};

@@ -125,30 +125,19 @@ static nib_status write_settings(const struct description *model, struct json co
 
 // ---- Traits ----------------------------------------------------------------------------------
 
-static const struct method METHODS[] = {
-    {"modelopt, modelopt_fp4, modelopt_fp8, modelopt_mxfp8, modelopt_int8, modelopt_mixed",
-     read_settings, NULL},
-    {0},
-};
-
-static const struct suffix SUFFIXES[] = {
-    {".weight_scale_2", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
-    // Those of stacked experts.
-    {"_weight_scale", NIB_SCALES, PROOF_HERE},
-    {"_weight_scale_2", NIB_GLOBAL_SCALE, PROOF_HERE},
-    {"_scale_2", NIB_GLOBAL_SCALE, NO_PROOF},
-    {0},
-};
-
-static const struct static_scales STATIC_SCALES = {
-    "fp8-tensor", "input_scale", .nvfp4_multiplies = true, .kv_in_projections = true};
-
 const struct traits nib_modelopt_traits = {
     .name = "modelopt",
-    .methods = METHODS,
-    .suffixes = SUFFIXES,
+    .methods =
+        {{"modelopt, modelopt_fp4, modelopt_fp8, modelopt_mxfp8, modelopt_int8, modelopt_mixed",
+          read_settings, NULL}},
+    .suffixes = {{".weight_scale_2", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
+                 // Those of stacked experts.
+                 {"_weight_scale", NIB_SCALES, PROOF_HERE},
+                 {"_weight_scale_2", NIB_GLOBAL_SCALE, PROOF_HERE},
+                 {"_scale_2", NIB_GLOBAL_SCALE, NO_PROOF}},
     .write = write_settings,
-    .static_scales = &STATIC_SCALES,
+    .static_scales = {"fp8-tensor", "input_scale", .nvfp4_multiplies = true,
+                      .kv_in_projections = true},
     .format_sets_activations = true,
     .lacks_weight_only_fp8 = true,
 };

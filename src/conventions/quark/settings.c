@@ -154,6 +154,7 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
     return read_overrides(settings, object, "layer_quant_config", in_order);
 }
 
-static const struct method METHODS[] = {{"quark", read_settings, NULL}, {0}};
-
-const struct traits nib_quark_traits = {"quark", .methods = METHODS};
+const struct traits nib_quark_traits = {
+    .name = "quark",
+    .methods = {{"quark", read_settings, NULL}},
+};

@@ -58,13 +58,10 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
     return nib_refuse_member(settings, object, "quant_type", "torchao's configuration objects");
 }
 
-static const struct method METHODS[] = {{"torchao", read_settings, "torchao"}, {0}};
-
-static const struct suffix SUFFIXES[] = {
-    {"._weight_qdata", NIB_CODES, PROOF_ANYWHERE},
-    {"._weight_scale", NIB_SCALES, PROOF_ANYWHERE},
-    {"._weight_zero_point", NIB_ZEROS, PROOF_ANYWHERE},
-    {0},
+const struct traits nib_torchao_traits = {
+    .name = "torchao",
+    .methods = {{"torchao", read_settings, "torchao"}},
+    .suffixes = {{"._weight_qdata", NIB_CODES, PROOF_ANYWHERE},
+                 {"._weight_scale", NIB_SCALES, PROOF_ANYWHERE},
+                 {"._weight_zero_point", NIB_ZEROS, PROOF_ANYWHERE}},
 };
-
-const struct traits nib_torchao_traits = {"torchao", METHODS, .suffixes = SUFFIXES};
