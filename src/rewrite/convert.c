@@ -143,11 +143,12 @@ static nib_status note_activations(struct job *job, const struct declared *decla
 }
 
 // GPTQ's first version cannot store a zero point of 0, so only symmetric models get it.
-static const char *convention_for(const nib_checkpoint *checkpoint, const char *target) {
+static const char *convention_for(const nib_checkpoint *checkpoint, const char *target,
+                                  bool is_redone) {
     if (same(target, "bf16")) return "float";
     if (!same(target, "gptq")) return target;
     const char *source = nib_checkpoint_config(checkpoint)->convention;
-    if (is_among(source, "gptq*")) return source;
+    if (is_among(source, "gptq*") && !is_redone) return source;
     for (size_t i = 0; i < nib_checkpoint_layer_count(checkpoint); i++)
         if (is_among(nib_checkpoint_layer_at(checkpoint, i)->format, "uint*")) return "gptq-v2";
     return target;
@@ -161,10 +162,10 @@ static nib_status plan_converting(struct job *job, const char *target) {
             "options.rounding and options.ignore are for quantizing, not converting");
     if (same(job->config->convention, "float"))
         return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
-    job->convention = convention_for(job->checkpoint, target);
-    // A named loader may not read the GPTQ or AWQ that is there, so that is checked and redone.
-    bool is_redone = has_outputs_last(job->convention) && job->options.loader &&
+    // A named loader may not read the GPTQ or AWQ that is there, so that is written anew.
+    bool is_redone = is_among(target, "gptq awq") && job->options.loader &&
                      !same(job->options.loader, "nibblas");
+    job->convention = convention_for(job->checkpoint, target, is_redone);
     job->keeps_config =
         same(job->convention, job->config->convention) && !job->config->dialect && !is_redone;
     if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);

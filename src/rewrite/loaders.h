@@ -16,6 +16,7 @@ nib_status nib_suit_loaders(struct job *job);
 
 // ---- Each loader's share ---------------------------------------------------------------------
 
+// Their refusals give the cause. nib_suit_loaders adds the way out.
 const char *nib_why_float_in_transformers(const struct job *job, const nib_layer *layer);
 const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer);
 nib_status nib_suit_transformers(struct job *job);
@@ -23,6 +24,9 @@ nib_status nib_suit_vllm(struct job *job);
 
 // Whether the output has layers of several formats, apart from experts that are joined in stacks.
 bool nib_is_mixed(const struct job *job);
+
+// Whether the model takes no text. Most such fail in some way if their layers stay packed.
+bool nib_lacks_tokens(const struct job *job);
 
 // Types of model whose code in a loader fails on some outputs, whatever the config says.
 struct failure {
@@ -36,6 +40,6 @@ const struct failure *nib_failure_of(const struct job *job, const struct failure
                                      size_t count, bool is_mixed);
 
 nib_status nib_check_failures(const struct job *job, const struct failure *failures, size_t count,
-                              const char *loader, const char *way_out);
+                              const char *loader);
 
 #endif

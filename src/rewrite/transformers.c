@@ -3,7 +3,6 @@
 #include "rewrite/system.h"
 #include "runtime/numbers.h"
 
-#define FOR_OTHERS "--loader vllm, which writes for vLLM and nibblas alone"
 #define CANNOT "transformers 5.27 cannot load "
 
 // ---- Layers that it converts while loading ---------------------------------------------------
@@ -15,6 +14,7 @@ static const struct conversion {
     {"gte", "*.qkv_proj *.up_gate_proj", false},
     {"jina_embeddings_v3 nomic_bert", "*.Wqkv", false},
     {"kimi_k25", "*.wqkv", false},
+    {"laguna mistral_large4*", "*.mlp.shared_experts.*", false},
     {"lara_mini", "*.linear_attn.in_proj", false},
     {"mistral_large4", "*.attention.w[qk]", false},
     {"param2moe sarvam_moe", "*.query_key_value", false},
@@ -64,16 +64,24 @@ static const char EAGER_MODELS[] =
     "pix2struct pop2piano recurrent_gemma rwkv siglip siglip2 switch_transformers t5 "
     "tipsv2_text_model udop umt5 xclip zamba";
 
+// These rename only some modules, which matters where the config tells those from others.
+static const char RENAMED_MODELS[] =
+    "aria axk2 beit cosmos3_omni exaone grounding-dino hy_v3 kimi_k25 laguna lfm3 lfm3_vl "
+    "minicpm5_moe mistral_large4* mm-grounding-dino nemotron_h oneformer param2moe pi0 "
+    "pp_doclayout_v2 sarvam_moe step3p7 t5gemma2 vision-encoder-decoder zoedepth";
+
 static const struct failure FAILURES[] = {
     {"compressed-tensors", ALWAYS, "deimv2 pp_doclayout_v[34]"},
     {"gptq* awq", ALWAYS, EAGER_MODELS},
     {"compressed-tensors", WHEN_MIXED, EAGER_MODELS},
+    {"compressed-tensors", WHEN_MIXED, RENAMED_MODELS},
+    {"gptq* awq", WHEN_PARTIAL, RENAMED_MODELS},
     {"compressed-tensors", WHEN_MIXED,
-     "aria axk2 beit blt bridgetower clap cosmos3_omni ctrl exaone falcon "
-     "fastspeech2_conformer fastspeech2_conformer_with_hifigan grounding-dino hy_v3 hy_v4 "
-     "kimi_k25 laguna lfm3 lfm3_vl minicpm5_moe mistral_large4 mistral_large4_text "
-     "mm-grounding-dino nemotron_h oneformer param2moe pi0 pp_doclayout_v2 sarvam_moe step3p7 "
-     "t5gemma2 videoprism vision-encoder-decoder xlstm zoedepth"},
+     "blt bridgetower clap ctrl falcon fastspeech2_conformer fastspeech2_conformer_with_hifigan "
+     "hy_v4 videoprism xlstm"},
+    {"compressed-tensors", WHEN_PARTIAL, "pp_doclayout_v2 rt_detr rt_detr_v2"},
+    {"gptq* awq", ALWAYS, "llama4*"},
+    {"awq", ALWAYS, "deepseek_v4 glm5_next*"},
     {"awq", ALWAYS,
      "cosmos3_omni dory gradium_phonon_tts hrm_text hy_v4 lara_mini lfm3 lfm3_vl mobilebert "
      "molmo2 molmo2_text molmo3 molmo3_text nllb-moe seamless_m4t seamless_m4t_v2 tipsv2"},
@@ -91,11 +99,6 @@ static const struct failure FAILURES[] = {
      "voxtral_encoder voxtral_realtime_encoder wav2vec2 wav2vec2-bert wav2vec2-conformer wavlm "
      "whisper xcodec xcodec2 zoedepth"},
 };
-
-// Most vision and audio models fail in one of those ways.
-static bool lacks_tokens(const struct job *job) {
-    return job->config->architecture && !strstr(job->config->text, "vocab_size\"");
-}
 
 // ---- Experts in compressed-tensors -----------------------------------------------------------
 
@@ -140,27 +143,24 @@ static nib_status suit_joined_experts(struct job *job) {
     const char *format = first->stored.format;
     bool is_quantizing = same(first->source.layer->convention, "float");
     if (nib_reads_only_stacks(job->checkpoint))
-        return REFUSE(job, job->input,
-                      CANNOT "this model's experts one by one; use %s, or " FOR_OTHERS,
+        return REFUSE(job, job->input, CANNOT "this model's experts one by one; try %s",
                       is_quantizing ? "--ignore experts" : "bf16");
     for (size_t i = 0; i < job->targets.count; i++) {
         const struct target *expert = target_at(job, i);
         if (!is_joined(job, expert->source.name)) continue;
         const char *misreading = misreading_of(expert->stored.format);
         if (misreading)
-            return REFUSE(job, job->input,
-                          "transformers 5.27 %s of experts in %s; use %s, or " FOR_OTHERS,
+            return REFUSE(job, job->input, "transformers 5.27 %s of experts in %s; try %s",
                           misreading, expert->stored.format,
                           is_quantizing ? "mxfp4, int4, int8 or fp8-channel" : "bf16");
         if (!same(expert->stored.format, format))
             return REFUSE(job, expert->source.name,
                           "it is %s and other experts are %s, but transformers 5.27 reads all "
-                          "experts in one format; use %s, or " FOR_OTHERS,
+                          "experts in one format; try %s",
                           expert->stored.format, format, is_quantizing ? "groups of 32" : "bf16");
     }
     if (!left || is_among(format, "fp8-*")) return NIB_OK;
-    return REFUSE(job, left,
-                  "it stays float, but " CANNOT "it so beside %s experts; use %s, or " FOR_OTHERS,
+    return REFUSE(job, left, "it stays float, but " CANNOT "it so beside %s experts; try %s",
                   format, is_quantizing ? "fp8-channel" : "bf16");
 }
 
@@ -188,11 +188,11 @@ static nib_status choose_loading(struct job *job) {
     }
     // sentence-transformers calls `forward` itself, so that the first pass unpacks nothing.
     bool is_embedder = nib_exists(nib_path("%s/modules.json", job->config->folder).text);
-    bool can_stay_packed =
-        !is_embedder && !lacks_tokens(job) && !nib_failure_of(job, FAILURES, COUNT(FAILURES), true);
+    bool can_stay_packed = !is_embedder && !nib_lacks_tokens(job) &&
+                           !nib_failure_of(job, FAILURES, COUNT(FAILURES), true);
     if (nib_is_mixed(job) && !can_stay_packed)
         return REFUSE(job, job->input,
-                      CANNOT "this model with layers in several formats; use bf16, or " FOR_OTHERS);
+                      CANNOT "this model with layers in several formats; try bf16");
     bool keeps_scales = has_static_scales && !has_byte_scales && can_stay_packed;
     if (!nib_is_mixed(job) && !keeps_scales && !has_model(job, FROZEN_MODELS)) {
         job->loading = LOADING_EXPANDED;
@@ -208,13 +208,11 @@ static nib_status choose_loading(struct job *job) {
 
 static nib_status suit_compressed_tensors(struct job *job) {
     if (has_model(job, SPLIT_MODELS))
-        return REFUSE(job, job->input,
-                      CANNOT "this type of model in compressed-tensors; use " FOR_OTHERS);
+        return REFUSE(job, job->input, CANNOT "this type of model in compressed-tensors");
     for (size_t i = 0; i < job->targets.count; i++)
         if (target_at(job, i)->stored.act_order)
             return REFUSE(job, target_at(job, i)->source.name,
-                          "it has act-order, which compressed-tensors 0.21 has dropped; use gptq "
-                          "with --loader transformers, or --loader nibblas");
+                          "it has act-order, which compressed-tensors 0.21 has dropped; try gptq");
     TRY(suit_joined_experts(job));
     return choose_loading(job);
 }
@@ -224,33 +222,32 @@ static nib_status suit_compressed_tensors(struct job *job) {
 // It swaps linear modules for GPTQModel's, all on one grid, and has none for stacked experts.
 static nib_status suit_gptq_or_awq(struct job *job) {
     const struct target *first = target_at(job, 0);
-    if (lacks_tokens(job))
+    if (nib_lacks_tokens(job))
         return REFUSE(job, job->input,
-                      "transformers 5.27 loads %s only for models of text; use compressed-tensors, "
-                      "or " FOR_OTHERS,
+                      "transformers 5.27 loads %s only for models of text; try compressed-tensors",
                       job->convention);
     for (size_t i = 0; i < job->targets.count; i++) {
         const struct target *target = target_at(job, i);
         if (nib_is_single_expert(target->source.name) && !nib_is_head(target->source.name))
             return REFUSE(job, job->input,
-                          CANNOT "experts in %s, and would draw them at random; use "
-                                 "compressed-tensors, or " FOR_OTHERS,
+                          CANNOT "experts in %s, and would draw them at random; try "
+                                 "compressed-tensors",
                           job->convention);
         if (target->format.bits != first->format.bits ||
             target->format.block_columns != first->format.block_columns)
             return REFUSE(job, target->source.name,
-                          "it is %s and others are %s, but " CANNOT "%s in several formats; use "
-                          "compressed-tensors, or " FOR_OTHERS,
+                          "it is %s and others are %s, but " CANNOT "%s in several formats; try "
+                          "compressed-tensors",
                           target->stored.format, first->stored.format, job->convention);
     }
     return NIB_OK;
 }
 
 nib_status nib_suit_transformers(struct job *job) {
-    TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "transformers 5.27", FOR_OTHERS));
+    TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "transformers 5.27"));
     if (same(job->convention, "compressed-tensors")) return suit_compressed_tensors(job);
     if (has_outputs_last(job->convention)) return suit_gptq_or_awq(job);
     if (!same(job->convention, "modelopt") || !job->options.loader) return NIB_OK;
     return REFUSE(job, job->input,
-                  "transformers has no loader for modelopt; use compressed-tensors");
+                  "transformers has no loader for modelopt; try compressed-tensors");
 }

@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <linkhash.h>
 
-#define FOR_OTHERS "--loader transformers, which writes for transformers and nibblas alone"
 #define CANNOT "vLLM 0.36 cannot load "
 
 // Its models of these types rename, join or add modules in ways that a config cannot follow.
@@ -55,8 +54,8 @@ static nib_status suit_experts(struct job *job) {
         if (!nib_is_single_expert(target->source.name)) continue;
         if (is_among(format, "*int[48]-channel"))
             return REFUSE(job, target->source.name,
-                          CANNOT "integer experts without groups, and none of 32 fit these; use "
-                                 "an FP8 format, or " FOR_OTHERS);
+                          CANNOT "integer experts without groups, and none of 32 fit these; try "
+                                 "an FP8 format");
         if (!is_among(format, "fp8-*") || target->activations != ACTIVATIONS_FLOAT) continue;
         target->activations =
             same(format, "fp8-block") ? ACTIVATIONS_FP8_GROUP : ACTIVATIONS_FP8_TOKEN;
@@ -85,7 +84,7 @@ static nib_status check_gpt_oss(const struct job *job) {
         if (ends_with(float_at(job, i), ".experts"))
             return REFUSE(job, float_at(job, i),
                           "they stay float, but " CANNOT "float gpt-oss experts beside mxfp4 ones; "
-                          "ignore all experts or none, or use " FOR_OTHERS);
+                          "ignore all experts or none");
     return NIB_OK;
 }
 
@@ -103,18 +102,17 @@ static nib_status check_pair(struct job *job, const struct target *first, const 
                              const struct target *other, bool shares_scale) {
     if (!other || !same(first->stored.format, other->stored.format) ||
         first->activations != other->activations)
-        return REFUSE(job, name,
-                      "it is %s, but vLLM 0.36 runs it in one format with " QUOTED
-                      ", which is %s; use bf16, or " FOR_OTHERS,
-                      other ? other->stored.format : "float", first->source.name,
-                      first->stored.format);
+        return REFUSE(
+            job, name,
+            "it is %s, but vLLM 0.36 runs it in one format with " QUOTED ", which is %s; try bf16",
+            other ? other->stored.format : "float", first->source.name, first->stored.format);
     float scales[2] = {0};
     if (shares_scale) TRY(global_scale_of(job, first, &scales[0]));
     if (shares_scale) TRY(global_scale_of(job, other, &scales[1]));
     if (scales[0] == scales[1]) return NIB_OK;
     return REFUSE(job, name,
                   "its global scale differs from that of " QUOTED
-                  ", but vLLM 0.36 keeps one for both; use bf16, or " FOR_OTHERS,
+                  ", but vLLM 0.36 keeps one for both; try bf16",
                   first->source.name);
 }
 
@@ -157,22 +155,20 @@ static nib_status check_format(const struct job *job, const struct target *targe
     const char *name = target->source.name;
     bool is_gptq = is_among(job->convention, "gptq*");
     if (target->stored.act_order)
-        return REFUSE(job, name, "it has act-order, which vLLM 0.36 has dropped; use %s" FOR_OTHERS,
-                      is_gptq ? "" : "gptq with ");
+        return REFUSE(job, name, "it has act-order, which vLLM 0.36 has dropped");
     const char *unread = same(job->convention, "modelopt") ? "fp8-channel fp8-block" : "uint8*";
     if (nib_is_single_expert(name) && is_among(target->stored.format, unread))
-        return REFUSE(job, job->input, CANNOT "experts in %s as %s; use %s, or --loader nibblas",
-                      target->stored.format, job->convention,
+        return REFUSE(job, job->input, CANNOT "experts in %s as %s; try %s", target->stored.format,
+                      job->convention,
                       same(job->convention, "modelopt") ? "compressed-tensors" : "int8 or uint4");
     if (same(job->convention, "modelopt") && target->format.block_rows > 1 &&
         target->stored.columns % target->format.block_columns)
         return REFUSE(job, name,
-                      CANNOT "a short block of inputs as modelopt; use compressed-tensors, or "
-                             "--loader nibblas");
+                      CANNOT "a short block of inputs as modelopt; try compressed-tensors");
     if (is_gptq && target->format.zero != NIB_ZERO_NONE)
         return REFUSE(job, name,
-                      "it has zero points, and " CANNOT "asymmetric gptq; use awq or "
-                      "compressed-tensors, or " FOR_OTHERS);
+                      "it has zero points, and " CANNOT "asymmetric gptq; try awq or "
+                      "compressed-tensors");
     return NIB_OK;
 }
 
@@ -196,7 +192,7 @@ static nib_status note_activations(struct job *job) {
 
 nib_status nib_suit_vllm(struct job *job) {
     if (same(job->convention, "gpt-oss")) return check_gpt_oss(job);
-    TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "vLLM 0.36", FOR_OTHERS));
+    TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "vLLM 0.36"));
     for (size_t i = 0; i < job->targets.count; i++) TRY(check_format(job, target_at(job, i)));
     TRY(check_modules(job));
     TRY(list_float_experts(job));

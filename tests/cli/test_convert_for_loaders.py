@@ -4,8 +4,10 @@ The rules restated here are checked against the loaders themselves in tests/swee
 """
 
 import json
+import os
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -86,11 +88,15 @@ def test_a_fused_set_under_two_global_scales_is_not_for_vllm(tmp_path):
 @pytest.mark.parametrize(
     ("fixture", "target", "loader", "message"),
     [
-        ("awq", "gptq", None, "asymmetric gptq; use awq or compressed-tensors"),
+        ("awq", "gptq", None, "asymmetric gptq; try awq or compressed-tensors"),
         ("gptq-uint4-act-order", "gptq", "vllm", "act-order, which vLLM 0.36 has dropped"),
         ("ct-int4-act-order", "gptq", "vllm", "act-order, which vLLM 0.36 has dropped"),
         ("ct-int4-moe", "gptq", None, "would draw them at random"),
         ("ct-int4-moe", "awq", "transformers", "would draw them at random"),
+        ("ct-nvfp4-moe", CT, "transformers", "drops the global scale"),
+        ("ct-int4-act-order", CT, "vllm", "--loader nibblas"),
+        ("gptq-act-order-moe", "gptq", None, "--loader nibblas"),
+        ("awq-moe", "gptq", None, "--loader nibblas"),
         ("ct-nvfp4", "modelopt", "transformers", "no loader for modelopt"),
         ("fp8-block-moe", "modelopt", None, "experts in fp8-block as modelopt"),
     ],
@@ -99,6 +105,18 @@ def test_what_a_loader_would_reject_or_misread(tmp_path, fixture, target, loader
     options = ["--loader", loader] if loader else []
     assert message in refused(FIXTURES / fixture, tmp_path, target, *options)
     convert(FIXTURES / fixture, tmp_path, target, "--loader=nibblas")
+
+
+@pytest.mark.parametrize("target", ["gptq", "awq", CT, "modelopt"])
+def test_the_loader_that_a_refusal_names_takes_the_output(tmp_path, target):
+    followed = 0
+    for fixture in FIXTURES.iterdir():
+        words = ["convert", fixture, "-o", tmp_path / fixture.name, "--to", target]
+        done = subprocess.run([os.environ["NIBBLAS_COMMAND"], *words], capture_output=True)
+        if way_out := re.search(r"(--loader \w+) writes", done.stderr.decode()):
+            run(*words, *way_out[1].split())
+            followed += 1
+    assert followed
 
 
 def test_formats_whose_inputs_engines_quantize_are_not_called_weight_only(tmp_path):

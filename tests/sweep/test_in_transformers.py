@@ -18,7 +18,9 @@ if not os.environ.get("NIBBLAS_STRESS"):
     CHOSEN = [output for output in CHOSEN if output.name in QUICK]
 
 # transformers cannot load any compressed-tensors checkpoint of these, or any with integer experts.
-NEVER = re.compile("cannot load this type of model in compressed-tensors;|cannot load it so beside")
+NEVER = re.compile(
+    "cannot load this type of model in compressed-tensors[.]|cannot load it so beside"
+)
 NOTHING = re.compile("no layer can be quantized|no matrix to quantize|none of its layers")
 
 
