@@ -27,8 +27,12 @@ bool nib_is_checkpoint_file(const char *name) {
     return nib_is_weight_file(name) || is_among(name, LOADED_FILES);
 }
 
+bool nib_is_licence(const char *name) {
+    return is_among(last_part(name, '/'), "LICEN[CS]E* NOTICE* USE_POLICY*");
+}
+
 bool nib_is_document(const char *name) {
-    return is_among(last_part(name, '/'), "*.md README* LICEN[CS]E* NOTICE* USE_POLICY*");
+    return nib_is_licence(name) || is_among(last_part(name, '/'), "*.md README*");
 }
 
 static nib_status add_module(nib_context *context, struct pool *pool, const char *file,

@@ -17,6 +17,7 @@ bool nib_is_checkpoint_file(const char *name);
 
 // Whether it is only for people to read.
 bool nib_is_document(const char *name);
+bool nib_is_licence(const char *name);
 
 // Appends the subfolders that the folder's modules.json, from sentence-transformers, names.
 nib_status nib_list_modules(nib_context *context, struct pool *pool, const char *folder,

@@ -159,6 +159,9 @@ static nib_status report_layer(struct inspection *all, const struct inspected *i
     TRY(report_count(all, layer->name, "scales that are NaN or infinite", inspected->bad_scales));
     TRY(report_count(all, layer->name, "codes that are NaN", inspected->bad_codes));
     bool is_measured = inspected->pairs.count && !fault;
+    struct energy energy = inspected->energy;
+    if (is_measured && energy.total > 0 && energy.error == energy.total)
+        TRY(nib_report_problem(all->report, layer->name, "it is all zeros, unlike the original"));
     return nib_report_layer(all->report, nib_describe_layer(layer),
                             is_measured ? &inspected->energy : NULL);
 }

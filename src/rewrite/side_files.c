@@ -16,7 +16,7 @@ static const char DESCRIPTIONS[] = "*quant_config.json quantiz*_config.json";
 static const char OTHER_VERSIONS[] = "params.json recipe.yaml consolidated* model.pt model.pth "
                                      "model.bin model.ckpt *.gguf ggml* *.onnx* openvino* *.ot";
 static const char TRAINING_STATE[] = "adapter_model* optimizer*.pt optimizer*.bin scheduler.pt "
-                                     "scaler.pt rng_state* training_args.bin";
+                                     "scaler.pt rng_state* training_args.bin trainer_state.json";
 static const char TEXTS[] =
     "*.json *.txt *.model *.model.v* *.tiktoken *.spm *.vocab *.codes *.bpe "
     "*.jinja *.jinja2 *.py *tokenizer* vocab*";
@@ -108,7 +108,8 @@ static nib_status add_file(struct copying *copying, const char *name) {
     enum holding holding = HOLDS_NOTHING;
     TRY(nib_folder_offer(&job->folder, name, path, &holding));
     if (holding == HOLDS_THE_SAME) return NIB_OK;
-    if (holding == HOLDS_ANOTHER && nib_is_document(name))
+    // Another licence may not stay, since it would then seem to be the new model's.
+    if (holding == HOLDS_ANOTHER && nib_is_document(name) && !nib_is_licence(name))
         return leave_behind(job, name, "the output has its own, which stays");
     TRY(nib_folder_create(&job->folder, name, side->bytes));
     struct piece piece = {copy_piece, side, .bytes = side->bytes};
@@ -220,6 +221,21 @@ static nib_status choose(struct copying *copying, const char *name) {
     return leave_behind(job, name, "loaders do not read files of this kind");
 }
 
+// They may be the user's own, so they stay; but a loader may take them for the new model's.
+static nib_status note_old_tensors(struct job *job) {
+    const struct folder *folder = &job->folder;
+    struct list names = {0};
+    if (folder->exists) TRY(nib_list_folder(job->context, &job->pool, folder->path, "", &names));
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = name_at(&names, i);
+        if (is_among(name, TENSORS) && !is_among(name, TRAINING_STATE) &&
+            !nib_is_in_sorted(&folder->old, name) && !nib_is_listed(&folder->shared, name))
+            TRY(nib_report_note(job->report, name,
+                                "it stays in the output, though the new model does not have it"));
+    }
+    return NIB_OK;
+}
+
 nib_status nib_add_side_files(struct job *job) {
     // Without a config, the weights may be lying among files that have nothing to do with them.
     if (!job->config->text && !job->keeps_config)
@@ -231,6 +247,7 @@ nib_status nib_add_side_files(struct job *job) {
     TRY(nib_list_folder(job->context, &job->pool, copying.input, "", &names));
     for (size_t i = 0; i < names.count; i++) TRY(choose(&copying, name_at(&names, i)));
     for (size_t i = 0; i < copying.folders.count; i++) TRY(add_folder(&copying, i));
+    TRY(note_old_tensors(job));
 
     // These go first, so that a fault in them shows before hours of work and not after.
     for (size_t i = 0; i < job->pieces.count; i++)

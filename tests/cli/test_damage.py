@@ -159,3 +159,11 @@ def test_the_estimate_holds_beside_a_few_large_rows(tmp_path, format):
     layers = run_json("quantize", model, "-o", out, "--format", format)["layers"]
     exact = {name: error(values, tensors[f"{name}.weight"]) for name, values in decode(out).items()}
     assert {layer["name"]: layer["error"] for layer in layers} == pytest.approx(exact, rel=0.08)
+
+
+def test_a_layer_of_zeros_is_flagged(tmp_path):
+    name, tensors = "model.embed_tokens", llama()
+    original = save(tmp_path / "original", tensors)
+    model = save(tmp_path / "model", tensors | {f"{name}.weight": 0 * tensors[f"{name}.weight"]})
+    report = run_json("inspect", model, "--against", original, status=WRONG_RESULT)
+    assert [problem["name"] for problem in report["problems"]] == [name]

@@ -52,6 +52,15 @@ def test_an_edited_model_card_stays(model, tmp_path):
     assert (note["name"], (out / "README.md").read_text()) == ("README.md", "mine")
 
 
+def test_a_later_step_of_training_replaces_an_earlier_one(model, tmp_path):
+    out = tmp_path / "out"
+    run(*arguments(put(model, {"trainer_state.json": "1", "head.pt": "weights"}), out))
+    (model / "head.pt").unlink()
+    report = run_json(*arguments(put(model, {"trainer_state.json": "2"}), out, "--force"))
+    notes = {note["name"]: note["message"] for note in report["notes"]}
+    assert "the new model does not have it" in notes["head.pt"]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -59,11 +68,12 @@ def test_an_edited_model_card_stays(model, tmp_path):
         ("adapter_model.safetensors", "loaders would take"),
         ("consolidated.safetensors", "loaders would take"),
         ("modeling_x.py", "would overwrite"),
+        ("LICENSE", "would overwrite"),
         ("additional_chat_templates", "would overwrite"),
     ],
 )
 def test_a_file_that_could_not_stay_is_a_refusal(model, tmp_path, name, message):
-    put(model, {"modeling_x.py": "code", "additional_chat_templates/tools.jinja": ""})
+    put(model, dict.fromkeys(["modeling_x.py", "LICENSE", "additional_chat_templates/a.jinja"], ""))
     out = put(save(tmp_path / "out", llama(32, 32)), {name: "mine"})
     before = contents(tmp_path)
     text = refusal(*arguments(model, out, "--force"), status=USAGE)
