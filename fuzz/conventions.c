@@ -1,5 +1,7 @@
 // A layer's tensors in the caller's memory: imported whole and in part, and then exported to
-// another convention. The input chooses a sound layer, and then how to spoil it.
+// another convention. The input chooses a sound layer, and then how to spoil it, since random
+// bytes seldom get past the checks on sizes. A shard must have the values of the whole, and
+// whatever nib_export accepts must come back as the same values.
 #include "support.h"
 
 #include <stdio.h>

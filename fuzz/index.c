@@ -1,4 +1,5 @@
 // An index of shards, in a folder that holds the files "one", "two" and "both".
+// Every tensor must be readable, and every shard must lie in the folder.
 #include "folder.h"
 
 #include <string.h>

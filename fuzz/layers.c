@@ -1,4 +1,6 @@
 // A model's configuration and layers, which are then read, cut, expanded and packed.
+// A shard must have the values of the whole layer. Opening must succeed exactly when a survey finds
+// no fault, but for stacks of unlike experts.
 //
 // The input is lines of text, from which a well-formed safetensors file is made:
 //

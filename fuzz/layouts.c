@@ -1,5 +1,6 @@
 // Arrays and whole layers in other libraries' layouts. The input chooses a sound one, and then how
-// to spoil it before it is restored or imported.
+// to spoil it before it is restored or imported. Arranging must undo restoring, and a layer that
+// is not spoiled must import.
 #include "support.h"
 
 #include <nibblas/layouts.h>

@@ -10,6 +10,16 @@
 //   given what their scratch query says. No other call needs scratch.
 // - Only creating a context, nib_reserve_scratch, nib_quantized_allocate and packing without
 //   options.memory allocate device memory. They and the matching releases may wait for the device.
+// - An error that a launch reports is NIB_UNSUPPORTED, and may leave the output partly written.
+//
+// The host never reads device memory, so values that the CPU refuses have a meaning instead:
+//
+// - An expert_map entry that names no local expert skips its slots.
+// - A 4-bit zero point over 15, or a sub-scale or minimum over 63, makes that output NaN.
+// - NaN in correction_bias ranks that expert last.
+// - A given global scale that is not finite or is under 2^-120 is stored, with unspecified codes.
+// - Weights too large for f16 scales get a NaN scale, and for a 16-bit format become infinity.
+// - A value over 15 that is arranged in 4 bits keeps its low bits.
 #ifndef NIBBLAS_CUDA_H
 #define NIBBLAS_CUDA_H
 

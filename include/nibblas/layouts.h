@@ -142,7 +142,8 @@ NIB_API nib_status nib_marlin_padded_shape(nib_context *context, nib_shape shape
 NIB_API nib_status nib_marlin_repacked_shape(nib_context *context, const nib_grid *codes, int bits,
                                              nib_shape *padded);
 
-// The intermediate size that Marlin pads an MoE layer to.
+// The intermediate size that Marlin pads an MoE layer to, if its hidden size is a multiple of 128.
+// At an odd multiple of 64, nib_marlin_prepare pads it to 128, as vLLM does for NVFP4.
 NIB_API nib_status nib_marlin_padded_intermediate(nib_context *context, int64_t intermediate,
                                                   int64_t group, int64_t *padded);
 
