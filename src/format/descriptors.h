@@ -1,4 +1,4 @@
-// The descriptor of every format. docs/adding-a-format.md explains how to add one.
+// The descriptor of every format. docs/internals/adding-a-format.md explains how to add one.
 #ifndef NIB_FORMAT_DESCRIPTORS_H
 #define NIB_FORMAT_DESCRIPTORS_H
 

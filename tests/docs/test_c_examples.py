@@ -46,11 +46,10 @@ GIVEN = {
     "README": "nib_matrix x = FLOATS(1, 96), y = FLOATS(1, 64);",
     "c-api": """
         enum { tokens = 2 };
-        nib_matrix x = FLOATS(2, 64), y = FLOATS(2, 64), bias = FLOATS(1, 64);
+        nib_matrix x = FLOATS(2, 4096), y = FLOATS(2, 4096), bias = FLOATS(1, 4096);
         nib_matrix logits = FLOATS(2, 8);
         void *codes = ZEROS, *scales = ZEROS, *zero_points = ZEROS, *ids = ZEROS, *weights = ZEROS;
-        nib_weight *weight = packed(1, 64, 64);
-        nib_weight *gate_up = packed(8, 64, 64), *down = packed(8, 64, 32);
+        nib_weight *weight, *gate_up = packed(8, 64, 4096), *down = packed(8, 4096, 32);
         nib_quantized k = plain("uint4-g128", 1, 64, 4096), v = k;
     """,
     "checkpoints": """

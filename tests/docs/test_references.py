@@ -1,9 +1,10 @@
 """The manual names all that is public, and its links lead somewhere."""
 
 import re
+import subprocess
 
 import pytest
-from pages import PAGES
+from pages import PAGES, ROOT
 
 import nibblas
 from nibblas import distributed, layouts, nn, ops
@@ -39,4 +40,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     for page in PAGES.keys() - {"README"}:
-        assert f"(docs/{page}.md" in PAGES["README"].read_text()
+        assert f"({PAGES[page].relative_to(ROOT)})" in PAGES["README"].read_text()
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ["Makefile", "bench", "cli", "include", "python", "src", "tests"]
+    search = ["grep", "-rIhoE", r"docs/[a-z/-]+\.md", *folders]
+    for path in set(subprocess.check_output(search, cwd=ROOT, text=True).split()):
+        assert (ROOT / path).exists(), path
