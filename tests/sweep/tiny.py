@@ -94,7 +94,7 @@ def _fewer_layers(values):
     for name, depth in depths.items():
         lists = {n: v for n, v in values.items() if isinstance(v, list | tuple) and len(v) == depth}
         kinds = [tuple(str(each[i]) for each in lists.values()) for i in range(depth)]
-        kept = sorted(({0, 1} | {kinds.index(kind) for kind in kinds}))[:5]
+        kept = sorted({0, 1} | {kinds.index(kind) for kind in kinds})[:5]
         changes |= {name: len(kept)} | {n: [v[i] for i in kept] for n, v in lists.items()}
     return changes
 
