@@ -5,7 +5,7 @@
 #   make check     the everyday loop: the native C tests, and the linters on what changed
 #   make test      everything: linters, C tests, sanitizers, Python tests
 #   make bench     compare with other libraries; ARGS=--help lists the options
-#   make stress    the long runs: races, failed allocations, growth, random cases, fuzzing
+#   make stress    the long runs: races, random cases, version floors, loaders, fuzzing
 #   make gpu-check test and time the CUDA back end on a card; installs nothing
 #   make lint      the linters and type checks alone
 #   make format    format all C, CUDA and Python

@@ -67,8 +67,8 @@ static const char EAGER_MODELS[] =
 // These rename only some modules, which matters where the config tells those from others.
 static const char RENAMED_MODELS[] =
     "aria axk2 beit cosmos3_omni exaone grounding-dino hy_v3 kimi_k25 laguna lfm3 lfm3_vl "
-    "minicpm5_moe mistral_large4* mm-grounding-dino nemotron_h oneformer param2moe pi0 "
-    "pp_doclayout_v2 sarvam_moe step3p7 t5gemma2 vision-encoder-decoder zoedepth";
+    "minicpm5_moe mistral_large4* mm-grounding-dino nemo_speechlm nemotron_h oneformer param2moe "
+    "pi0 pp_doclayout_v2 sarvam_moe step3p7 t5gemma2 unlimited_ocr vision-encoder-decoder zoedepth";
 
 static const struct failure FAILURES[] = {
     {"compressed-tensors", ALWAYS, "deimv2 pp_doclayout_v[34]"},

@@ -56,7 +56,8 @@ class Original:
     def __init__(self, folder):
         self.model, self.unmatched = load(folder)
         try:
-            self.runs = bool(outputs(self.model).isfinite().all())
+            found = outputs(self.model)  # Sound is left out: its length depends on the weights.
+            self.runs = bool(found.isfinite().all()) and self.model.config.model_type != "vits"
         except Exception:  # it wants pixels or sound, or the shrinking left it inconsistent
             self.runs = False
 
