@@ -82,7 +82,10 @@ def every_call(folder):
         (50, lambda: use_checkpoint(awq)),
         (500, lambda: nibblas.inspect_checkpoint(awq, against=floats)),
         (500, lambda: nibblas.quantize_checkpoint(floats, output, "mxfp4", force=True)),
-        (500, lambda: nibblas.convert_checkpoint(awq, output, "gptq", force=True)),
+        (
+            500,
+            lambda: nibblas.convert_checkpoint(awq, output, "gptq", loader="nibblas", force=True),
+        ),
     ]
     given = [q, q.codes, q.scales, weight, bias, x, gate_up, down, ids, shares, out, stored]
     return calls, [*given, floats, awq, output]

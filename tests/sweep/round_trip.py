@@ -8,9 +8,6 @@ import transformers
 
 TOKENS = torch.arange(4, 20)[None]
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-
 
 def distance(values, expected):
     return float((values.float() - expected.float()).norm() / expected.float().norm().clamp(1e-30))
