@@ -116,11 +116,27 @@ typedef struct nib_matrix {
 //   int4-G, int8-G                   (code - 8) * scale, (code - 128) * scale
 //   uint4-G, uint8-G                 (code - zero) * scale
 //   uint4-G-offset, uint8-G-offset   code * scale + offset
-//   bf16, f16
-//   q4_k                             code * scale * sub-scale + offset * minimum, as in GGUF
+//   bf16, f16, f32
 //
 // where G is "channel", or "g" and a multiple of 16, as in "int4-g128". A block is the elements
-// that share a scale. q4_k divides its blocks of 256 into sub-blocks of 32.
+// that share a scale.
+//
+// GGUF's formats have f16 scales and offsets, of either sign. These have blocks of 32:
+//
+//   q4_0, q5_0, q8_0                 (code - 8) * scale, with 16 and 128 for the other two
+//   q4_1, q5_1                       code * scale + offset
+//   iq4_nl                           table[code] * scale; see NIB_ELEMENT_IQ4
+//
+// These divide blocks of 256 into sub-blocks, whose width and integers are on the right:
+//
+//   q2_k         code * scale * sub-scale + offset * minimum    16     0 to 15
+//   q4_k, q5_k   the same                                       32     0 to 63
+//   q3_k         (code - 4) * scale * sub-scale                 16   -32 to 31
+//   q6_k         (code - 32) * scale * sub-scale                16  -128 to 127
+//   iq4_xs       table[code] * scale * sub-scale                32   -32 to 31
+//
+// The offset of q2_k, q4_k and q5_k is GGUF's `dmin` with its sign flipped. Every product is exact
+// in f32, and a sum is rounded once. GGUF's MXFP4 and NVFP4 are mxfp4 and nvfp4.
 
 // The names of the common formats, which include every kind; NULL past the last.
 NIB_API const char *nib_format_at(size_t index);
@@ -142,7 +158,7 @@ typedef struct nib_quantized {
     const char *format;
     int64_t rows, columns; // N and K, per expert
     int64_t experts;       // 0 means 1
-    nib_plane codes;       // [N, K]; of two 4-bit codes, the even one is the low nibble
+    nib_plane codes;       // [N, K]; codes that share a byte fill it from the low end
     nib_plane scales;      // one per block
     nib_plane zeros;       // zero points or offsets, one per block
     nib_dtype scale_dtype; // of float scales and offsets, unless the format fixes theirs
@@ -156,8 +172,8 @@ typedef struct nib_quantized {
     int64_t groups;       // columns of `scales` with g_idx; 0 means K / group, rounded up
 
     // These are ignored unless the format has them.
-    nib_plane sub_scales, minimums; // a byte per sub-block
-    nib_plane high_bits;            // reserved
+    nib_plane sub_scales, minimums; // a byte per sub-block: int8_t where it may be negative
+    nib_plane high_bits;            // [N, K], packed as the codes are; see NIB_PLANE_HIGH_BITS
 } nib_quantized;
 
 // Set the format, the shape and any scale_dtype first. This points the planes, and global_scale if
@@ -359,6 +375,13 @@ typedef enum nib_element {
     NIB_ELEMENT_E4M3,
     NIB_ELEMENT_BF16,
     NIB_ELEMENT_F16,
+    NIB_ELEMENT_INT2, // this and the next three are stored offset binary too
+    NIB_ELEMENT_INT3, // 2 bits in the codes, and 1 in the high bits
+    NIB_ELEMENT_INT5, // 4 and 1
+    NIB_ELEMENT_INT6, // 4 and 2
+    NIB_ELEMENT_IQ4,  // 4 bits that index the table of iq4_nl and iq4_xs:
+                      // -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113
+    NIB_ELEMENT_F32,
 } nib_element;
 
 typedef enum nib_scale_kind {
@@ -381,6 +404,10 @@ typedef enum nib_zero_kind {
 //
 // Where it has none, a factor is 1, the offset is 0, and the zero point is the middle code of an
 // integer, or else 0.
+//
+// An integer whose width is no power of two is `low | high << b`, where `low` is its entry in the
+// codes, of b bits, and `high` its entry in the high bits. In either plane, input k's entry of n
+// bits begins at bit k * n % 8 of byte k * n / 8 of its row.
 typedef enum nib_plane_role {
     NIB_PLANE_CODES,
     NIB_PLANE_SCALES,
@@ -388,7 +415,7 @@ typedef enum nib_plane_role {
     NIB_PLANE_GLOBAL_SCALE,
     NIB_PLANE_SUB_SCALES, // one per sub-block
     NIB_PLANE_MINIMUMS,   // one per sub-block
-    NIB_PLANE_HIGH_BITS,  // reserved, for codes whose width is no power of two
+    NIB_PLANE_HIGH_BITS,  // the rest of each code, if its width is no power of two
     NIB_PLANE_ROLES,      // how many there are
 } nib_plane_role;
 
@@ -402,10 +429,12 @@ typedef enum nib_entry {
     NIB_ENTRY_F32,
     NIB_ENTRY_F16,
     NIB_ENTRY_BF16,
-    NIB_ENTRY_FLOAT, // of nib_quantized.scale_dtype
+    NIB_ENTRY_FLOAT,  // of nib_quantized.scale_dtype
+    NIB_ENTRY_SIGNED, // an int8_t, in the range of a two's complement number of its bits
+    NIB_ENTRY_IQ4,    // see NIB_ELEMENT_IQ4
 } nib_entry;
 
-// Codes share bytes, from the low end up. Any other entry takes whole bytes.
+// Codes and high bits share bytes, from the low end up. Any other entry takes whole bytes.
 typedef struct nib_plane_format {
     nib_entry entry;
     int bits;                          // of an entry's value; 0 for NIB_ENTRY_FLOAT
@@ -415,7 +444,7 @@ typedef struct nib_plane_format {
 // `planes` is the whole description. The fields before it summarize the common planes.
 typedef struct nib_format {
     nib_element element;
-    int bits; // per element
+    int bits; // per element, with any high bits
     nib_scale_kind scale;
     nib_zero_kind zero;
     int64_t block_rows, block_columns; // the elements that share a scale; 0 means the whole axis

@@ -78,10 +78,12 @@ class View(NamedTuple):
 
 PLANES = View._fields[View._fields.index("codes") :]
 
-# The dtypes that stand for each kind of entry. Those of one byte are held as uint8.
+# The dtypes that stand for each kind of entry. Floats of one byte are held as uint8.
 _DTYPES: dict[int, DType] = {
     _core.ENTRY_UNSIGNED: np.dtype(np.uint8),
+    _core.ENTRY_SIGNED: np.dtype(np.int8),
     _core.ENTRY_E2M1: np.dtype(np.uint8),
+    _core.ENTRY_IQ4: np.dtype(np.uint8),
     _core.ENTRY_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
     _core.ENTRY_E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
     _core.ENTRY_F32: np.dtype(np.float32),
@@ -105,7 +107,7 @@ def extents(view: View) -> dict[str, Extent]:
         if not entry:
             continue
         is_float = _DTYPES[entry] in FLOATS and name != "codes"  # which are always held as bytes
-        dtype = _DTYPES[entry] if is_float else np.dtype(np.uint8)
+        dtype = _DTYPES[entry] if is_float or entry == _core.ENTRY_SIGNED else np.dtype(np.uint8)
         shape = view.shape[0], rows, row_bytes // dtype.itemsize
         found[name] = Extent(shape[:1] if name == "global_scale" else shape, dtype)
     return found
@@ -135,8 +137,8 @@ def take_codes(format: Format, codes: Values) -> Array:
 
 def take_entries(name: str, entry: int, values: Values) -> Array:
     """Take a plane that has an entry for each block or sub-block."""
-    if entry == _core.ENTRY_UNSIGNED:
-        return indices(name, values, np.uint8)
+    if entry in (_core.ENTRY_UNSIGNED, _core.ENTRY_SIGNED):
+        return indices(name, values, _DTYPES[entry].type)
     array = as_array(name, values)
     if entry == _core.ENTRY_FLOAT:
         is_small = array.dtype in (_DTYPES[_core.ENTRY_E4M3], _DTYPES[_core.ENTRY_E8M0])

@@ -44,15 +44,16 @@ class Quantized:
     Args:
         format: A name such as "mxfp4" or "uint4-g128"; see `formats`.
         shape: (N, K) or (E, N, K).
-        codes: Bytes [..., N, row bytes], with the even 4-bit code in the low nibble; or an array
-            of the format's own 8- or 16-bit element type.
+        codes: Bytes [..., N, row bytes], which codes fill from the low end; or an array of the
+            format's own element type, if that takes whole bytes.
         scales: One per block, [..., block rows, block columns]. Axes of length 1 may be left out.
         zeros: Integer zero points, shaped like the scales.
         offsets: Float offsets, in place of `zeros`. They select the "-offset" format.
         g_idx: Act-order: each input's column of `scales`, [K] or [E, K]. It is kept on the host.
         global_scale: NVFP4's multiplier, a scalar or [E]. The default is 1.
         sub_scales, minimums: Small integers, one per sub-block, that multiply its block's scale
-            and offset.
+            and offset. The sub-scales of a format without minimums are signed.
+        high_bits: Bytes [..., N, row bytes], with the rest of each code of 3, 5 or 6 bits.
         origin: For a shard's arrays, the row and column where it began in the whole weight.
     """
 
@@ -71,6 +72,7 @@ class Quantized:
         global_scale: Values | None = None,
         sub_scales: Values | None = None,
         minimums: Values | None = None,
+        high_bits: Values | None = None,
         origin: Sequence[int] = (0, 0),
     ) -> None:
         if describe(format).zero == _core.ZERO_POINT and zeros is None and offsets is not None:
@@ -85,6 +87,7 @@ class Quantized:
             "global_scale": global_scale,
             "sub_scales": sub_scales,
             "minimums": minimums,
+            "high_bits": high_bits,
         }
         keywords = _keywords(kind)
         for name, value in given.items():
@@ -140,8 +143,13 @@ class Quantized:
         return self._public(self._view.codes)
 
     @property
+    def high_bits(self) -> Any:
+        """uint8 [..., N, row bytes], with the rest of each code of 3, 5 or 6 bits; or None."""
+        return self._public(self._view.high_bits)
+
+    @property
     def scales(self) -> Any:
-        """One per block: uint8 for 8-bit scales, else float. None for "bf16" and "f16"."""
+        """One per block: uint8 for 8-bit scales, else float. None for plain floats."""
         return self._public(self._view.scales)
 
     @property
@@ -158,7 +166,7 @@ class Quantized:
 
     @property
     def sub_scales(self) -> Any:
-        """uint8, one per sub-block, that multiplies its block's scale; or None."""
+        """uint8 or int8, one per sub-block, that multiplies its block's scale; or None."""
         return self._public(self._view.sub_scales)
 
     @property

@@ -5,7 +5,15 @@
 #include "format/element.h"
 
 // How a block's grid is chosen. Each has a file in format/rules.
-enum rule_kind { RULE_NONE, RULE_MX, RULE_NVFP4, RULE_FP8, RULE_INTEGER, RULE_SUB_BLOCKS };
+enum rule_kind {
+    RULE_NONE,
+    RULE_MX,
+    RULE_NVFP4,
+    RULE_FP8,
+    RULE_INTEGER,
+    RULE_SUB_BLOCKS,
+    RULE_FITTED
+};
 
 struct listed_plane {
     nib_plane_role role;
@@ -18,7 +26,7 @@ struct descriptor {
     const char *name, *ending;
     nib_element element;
     enum rule_kind rule;
-    struct listed_plane planes[NIB_PLANE_ROLES]; // besides the codes, which the element settles
+    struct listed_plane planes[NIB_PLANE_ROLES]; // besides those that the element settles
 };
 
 // clang-format off
@@ -44,13 +52,41 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
                                                                 PLANE(ZEROS, FLOAT, 0, 1, 0)}},
     {"uint8-",      "-offset", NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
                                                                 PLANE(ZEROS, FLOAT, 0, 1, 0)}},
+    {"q4_0",        "",        NIB_ELEMENT_INT4, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
+    {"q5_0",        "",        NIB_ELEMENT_INT5, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
+    {"q8_0",        "",        NIB_ELEMENT_INT8, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
+    {"iq4_nl",      "",        NIB_ELEMENT_IQ4,  RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
+    {"q4_1",        "",        NIB_ELEMENT_INT4, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32),
+                                                                PLANE(ZEROS, F16, 16, 1, 32)}},
+    {"q5_1",        "",        NIB_ELEMENT_INT5, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32),
+                                                                PLANE(ZEROS, F16, 16, 1, 32)}},
+    {"q2_k",        "",        NIB_ELEMENT_INT2, RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(ZEROS, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, UNSIGNED, 4, 1, 16),
+                                                                PLANE(MINIMUMS, UNSIGNED, 4, 1, 16)}},
     {"q4_k",        "",        NIB_ELEMENT_INT4, RULE_SUB_BLOCKS,
                                                                {PLANE(SCALES, F16, 16, 1, 256),
                                                                 PLANE(ZEROS, F16, 16, 1, 256),
                                                                 PLANE(SUB_SCALES, UNSIGNED, 6, 1, 32),
                                                                 PLANE(MINIMUMS, UNSIGNED, 6, 1, 32)}},
+    {"q5_k",        "",        NIB_ELEMENT_INT5, RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(ZEROS, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, UNSIGNED, 6, 1, 32),
+                                                                PLANE(MINIMUMS, UNSIGNED, 6, 1, 32)}},
+    {"q3_k",        "",        NIB_ELEMENT_INT3, RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, SIGNED, 6, 1, 16)}},
+    {"q6_k",        "",        NIB_ELEMENT_INT6, RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, SIGNED, 8, 1, 16)}},
+    {"iq4_xs",      "",        NIB_ELEMENT_IQ4,  RULE_SUB_BLOCKS,
+                                                               {PLANE(SCALES, F16, 16, 1, 256),
+                                                                PLANE(SUB_SCALES, SIGNED, 6, 1, 32)}},
     {"bf16",        "",        NIB_ELEMENT_BF16, RULE_NONE,    {NO_PLANE}},
     {"f16",         "",        NIB_ELEMENT_F16,  RULE_NONE,    {NO_PLANE}},
+    {"f32",         "",        NIB_ELEMENT_F32,  RULE_NONE,    {NO_PLANE}},
 };
 
 // What nib_format_at lists, and so what `nibblas check` and the tests run.
@@ -66,9 +102,11 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
 // A family's blocks are left as whole rows.
 FOLDABLE nib_format format_of(struct descriptor descriptor) {
     struct element element = element_of(descriptor.element);
-    nib_plane_format codes = {element.entry, element.bits, 1, 1};
+    nib_plane_format codes = {element.entry, low_bits_of(descriptor.element), 1, 1};
+    nib_plane_format high_bits = {NIB_ENTRY_UNSIGNED, high_bits_of(descriptor.element), 1, 1};
     nib_format format = {
         descriptor.element, element.bits, NIB_SCALE_NONE, NIB_ZERO_NONE, 0, 0, false, {codes}};
+    if (high_bits.bits) format.planes[NIB_PLANE_HIGH_BITS] = high_bits;
     for (const struct listed_plane *plane = descriptor.planes; plane->format.entry; plane++)
         format.planes[plane->role] = plane->format;
 

@@ -6,7 +6,7 @@
 
 #include <nibblas/nibblas.h>
 
-enum { ELEMENTS = NIB_ELEMENT_F16 + 1 };
+enum { ELEMENTS = NIB_ELEMENT_F32 + 1 };
 
 struct element {
     nib_entry entry;
@@ -27,6 +27,12 @@ FOLDABLE struct element element_of(int element) {
     case NIB_ELEMENT_E4M3: return element_row(NIB_ENTRY_E4M3, 8, false);
     case NIB_ELEMENT_BF16: return element_row(NIB_ENTRY_BF16, 16, false);
     case NIB_ELEMENT_F16: return element_row(NIB_ENTRY_F16, 16, false);
+    case NIB_ELEMENT_INT2: return element_row(NIB_ENTRY_UNSIGNED, 2, false);
+    case NIB_ELEMENT_INT3: return element_row(NIB_ENTRY_UNSIGNED, 3, false);
+    case NIB_ELEMENT_INT5: return element_row(NIB_ENTRY_UNSIGNED, 5, false);
+    case NIB_ELEMENT_INT6: return element_row(NIB_ENTRY_UNSIGNED, 6, false);
+    case NIB_ELEMENT_IQ4: return element_row(NIB_ENTRY_IQ4, 4, true);
+    case NIB_ELEMENT_F32: return element_row(NIB_ENTRY_F32, 32, false);
     default: return element_row(NIB_ENTRY_NONE, 0, false);
     }
 }
@@ -35,11 +41,22 @@ FOLDABLE int element_bits(int element) { return element_of(element).bits; }
 FOLDABLE bool is_integer(int element) { return element_of(element).entry == NIB_ENTRY_UNSIGNED; }
 FOLDABLE bool has_codebook(int element) { return element_of(element).has_codebook; }
 
-// Whether it is a plain 16-bit float, which takes no scale.
-FOLDABLE bool is_plain_float(int element) { return element_bits(element) == 16; }
+// An element's bits in the plane of codes, which are a power of two, and in that of high bits.
+FOLDABLE int low_bits_of(int element) {
+    int bits = element_bits(element);
+    return bits >= 8 ? bits : bits >= 4 ? 4 : bits & 2;
+}
+
+FOLDABLE int high_bits_of(int element) { return element_bits(element) - low_bits_of(element); }
+
+// Whether it is a float of 16 or 32 bits, which takes no scale.
+FOLDABLE bool is_plain_float(int element) { return element_bits(element) >= 16; }
 
 FOLDABLE bool is_f16(int element) { return element_of(element).entry == NIB_ENTRY_F16; }
 FOLDABLE bool is_bf16(int element) { return element_of(element).entry == NIB_ENTRY_BF16; }
-FOLDABLE nib_dtype element_dtype(int element) { return is_f16(element) ? NIB_F16 : NIB_BF16; }
+
+FOLDABLE nib_dtype element_dtype(int element) {
+    return element == NIB_ELEMENT_F32 ? NIB_F32 : is_f16(element) ? NIB_F16 : NIB_BF16;
+}
 
 #endif

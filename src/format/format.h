@@ -51,8 +51,14 @@ FOLDABLE int groups_per_block(const nib_format *format) {
     return has_sub_blocks(format) ? (int)format->block_columns / (int)group_columns(format) : 1;
 }
 
+// The range of a plane of small integers.
+FOLDABLE int least_entry(const nib_format *format, nib_plane_role role) {
+    nib_plane_format plane = format->planes[role];
+    return plane.entry == NIB_ENTRY_SIGNED ? -(1 << (plane.bits - 1)) : 0;
+}
+
 FOLDABLE int largest_entry(const nib_format *format, nib_plane_role role) {
-    return (1 << format->planes[role].bits) - 1;
+    return least_entry(format, role) + (1 << format->planes[role].bits) - 1;
 }
 
 // The zero point of a symmetric integer format.
@@ -135,10 +141,14 @@ ANYWHERE int skipped_sub_blocks(const struct view *view) {
                : 0;
 }
 
-// The codes in the view's first byte that lie before it.
-ANYWHERE int skipped_codes(const struct view *view) {
-    int bits = view->sizes.planes[NIB_PLANE_CODES].entry_bits;
+// The codes or high bits in the first byte of their plane that lie before the view.
+ANYWHERE int skipped_entries(const struct view *view, nib_plane_role role) {
+    int bits = view->sizes.planes[role].entry_bits;
     return ((int)view->column_phase * bits & 7) / bits;
+}
+
+ANYWHERE int skipped_codes(const struct view *view) {
+    return skipped_entries(view, NIB_PLANE_CODES);
 }
 
 ANYWHERE int64_t group_count(const struct view *view) {

@@ -59,7 +59,9 @@ static nib_plane_extent extent_of(const nib_quantized *arrays, nib_plane_format 
 // The columns after which every plane is at the start of an entry and of a byte.
 static int64_t column_period(const struct view *view) {
     if (view->format.block_columns && !view->arrays.g_idx) return view->format.block_columns;
-    return view->format.bits < 8 ? 8 / view->format.bits : 1;
+    int element = view->format.element;
+    int narrowest = high_bits_of(element) ? high_bits_of(element) : low_bits_of(element);
+    return narrowest < 8 ? 8 / narrowest : 1;
 }
 
 static void resolve_scales(struct view *view) {

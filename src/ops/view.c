@@ -91,17 +91,23 @@ static nib_status check_entries(nib_context *context, const struct view *view,
     nib_plane plane = nib_quantized_plane(&view->arrays, role);
     nib_plane_extent extent = view->sizes.planes[role];
     int bits = view->format.planes[role].bits;
-    if (extent.entry != NIB_ENTRY_UNSIGNED || bits == extent.entry_bits) return NIB_OK;
+    bool is_signed = extent.entry == NIB_ENTRY_SIGNED;
+    if ((extent.entry != NIB_ENTRY_UNSIGNED && !is_signed) || bits == extent.entry_bits)
+        return NIB_OK;
+    int least = least_entry(&view->format, role), most = largest_entry(&view->format, role);
     for (int64_t expert = 0; expert < readable(context, plane.data, view->arrays.experts); expert++)
         for (int64_t row = 0; row < extent.rows; row++) {
             const uint8_t *entries = plane_row(&plane, expert, row);
-            uint8_t largest = 0;
-            for (int64_t i = 0; i < extent.columns; i++)
-                largest = entries[i] > largest ? entries[i] : largest;
+            uint8_t largest = 0; // counted from `least`, so that anything below that wraps round
+            for (int64_t i = 0; i < extent.columns; i++) {
+                uint8_t entry = (uint8_t)(entries[i] - least);
+                largest = entry > largest ? entry : largest;
+            }
             REQUIRE(context, largest >> bits == 0,
                     "%s holds %d in row %" PRId64 " of expert %" PRId64
-                    "; an entry of %d bits is at most %d",
-                    nib_plane_name(role), largest, row, expert, bits, (1 << bits) - 1);
+                    "; an entry of %d bits is at least %d and at most %d",
+                    nib_plane_name(role), is_signed ? (int8_t)(largest + least) : largest, row,
+                    expert, bits, least, most);
         }
     return NIB_OK;
 }

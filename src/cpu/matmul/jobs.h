@@ -29,6 +29,8 @@ enum form {
     FORMS
 };
 
+#define ELEMENTS (NIB_ELEMENT_F16 + 1) // those that the kernels decode so far
+
 // Kernels read a nib_element, or weights that have been widened: decoded ahead into their form. An
 // element in sub-blocks has kernels of its own, which read a second header.
 enum {

@@ -121,7 +121,7 @@ static struct cpu_weight *carve_weight(const struct cpu_weight *plan, struct are
 
 // A sub-block must be one segment, under the one kind of header that kernels/decode.h reads.
 static bool has_kernels(const struct tier *tier, const nib_format *format) {
-    if (has_plane(format, NIB_PLANE_HIGH_BITS)) return false;
+    if (format->element >= ELEMENTS) return false;
     if (has_sub_blocks(format) &&
         (format->scale != NIB_SCALE_F16 || !has_plane(format, NIB_PLANE_MINIMUMS) ||
          group_columns(format) > 2 * (int64_t)UNIT))

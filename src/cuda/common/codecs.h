@@ -43,7 +43,7 @@ static constexpr bool has_decoder(const nib_format &format) {
     if (format.zero) return false;
     if (codes == NIB_ENTRY_E2M1) return has_byte_scales(format);
     if (codes == NIB_ENTRY_E4M3) return format.scale && format.scale != NIB_SCALE_E4M3;
-    return is_plain_float(format.element) && !format.scale;
+    return format.bits == 16 && !format.scale;
 }
 
 struct codec_list {

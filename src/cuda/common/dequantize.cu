@@ -1,4 +1,5 @@
 // Expands plain arrays, to the same bytes as on the CPU.
+#include "cuda/common/codecs.h"
 #include "cuda/common/planes.h"
 
 constexpr int THREADS = 256;
@@ -48,6 +49,8 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
 
 nib_status nib_cuda_dequantize(nib_context *context, const view *source,
                                const nib_matrix *weights) {
+    if (!has_decoder(source->format))
+        return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel reads %s", source->arrays.format);
     queue work = open_queue(context);
     int columns = (int)source->arrays.columns;
     int width = source->arrays.g_idx ? PARAMETER_INTEGERS : columns;

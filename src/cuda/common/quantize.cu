@@ -1,4 +1,5 @@
 // Quantizes with one thread to a block of weights, running the CPU's scale rules on scalars.
+#include "cuda/common/codecs.h"
 #include "cuda/common/planes.h"
 #include "runtime/permutation.h"
 
@@ -278,6 +279,8 @@ static void launch_bands(queue &work, rows_job job, const float *given_largest) 
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
                              const nib_quantize_options *options, const arrangement *layouts) {
     const nib_format &format = target->format;
+    if (!has_decoder(format) || target->rule == RULE_FITTED)
+        return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel makes %s", target->arrays.format);
     int64_t width = format.block_columns ? format.block_columns : round_up(weights->columns, RUN);
     // A plain rule needs only a block's extremes, so after a first pass threads can share a block.
     bool plain = options->rounding != NIB_ROUNDING_SEARCH;

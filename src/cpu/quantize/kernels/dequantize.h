@@ -129,7 +129,7 @@ static void dequantize_row(const struct view *source, int64_t expert, int64_t ro
     };
     UNROLLED_FOR (dtype, 3) {
         if (weights->dtype != (nib_dtype)dtype) continue;
-        UNROLLED_FOR (known, ELEMENTS) {
+        UNROLLED_FOR (known, NIB_ELEMENT_F16) {
             if (is_plain_float(known) || element != (nib_element)known) continue;
             if (!is_integer(known) && parts.global_scale != 1) {
                 dequantize_as(known, dtype, source, parts, target);
