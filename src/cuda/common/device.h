@@ -38,9 +38,11 @@ struct dimensions {
 // Blocks have one dimension, and are whole warps.
 PRIMITIVE int thread_index();
 PRIMITIVE dimensions block_index();
+PRIMITIVE int block_size();
 PRIMITIVE dimensions grid_size();
 
-// The launch's dynamic shared memory, 16-byte aligned. Kernels have no static shared memory.
+// The launch's dynamic shared memory. Kernels have no static shared memory, so it begins on a
+// multiple of 1024 bytes.
 PRIMITIVE uint8_t *shared_memory();
 
 // Every thread of the block, or lane of the warp, must arrive.
@@ -50,6 +52,22 @@ PRIMITIVE void sync_warp();
 
 // shfl.sync.bfly with a full mask.
 PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask);
+
+// The lanes that vote true, as a mask, and the count of a mask's bits.
+PRIMITIVE uint32_t ballot(bool vote);
+PRIMITIVE int count_bits(uint32_t mask);
+
+// Gives back a value that all lanes agree on, so that the compiler knows that they do.
+PRIMITIVE int uniform(int value);
+
+// A kernel that is launched early may begin once every block of the one before has allowed it, or
+// has exited. It must wait before it touches what an unfinished kernel writes, or writes what one
+// reads, and some thread must wait before it ends. Before Hopper, these do nothing.
+PRIMITIVE void allow_next_launch();
+PRIMITIVE void wait_for_earlier_launch();
+
+// Asks for a line in the L2 cache. It reads nothing, but the address must be allocated.
+PRIMITIVE void prefetch(const void *global);
 
 // On shared or global memory. Both return the old value.
 PRIMITIVE int32_t atomic_add(int32_t *address, int32_t value);
@@ -66,6 +84,9 @@ PRIMITIVE words4 load_streaming(const words4 *global);
 
 // cp.async.cg of 16 bytes: the first `bytes` from `global`, then zeros. Both are 16-byte aligned.
 PRIMITIVE void copy_async(void *shared, const void *global, int bytes);
+
+// The same for all 16 bytes, which the L2 cache is told to drop first.
+PRIMITIVE void copy_async_once(void *shared, const void *global);
 PRIMITIVE void commit_copies();
 
 // Until at most `pending` (0 to 3) of this thread's latest groups are incomplete.
@@ -99,6 +120,8 @@ struct device_traits {
 struct launch_shape {
     dimensions grid;
     int threads, shared_bytes;
+    bool early;     // on Hopper: it may overlap the kernel before it
+    bool clustered; // on Hopper: blocks that differ only in x form a cluster, of at most 8
 };
 
 // y [rows, outputs] = x [rows, inputs] w^T + bias, summed in f32 in a fixed order. x and w have

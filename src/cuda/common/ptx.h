@@ -4,11 +4,16 @@
 
 PRIMITIVE int thread_index() { return (int)threadIdx.x; }
 PRIMITIVE dimensions block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
+PRIMITIVE int block_size() { return (int)blockDim.x; }
 PRIMITIVE dimensions grid_size() { return {gridDim.x, gridDim.y, gridDim.z}; }
 
 PRIMITIVE uint8_t *shared_memory() {
-    extern __shared__ words4 nib_dynamic_shared[];
+    extern __shared__ __align__(1024) words4 nib_dynamic_shared[];
     return (uint8_t *)nib_dynamic_shared;
+}
+
+PRIMITIVE uint32_t shared_address(const void *shared) {
+    return (uint32_t)__cvta_generic_to_shared(shared);
 }
 
 PRIMITIVE void sync_block() { __syncthreads(); }
@@ -17,6 +22,26 @@ PRIMITIVE void sync_warp() { __syncwarp(); }
 
 PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask) {
     return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
+}
+
+PRIMITIVE uint32_t ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
+PRIMITIVE int count_bits(uint32_t mask) { return __popc(mask); }
+PRIMITIVE int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+PRIMITIVE void allow_next_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+PRIMITIVE void wait_for_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+PRIMITIVE void prefetch(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
 
 PRIMITIVE int32_t atomic_add(int32_t *address, int32_t value) { return atomicAdd(address, value); }
@@ -54,8 +79,24 @@ PRIMITIVE words4 load_streaming(const words4 *global) {
 PRIMITIVE void copy_async(void *shared, const void *global, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
-                 : "r"((uint32_t)__cvta_generic_to_shared(shared)),
-                   "l"(__cvta_generic_to_global(global)), "r"(bytes)
+                 : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes)
+                 : "memory");
+}
+
+PRIMITIVE uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+PRIMITIVE void copy_async_once(void *shared, const void *global) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)),
+                   "l"(cache_policy(true))
                  : "memory");
 }
 
@@ -72,7 +113,7 @@ PRIMITIVE words4 load_matrices(const void *shared_row) {
     words4 value;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : WORDS_OUT(value)
-                 : "r"((uint32_t)__cvta_generic_to_shared(shared_row))
+                 : "r"(shared_address(shared_row))
                  : "memory");
     return value;
 }

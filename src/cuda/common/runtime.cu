@@ -43,8 +43,22 @@ const char *nib_device_allow_shared(const void *kernel, int bytes) {
 
 const char *nib_device_launch(const void *kernel, void (*)(const void *, const void *),
                               launch_shape shape, const void *parameter, size_t, void *stream) {
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (shape.early) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.clustered) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {shape.grid.x, 1, 1};
+    }
+    cudaLaunchConfig_t config = {dim3(shape.grid.x, shape.grid.y, shape.grid.z),
+                                 dim3(shape.threads),
+                                 (size_t)shape.shared_bytes,
+                                 (cudaStream_t)stream,
+                                 attributes,
+                                 count};
     void *parameters[] = {(void *)parameter};
-    return problem_of(cudaLaunchKernel(kernel, dim3(shape.grid.x, shape.grid.y, shape.grid.z),
-                                       dim3(shape.threads), parameters, shape.shared_bytes,
-                                       (cudaStream_t)stream));
+    return problem_of(cudaLaunchKernelExC(&config, kernel, parameters));
 }
