@@ -17,7 +17,7 @@ function(install_library target)
   install(FILES ${PROJECT_BINARY_DIR}/${module}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endfunction()
 
-install_library(nibblas nibblas.h conventions.h layouts.h)
+install_library(nibblas nibblas.h conventions.h ggml.h layouts.h)
 if(NIBBLAS_CUDA)
   find_package(CUDAToolkit REQUIRED)
   set_target_properties(nibblas_cuda PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -1,4 +1,4 @@
-foreach(name arrays layers)
+foreach(name arrays ggml layers)
   add_executable(test_layout_${name} test_${name}.c)
   target_include_directories(test_layout_${name} PRIVATE ../c)
   target_link_libraries(test_layout_${name} PRIVATE test_support)

@@ -11,7 +11,7 @@ if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
 endif()
 
 add_test(NAME exports COMMAND ${here}/exports.sh $<TARGET_FILE:nibblas> $<TARGET_FILE:nibblas_static>
-         ${headers}/nibblas.h ${headers}/conventions.h ${headers}/layouts.h)
+         ${headers}/nibblas.h ${headers}/conventions.h ${headers}/ggml.h ${headers}/layouts.h)
 add_test(NAME embedded COMMAND ${here}/embedded.sh ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 if(NIBBLAS_CHECKPOINT)
   add_test(NAME checkpoint_exports COMMAND ${here}/exports.sh
