@@ -77,7 +77,16 @@ def checked_outputs(outputs: int) -> Array:
 
 
 def planes_of(weight: nibblas.Quantized) -> dict[str, Any]:
-    names = "codes", "scales", "zeros", "offsets", "global_scale", "sub_scales", "minimums"
+    names = (
+        "codes",
+        "scales",
+        "zeros",
+        "offsets",
+        "global_scale",
+        "sub_scales",
+        "minimums",
+        "high_bits",
+    )
     return {name: plane for name in names if (plane := getattr(weight, name)) is not None}
 
 

@@ -63,7 +63,11 @@ bool same_planes(const struct layer *a, const struct layer *b) {
 }
 
 static double byte_value(nib_entry entry, unsigned byte) {
+    static const int8_t IQ4[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                   1,    13,   25,  38,  53,  69,  89,  113};
     switch (entry) {
+    case NIB_ENTRY_SIGNED: return (int8_t)byte;
+    case NIB_ENTRY_IQ4: return IQ4[byte % 16];
     case NIB_ENTRY_E2M1: return small_float(byte % 16, 2, 1);
     case NIB_ENTRY_E4M3: return (byte & E4M3_NAN) == E4M3_NAN ? NAN : small_float(byte, 4, 3);
     case NIB_ENTRY_E8M0: return byte == E8M0_NAN ? NAN : ldexp(1, (int)byte - E8M0_BIAS);
@@ -73,7 +77,7 @@ static double byte_value(nib_entry entry, unsigned byte) {
 
 // For the entries of up to 8 bits.
 static const double *byte_values(nib_entry entry) {
-    static double tables[NIB_ENTRY_FLOAT][BYTE_CODES];
+    static double tables[NIB_ENTRY_IQ4 + 1][BYTE_CODES];
     if (tables[entry][1] == 0)
         for (unsigned byte = 0; byte < BYTE_CODES; byte++)
             tables[entry][byte] = byte_value(entry, byte);
@@ -116,6 +120,12 @@ static double entry_at(const struct entries *entries, int64_t index) {
     return byte_values(entry)[entries->data[bit / 8] >> bit % 8 & ((1 << bits) - 1)];
 }
 
+// For a plane with an entry for each input, whose first byte a shard may begin within.
+static double input_entry(const struct entries *entries, int64_t origin, int64_t k) {
+    int bits = entries->extent.entry_bits;
+    return entry_at(entries, (bits < 8 ? origin % (8 / bits) : 0) + k);
+}
+
 // A weight is (code - zero) * scale + offset.
 struct grid {
     double zero, scale, offset;
@@ -126,7 +136,7 @@ static struct grid grid_at(const struct layer *layer, const struct entries plane
     const nib_quantized *quantized = &layer->quantized;
     const nib_format *format = &layer->format;
     double at[NIB_PLANE_ROLES];
-    for (int role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++) {
+    for (int role = NIB_PLANE_SCALES; role < NIB_PLANE_HIGH_BITS; role++) {
         int64_t column = quantized->g_idx
                              ? quantized->g_idx[expert * quantized->g_idx_stride + k]
                              : block_index(quantized->column_origin, k, planes[role].block_columns);
@@ -147,10 +157,12 @@ void decode_row(const struct layer *layer, int64_t expert, int64_t row, double *
     struct entries planes[NIB_PLANE_ROLES];
     for (int role = 0; role < NIB_PLANE_ROLES; role++)
         planes[role] = entries_for(layer, (nib_plane_role)role, expert, row);
-    const struct entries *codes = &planes[NIB_PLANE_CODES];
-    int bits = codes->extent.entry_bits;
-    int64_t skipped = bits < 8 ? quantized->column_origin % (8 / bits) : 0;
-    for (int64_t k = 0; k < columns; k++) values[k] = entry_at(codes, skipped + k);
+    const struct entries *codes = &planes[NIB_PLANE_CODES], *high = &planes[NIB_PLANE_HIGH_BITS];
+    for (int64_t k = 0; k < columns; k++)
+        values[k] = input_entry(codes, quantized->column_origin, k);
+    for (int64_t k = 0; high->data && k < columns; k++)
+        values[k] +=
+            input_entry(high, quantized->column_origin, k) * (1 << codes->extent.entry_bits);
     if (layer->format.scale == NIB_SCALE_NONE) return;
 
     bool is_divided = has_sub_blocks(&layer->format);

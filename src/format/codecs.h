@@ -3,6 +3,7 @@
 #define NIB_FORMAT_CODECS_H
 
 #include "format/elements/integer.h"
+#include "format/elements/iq4.h"
 #include "format/elements/minifloat.h"
 
 enum { E8M0_NAN = 0xFF };
@@ -49,6 +50,7 @@ INLINE vfloat round_to_dtype(nib_dtype dtype, vfloat value) {
 // The exact value on a grid, rounded once. Any global scale is still to be applied.
 INLINE vfloat decode_value(nib_entry entry, bool has_offset, vint code, struct grid grid) {
     if (entry == NIB_ENTRY_UNSIGNED) return integer_value(has_offset, code, grid);
+    if (entry == NIB_ENTRY_IQ4) return iq4_value(code) * grid.scale;
     return minifloat_value(entry, code) * grid.scale;
 }
 

@@ -13,13 +13,16 @@ E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16]
 
+F16 = np.dtype(np.float16)
+IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+
 BOUNDS = {"accurate": 1e-4, "fast": 1e-2}
 WHOLE_AXIS = 1 << 40
 
 
 class Spec(NamedTuple):
     bits: int
-    element: np.dtype | None  # None for integers
+    element: np.dtype | None  # None for integers, and for the indices into IQ4
     scale: np.dtype | None  # None for float scales
     block: tuple[int, int] | None
     zero: str | None = None  # the attribute that holds it
@@ -32,11 +35,34 @@ SPECS = {
     "fp8-tensor": Spec(8, E4M3, None, (WHOLE_AXIS, WHOLE_AXIS)),
     "fp8-channel": Spec(8, E4M3, None, (1, WHOLE_AXIS)),
     "fp8-block": Spec(8, E4M3, None, (128, 128)),
-    "q4_k": Spec(4, None, np.dtype(np.float16), (1, 256), "offsets"),
+    "q4_0": Spec(4, None, F16, (1, 32)),
+    "q4_1": Spec(4, None, F16, (1, 32), "offsets"),
+    "q5_0": Spec(5, None, F16, (1, 32)),
+    "q5_1": Spec(5, None, F16, (1, 32), "offsets"),
+    "q8_0": Spec(8, None, F16, (1, 32)),
+    "q2_k": Spec(2, None, F16, (1, 256), "offsets"),
+    "q3_k": Spec(3, None, F16, (1, 256)),
+    "q4_k": Spec(4, None, F16, (1, 256), "offsets"),
+    "q5_k": Spec(5, None, F16, (1, 256), "offsets"),
+    "q6_k": Spec(6, None, F16, (1, 256)),
+    "iq4_nl": Spec(4, None, F16, (1, 32)),
+    "iq4_xs": Spec(4, None, F16, (1, 256)),
     "bf16": Spec(16, BF16, None, None),
-    "f16": Spec(16, np.dtype(np.float16), None, None),
+    "f16": Spec(16, F16, None, None),
+    "f32": Spec(32, np.dtype(np.float32), None, None),
 }
-SUB_BLOCKS = {"q4_k": 32}  # the inputs under one 6-bit sub-scale and minimum
+GGUF_FORMATS = [format for format in SPECS if SPECS[format].scale == F16]
+
+# The inputs of a sub-block, and the values that its sub-scale and any minimum may take.
+SUB_BLOCKS = {
+    "q2_k": (16, range(16)),
+    "q3_k": (16, range(-32, 32)),
+    "q4_k": (32, range(64)),
+    "q5_k": (32, range(64)),
+    "q6_k": (16, range(-128, 128)),
+    "iq4_xs": (32, range(-32, 32)),
+}
+LOW_BITS = {3: 2, 5: 4, 6: 4}  # of the codes whose other bits lie in `high_bits`
 
 
 def spec(format):
@@ -53,17 +79,37 @@ def wide(array):
         return np.asarray(array).astype(np.float64)
 
 
+def pack_fields(fields, bits):
+    each = 8 // bits
+    fields = np.pad(fields, [(0, 0)] * (fields.ndim - 1) + [(0, -fields.shape[-1] % each)])
+    return sum(fields[..., i::each] << i * bits for i in range(each)).astype(np.uint8)
+
+
+def unpack_fields(packed, bits, count):
+    fields = np.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], axis=-1)
+    return np.ascontiguousarray(fields.reshape(*packed.shape[:-1], -1)[..., :count])
+
+
 def pack_nibbles(codes):
-    codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).astype(np.uint8)
+    return pack_fields(codes, 4)
+
+
+def packed_codes(codes, bits):
+    """The arrays that hold codes of up to 8 bits."""
+    if low := LOW_BITS.get(bits):
+        return packed_codes(codes % 2**low, low) | {
+            "high_bits": pack_fields(codes >> low, bits - low)
+        }
+    return {"codes": pack_fields(codes, bits)}
 
 
 def unpacked_codes(q):
-    """One code per element; two bytes for the 16-bit formats."""
-    if spec(q.format).bits != 4:
-        return np.ascontiguousarray(q.codes)
-    nibbles = np.stack([q.codes & 15, q.codes >> 4], axis=-1).reshape(*q.shape[:-1], -1)
-    return np.ascontiguousarray(nibbles[..., : q.shape[-1]])
+    """One code per element; its bytes for the formats of 16 and 32 bits."""
+    bits, count = spec(q.format).bits, q.shape[-1]
+    if low := LOW_BITS.get(bits):
+        high = unpack_fields(q.high_bits, bits - low, count)
+        return unpack_fields(q.codes, low, count) | high << low
+    return unpack_fields(q.codes, bits, count) if bits < 8 else np.ascontiguousarray(q.codes)
 
 
 def decode(q):
@@ -81,15 +127,18 @@ def decode(q):
             return plane[..., np.arange(q.shape[-1]) // block[1]]
         return np.take_along_axis(plane, np.broadcast_to(q.g_idx[..., None, :], q.shape), -1)
 
-    if zero == "zeros":
+    if q.format.startswith("iq4"):
+        values = wide(IQ4[codes])
+    elif zero == "zeros":
         values -= per_element(q.zeros)
     elif element is None and zero is None:
         values -= 2 ** (bits - 1)
     values *= per_element(q.scales if scale_dtype is None else q.scales.view(scale_dtype))
-    if sub_block := SUB_BLOCKS.get(q.format):
-        sub_blocks = np.arange(q.shape[-1]) // sub_block
+    if q.format in SUB_BLOCKS:
+        sub_blocks = np.arange(q.shape[-1]) // SUB_BLOCKS[q.format][0]
         values *= q.sub_scales[..., sub_blocks]
-        values += per_element(q.offsets) * q.minimums[..., sub_blocks]
+        if zero:
+            values += per_element(q.offsets) * q.minimums[..., sub_blocks]
     elif zero == "offsets":
         values += per_element(q.offsets)
     if q.global_scale is not None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import reference
-from reference import BOUNDS, E2M1, E4M3, SUB_BLOCKS, pack_nibbles, spec
+from reference import BOUNDS, E2M1, E4M3, F16, SUB_BLOCKS, packed_codes, spec
 
 import nibblas
 
@@ -35,15 +35,18 @@ def shuffled_groups(rng, format, shape):
     return rng.permuted(np.broadcast_to(groups, shape), axis=-1)
 
 
-def random_sub_blocks(rng, scales, shape):
-    """As in real layers, each sub-block's zero is near the middle of its 4-bit codes."""
-    sub_scales = rng.integers(64, size=shape, dtype=np.uint8)
-    return {
-        "scales": (scales / 36).astype(np.float16),
-        "offsets": (scales / 36 * -9).astype(np.float16),
-        "sub_scales": sub_scales,
-        "minimums": np.rint(sub_scales * rng.uniform(0.75, 1, shape)).astype(np.uint8),
-    }
+def random_sub_blocks(rng, format, scales, columns):
+    """As in real layers, each sub-block's zero is near the middle of its codes."""
+    width, entries = SUB_BLOCKS[format]
+    shape = *scales.shape[:-1], -(-columns // width)
+    dtype = np.int8 if entries.start < 0 else np.uint8
+    sub_scales = rng.integers(entries.start, entries.stop, size=shape, dtype=dtype)
+    scales = scales / (entries.stop * 9 / 16)
+    arrays = {"scales": scales.astype(np.float16), "sub_scales": sub_scales}
+    if spec(format).zero:
+        arrays["offsets"] = (scales * -9 / 16 * 2 ** spec(format).bits).astype(np.float16)
+        arrays["minimums"] = np.rint(sub_scales * rng.uniform(0.75, 1, shape)).astype(np.uint8)
+    return arrays
 
 
 def random_arrays(rng, format, shape, scale_dtype=np.float16):
@@ -55,13 +58,15 @@ def random_arrays(rng, format, shape, scale_dtype=np.float16):
     codes = rng.integers(2**bits, size=shape, dtype=np.uint8)
     if element == E4M3:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    arrays = {"codes": pack_nibbles(codes) if bits == 4 else codes}
+    arrays = packed_codes(codes, bits)
 
     blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
-    typical_code = {E2M1: 3, E4M3: 100, None: 2**bits / 3}[element]
+    typical_code = {E2M1: 3, E4M3: 100, None: 70 if "iq4" in format else 2**bits / 3}[element]
     scales = 2 ** rng.uniform(-1.5, 1, blocks) / (typical_code * columns**0.5)
-    if sub_block := SUB_BLOCKS.get(format):
-        return arrays | random_sub_blocks(rng, scales, (*blocks[:-1], -(-columns // sub_block)))
+    if format in SUB_BLOCKS:
+        return arrays | random_sub_blocks(rng, format, scales, columns)
+    if scale == F16:
+        scale, scale_dtype = None, F16
     if scale == E4M3:
         arrays["global_scale"] = (scales.max() / rng.uniform(100, 448, experts)).astype(np.float32)
         scales /= arrays["global_scale"][..., None, None]
@@ -88,17 +93,19 @@ def random_weight(rng, format, shape, scale_dtype=np.float16, act_order=False):
 
 
 def from_codes(format, codes, **arrays):
-    packed = pack_nibbles(codes) if spec(format).bits == 4 else codes.astype(np.uint8)
-    return nibblas.Quantized(format, codes.shape, codes=packed, **arrays)
+    return nibblas.Quantized(format, codes.shape, **arrays | packed_codes(codes, spec(format).bits))
 
 
 def with_zeros(rng, format, shape, where, act_order=False):
-    """A random weight that is exactly zero in some columns, or wherever a 2-D mask says."""
+    """A random weight that is exactly zero in some columns, or wherever a 2-D mask says.
+
+    IQ4 has no zero, and takes its least magnitude, which is 1 in 127.
+    """
     bits, element, _, block, zero = spec(format)
     q = random_weight(rng, format, shape)
     codes, arrays = reference.unpacked_codes(q), arrays_of(q)
     if block is None:
-        np.copyto(codes.view(np.uint16), 0, where=where)
+        np.copyto(codes.view(f"u{bits // 8}"), 0, where=where)
         return q
     del arrays["codes"]
     groups = np.arange(shape[-1]) // block[1]
@@ -109,7 +116,8 @@ def with_zeros(rng, format, shape, where, act_order=False):
     if zero == "zeros":
         zero_code = q.zeros[..., groups]
     elif zero == "offsets":
-        arrays["offsets"], zero_code = q.scales * -4, 4
+        zero_code = min(4, 2 ** (bits - 1))
+        arrays["offsets"] = q.scales * -zero_code
         if format in SUB_BLOCKS:
             arrays["minimums"] = q.sub_scales
     else:
@@ -132,6 +140,7 @@ def arrays_of(q):
         "global_scale",
         "sub_scales",
         "minimums",
+        "high_bits",
     ]
     return {name: getattr(q, name) for name in names if getattr(q, name) is not None}
 

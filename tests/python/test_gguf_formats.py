@@ -3,7 +3,8 @@
 import gguf
 import numpy as np
 import pytest
-from reference import BF16, FLOATS, decode, pack_nibbles, unpacked_codes, wide
+from gguf_blocks import by_gguf
+from reference import BF16, FLOATS, GGUF_FORMATS, decode, wide
 from samples import (
     arrays_of,
     assert_same_bits,
@@ -16,51 +17,39 @@ from samples import (
 import nibblas
 from nibblas import layouts
 
+each_format = pytest.mark.parametrize("format", GGUF_FORMATS)
 each_rounding = pytest.mark.parametrize("rounding", [None, "search"])
 
 
-def q4_k_blocks(q):
-    """GGUF's 144 bytes for each block: d, dmin, 12 of sub-scales and minimums, and the codes."""
-    floats = np.stack([q.scales.ravel(), -q.offsets.ravel()], axis=-1).view(np.uint8)
-    # Each is [block, half, 4]. The second half's top two bits ride above the first half's six.
-    scales, minimums = (plane.reshape(-1, 2, 4) for plane in (q.sub_scales, q.minimums))
-    firsts = [plane[:, 0] | plane[:, 1] >> 4 << 6 for plane in (scales, minimums)]
-    seconds = scales[:, 1] & 15 | minimums[:, 1] << 4
-    # Two sub-blocks share 32 bytes, the even one in the low nibbles.
-    codes = unpacked_codes(q).reshape(-1, 4, 2, 32)
-    pairs = (codes[:, :, 0] | codes[:, :, 1] << 4).reshape(-1, 128)
-    return np.hstack([floats, *firsts, seconds, pairs])
-
-
-def by_gguf(q):
-    return gguf.dequantize(q4_k_blocks(q), gguf.GGMLQuantizationType.Q4_K).reshape(q.shape)
-
-
-def any_bits(rng, shape):
+def any_bits(rng, format, shape):
     """Every code and integer, under finite floats of either sign and any size."""
-    blocks, sub_blocks = (*shape[:-1], shape[-1] // 256), (*shape[:-1], shape[-1] // 32)
-    floats = rng.integers(0x7C00, size=(2, *blocks)) | rng.integers(2, size=(2, *blocks)) << 15
-    scales, offsets = floats.astype(np.uint16).view(np.float16)
-    sub_scales, minimums = rng.integers(64, size=(2, *sub_blocks), dtype=np.uint8)
-    codes = pack_nibbles(rng.integers(16, size=shape))
-    return nibblas.Quantized(
-        "q4_k",
-        shape,
-        codes=codes,
-        scales=scales,
-        offsets=offsets,
-        sub_scales=sub_scales,
-        minimums=minimums,
-    )
+    arrays = random_arrays(rng, format, shape)
+    for name in arrays.keys() & {"scales", "offsets"}:
+        sizes, signs = (rng.integers(top, size=arrays[name].shape) for top in (0x7C00, 2))
+        arrays[name] = (sizes | signs << 15).astype(np.uint16).view(np.float16)
+    if "minimums" in arrays:
+        arrays["minimums"] = rng.permuted(arrays["sub_scales"])
+    return nibblas.Quantized(format, shape, **arrays)
 
 
-def test_values_are_those_of_gguf(isa, rng):
-    for q in any_bits(rng, (3, 37, 768)), nibblas.quantize(gaussian(rng, (40, 512)), "q4_k"):
-        assert_same_bits(q.dequantize(), by_gguf(q))
+@each_format
+def test_values_are_those_of_gguf(isa, rng, format):
+    q = any_bits(rng, format, (3, 37, 768))
+    assert_same_bits(q.dequantize(), by_gguf(q))
+    assert_same_bits(decode(q).astype(np.float32), by_gguf(q))
+
+
+@each_format
+def test_a_shard_expands_wherever_it_is_cut(isa, rng, format):
+    q = any_bits(rng, format, (3, 768))
+    values = by_gguf(q)
+    for start in range(0, 290, 7):
+        cut = np.s_[1:, start : int(rng.integers(start + 1, 769))]
+        assert_same_bits(q[cut].dequantize(), values[cut])
 
 
 def test_a_packed_weight_holds_the_values_of_gguf(isa, rng):
-    q = any_bits(rng, (37, 512))
+    q = any_bits(rng, "q4_k", (37, 512))
     for start in 0, 16, 31, 225, 256, 300:
         # Each row of the identity is one outlier, which meets its weights exactly.
         y = nibblas.matmul(np.eye(512 - start, dtype=np.float32), nibblas.pack(q[:, start:]))
@@ -72,7 +61,6 @@ def test_every_cut_within_a_block(isa, rng):
     values = by_gguf(q)
     for start in range(0, 290, 7):
         cut = np.s_[:, start : int(rng.integers(start + 200, 769))]
-        assert_same_bits(q[cut].dequantize(), values[cut])
         check_matmul(gaussian(rng, (2, q[cut].shape[1])), q[cut], decoded=wide(values[cut]))
 
 

@@ -83,6 +83,9 @@ static void *random_codes(const nib_format *format, int64_t rows, int64_t row_by
         return random_matrix(format->element == NIB_ELEMENT_F16 ? NIB_F16 : NIB_BF16, rows,
                              row_bytes / 2, ORDINARY, extreme ? ANY_BITS : ONES)
             .data;
+    if (format->bits == 32)
+        return random_matrix(NIB_F32, rows, row_bytes / 4, ORDINARY, extreme ? ANY_BITS : ONES)
+            .data;
     uint8_t *codes = random_bytes(rows * row_bytes, 0, UINT8_MAX);
     for (int64_t row = 0; row < rows; row++) {
         uint8_t *first = codes + row * row_bytes;
@@ -107,6 +110,13 @@ static bool is_integer(const nib_format *format) {
     return format->planes[NIB_PLANE_CODES].entry == NIB_ENTRY_UNSIGNED;
 }
 
+// High bits fill their bytes, and other small integers take one each.
+static nib_plane random_integers(const nib_format *format, nib_plane_role role, int64_t bytes) {
+    int count = role == NIB_PLANE_HIGH_BITS ? 256 : 1 << format->planes[role].bits;
+    int least = format->planes[role].entry == NIB_ENTRY_SIGNED ? -count / 2 : 0;
+    return (nib_plane){.data = random_bytes(bytes, least, least + count - 1)};
+}
+
 // A shard is drawn by giving the weight an origin.
 static nib_quantized random_weight(nib_context *context, nib_quantized q, bool extreme) {
     nib_format format;
@@ -129,11 +139,10 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     if (format.scale != NIB_SCALE_NONE)
         q.scales.data = random_scales(&format, q.scale_dtype, rows, columns, extreme);
     for (nib_plane_role role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++)
-        if (format.planes[role].entry == NIB_ENTRY_UNSIGNED)
+        if (format.planes[role].entry == NIB_ENTRY_UNSIGNED ||
+            format.planes[role].entry == NIB_ENTRY_SIGNED)
             nib_quantized_set_plane(
-                &q, role,
-                (nib_plane){.data = random_bytes(rows * sizes.planes[role].row_bytes, 0,
-                                                 (1 << format.planes[role].bits) - 1)});
+                &q, role, random_integers(&format, role, rows * sizes.planes[role].row_bytes));
     if (format.zero == NIB_ZERO_OFFSET)
         q.zeros.data = random_scales(&format, q.scale_dtype, rows, columns, extreme);
     if (format.has_global_scale)
@@ -148,8 +157,9 @@ static void add_dead_columns(nib_context *context, const nib_quantized *q, const
     nib_plane_sizes sizes;
     if (nib_format_describe(context, q->format, &format) != NIB_OK) abort();
     if (nib_quantized_sizes(context, q, &sizes) != NIB_OK) abort();
-    if (q->column_origin % 2 || format.bits == 16) return;
-    int zero = is_integer(&format) ? 1 << (format.bits - 1) : 0, each = 8 / format.bits;
+    if (q->column_origin % 2 || q->high_bits.data || format.bits >= 16) return;
+    int zero = is_integer(&format) ? 1 << (format.bits - 1) : 0,
+        each = 8 / format.planes[NIB_PLANE_CODES].bits;
     if (format.zero == NIB_ZERO_POINT)
         memset(q->zeros.data, zero, (size_t)(q->experts * q->rows * sizes.scale_columns));
 
@@ -159,7 +169,9 @@ static void add_dead_columns(nib_context *context, const nib_quantized *q, const
         if (random_below(8) >= share) continue;
         for (int64_t row = 0; row < q->experts * q->rows; row++)
             ((uint8_t *)q->codes.data)[row * sizes.code_row_bytes + k / each] =
-                (uint8_t)(each == 2 ? zero * 0x11 : zero);
+                (uint8_t)(each == 2   ? zero * 0x11
+                          : each == 4 ? zero * 0x55
+                                      : zero);
         for (int64_t row = 0; row < x->rows; row++) {
             uint32_t bits = random_float(x->dtype, ORDINARY) +
                             ((uint32_t)random_below(most + 1) << DTYPES[x->dtype].mantissa_bits);

@@ -3,6 +3,7 @@
 #define NIB_CPU_QUANTIZE_JOBS_H
 
 #include "runtime/backend.h"
+#include "runtime/context.h"
 #include "runtime/numbers.h"
 
 struct quantize_job {
@@ -28,6 +29,12 @@ static inline int64_t waiting_entries(const struct view *target, nib_plane_role 
     if (role == NIB_PLANE_ZEROS) role = NIB_PLANE_SCALES;
     if (!is_block_plane(&target->format, role)) return 0;
     return waiting_vectors(target->sizes.planes[role].columns);
+}
+
+// The dequantizer spreads a row's codes, and its high bits, to a byte each. It writes whole
+// vectors.
+static inline int64_t spread_bytes(const struct view *source) {
+    return round_up(source->arrays.columns, CACHE_LINE) + 2 * (int64_t)CACHE_LINE;
 }
 
 struct quantize_kernels {

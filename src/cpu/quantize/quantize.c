@@ -141,7 +141,8 @@ static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement) {
-    if (target->rule == RULE_FITTED || target->format.element > NIB_ELEMENT_F16)
+    if (target->rule == RULE_FITTED ||
+        (target->format.element > NIB_ELEMENT_F16 && target->format.scale))
         return FAIL(context, NIB_UNSUPPORTED, "no CPU kernel makes %s", target->arrays.format);
     struct view view = *target; // with the scales in scratch, if they have a layout
     target = &view;
@@ -196,10 +197,7 @@ static void dequantize_row(const struct sweep *sweep, int64_t expert, int64_t ro
 
 nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
                               const nib_matrix *weights) {
-    if (source->format.element > NIB_ELEMENT_F16)
-        return FAIL(context, NIB_UNSUPPORTED, "no CPU kernel reads %s", source->arrays.format);
-    int64_t bytes = 2 * round_up(group_count(source), UNIT) * 4 +
-                    2 * round_up(source->sizes.code_row_bytes, UNIT);
+    int64_t bytes = 2 * round_up(group_count(source), UNIT) * 4 + 2 * spread_bytes(source);
     struct sweep sweep = {dequantize_row,      context->tier, source, weights,
                           source->arrays.rows, bytes,         NULL};
     TRY(nib_reserve_sweep(context, &sweep, 0));

@@ -71,6 +71,13 @@ INLINE void store_halves(void *p, vint v) {
     *(lane_halves *)p = __builtin_convertvector(v, lane_halves);
 }
 
+// Replaces each byte by the entry of a 16-byte table that its low or high nibble names.
+INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
+    vubyte entries = (vubyte)nibbles_of(bytes, high);
+    for (int i = 0; i < VECTOR; i++) entries[i] = table[entries[i]];
+    return (vint)entries;
+}
+
 #include "format/codecs.h"
 
 INLINE vfloat load_f16(const void *p) { return decode_f16(widen_halves(p)); }
@@ -79,13 +86,6 @@ INLINE void store_f16(void *p, vfloat v) { store_halves(p, encode_f16(v)); }
 // The first or second LANES of the f16 values that fill a vector.
 INLINE vfloat f16_half_to_floats(vint v, int half) {
     return load_f16((const uint8_t *)&v + half * VECTOR / 2);
-}
-
-// Replaces each byte by the entry of a 16-byte table that its low or high nibble names.
-INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
-    vubyte entries = (vubyte)nibbles_of(bytes, high);
-    for (int i = 0; i < VECTOR; i++) entries[i] = table[entries[i]];
-    return (vint)entries;
 }
 
 #endif

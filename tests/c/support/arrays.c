@@ -106,8 +106,12 @@ static int64_t sub_block_of(const nib_format *format) {
     return format->planes[NIB_PLANE_SUB_SCALES].block_columns;
 }
 
-static int largest_entry(const nib_format *format, nib_plane_role role) {
-    return (1 << format->planes[role].bits) - 1;
+static int entry_count(const nib_format *format, nib_plane_role role) {
+    return 1 << format->planes[role].bits;
+}
+
+static int64_t packed_bytes(const nib_format *format, nib_plane_role role, int64_t columns) {
+    return (columns * format->planes[role].bits + 7) / 8;
 }
 
 static bool has_float_scales(const nib_format *format) {
@@ -138,12 +142,13 @@ static const int32_t *random_g_idx(int64_t experts, int64_t columns, int64_t gro
 nib_quantized new_quantized(struct variant variant, int64_t experts, int64_t rows,
                             int64_t columns) {
     nib_format format = format_of(variant.format);
-    nib_quantized made = {.format = variant.format,
-                          .rows = rows,
-                          .columns = columns,
-                          .experts = experts,
-                          .codes = new_plane(experts, rows, (columns * format.bits + 7) / 8),
-                          .scale_dtype = variant.scale_dtype};
+    nib_quantized made = {
+        .format = variant.format,
+        .rows = rows,
+        .columns = columns,
+        .experts = experts,
+        .codes = new_plane(experts, rows, packed_bytes(&format, NIB_PLANE_CODES, columns)),
+        .scale_dtype = variant.scale_dtype};
     int64_t scale_rows = block_of(rows - 1, format.block_rows) + 1;
     int64_t groups = block_of(columns - 1, format.block_columns) + 1;
     int64_t scale_bytes =
@@ -154,8 +159,11 @@ nib_quantized new_quantized(struct variant variant, int64_t experts, int64_t row
     if (sub_block_of(&format)) {
         int64_t sub_blocks = block_of(columns - 1, sub_block_of(&format)) + 1;
         made.sub_scales = new_plane(experts, rows, sub_blocks);
-        made.minimums = new_plane(experts, rows, sub_blocks);
+        if (format.zero) made.minimums = new_plane(experts, rows, sub_blocks);
     }
+    if (format.planes[NIB_PLANE_HIGH_BITS].entry)
+        made.high_bits =
+            new_plane(experts, rows, packed_bytes(&format, NIB_PLANE_HIGH_BITS, columns));
     if (format.has_global_scale) made.global_scale = new_buffer(experts * 4, 4);
     if (variant.act_order) {
         made.g_idx = random_g_idx(experts, columns, format.block_columns);
@@ -165,9 +173,12 @@ nib_quantized new_quantized(struct variant variant, int64_t experts, int64_t row
 }
 
 static void randomize_codes(uint8_t *codes, int64_t bytes, nib_element kind) {
-    if (kind == NIB_ELEMENT_BF16 || kind == NIB_ELEMENT_F16) {
-        nib_dtype dtype = kind == NIB_ELEMENT_F16 ? NIB_F16 : NIB_BF16;
-        for (int64_t i = 0; i < bytes / 2; i++) store(codes, dtype, i, random_between(-0.2, 0.2));
+    if (kind == NIB_ELEMENT_BF16 || kind == NIB_ELEMENT_F16 || kind == NIB_ELEMENT_F32) {
+        nib_dtype dtype = kind == NIB_ELEMENT_F32   ? NIB_F32
+                          : kind == NIB_ELEMENT_F16 ? NIB_F16
+                                                    : NIB_BF16;
+        for (int64_t i = 0; i < bytes / dtype_bytes(dtype); i++)
+            store(codes, dtype, i, random_between(-0.2, 0.2));
         return;
     }
     for (int64_t i = 0; i < bytes; i++) {
@@ -179,10 +190,11 @@ static void randomize_codes(uint8_t *codes, int64_t bytes, nib_element kind) {
 // The scales keep the weights below about 0.5, so that no product leaves the range of f16.
 static void randomize_block(const nib_quantized *made, const nib_format *format, int64_t block) {
     uint8_t *scales = made->scales.data, *zeros = made->zeros.data;
-    bool narrow = format->bits == 4;
+    bool narrow = format->bits <= 6 && format->element != NIB_ELEMENT_IQ4;
     double scale = random_between(0.5, 1.5) * (narrow ? 0.02 : 0.001);
     nib_dtype dtype = scale_dtype_of(made, format);
-    if (sub_block_of(format)) scale /= largest_entry(format, NIB_PLANE_SUB_SCALES);
+    if (narrow) scale = ldexp(scale, 4 - format->bits);
+    if (sub_block_of(format)) scale /= entry_count(format, NIB_PLANE_SUB_SCALES) - 1;
     if (has_float_scales(format)) store(scales, dtype, block, scale);
     if (format->scale == NIB_SCALE_E4M3) scales[block] = (uint8_t)(0x30 + random_below(24));
     if (format->scale == NIB_SCALE_E8M0)
@@ -197,13 +209,16 @@ nib_quantized random_quantized(struct variant variant, int64_t experts, int64_t 
     nib_format format = format_of(variant.format);
     nib_quantized made = new_quantized(variant, experts, rows, columns);
     randomize_codes(made.codes.data, experts * made.codes.expert_bytes, format.element);
+    randomize_codes(made.high_bits.data, experts * made.high_bits.expert_bytes, NIB_ELEMENT_INT8);
     int64_t blocks = experts * made.scales.expert_bytes;
     if (has_float_scales(&format)) blocks /= dtype_bytes(scale_dtype_of(&made, &format));
     for (int64_t block = 0; block < blocks; block++) randomize_block(&made, &format, block);
     for (nib_plane_role role = NIB_PLANE_SUB_SCALES; role <= NIB_PLANE_MINIMUMS; role++) {
         nib_plane plane = nib_quantized_plane(&made, role);
+        int count = entry_count(&format, role);
+        int least = format.planes[role].entry == NIB_ENTRY_SIGNED ? -count / 2 : 0;
         for (int64_t i = 0; i < experts * plane.expert_bytes; i++)
-            ((uint8_t *)plane.data)[i] = (uint8_t)random_below(largest_entry(&format, role) + 1);
+            ((uint8_t *)plane.data)[i] = (uint8_t)(least + random_below(count));
     }
     for (int64_t expert = 0; made.global_scale && expert < experts; expert++)
         made.global_scale[expert] = (float)random_between(0.01, 0.03);
@@ -222,9 +237,21 @@ static const uint8_t *plane_row(nib_plane plane, int64_t expert, int64_t row) {
     return (const uint8_t *)plane.data + expert * plane.expert_bytes + row * plane.row_bytes;
 }
 
-static double code_value(const nib_format *format, const uint8_t *codes, int64_t k) {
-    unsigned code = format->bits == 4 ? codes[k / 2] >> (k % 2 * 4) & 15U : codes[k];
+static unsigned field_at(const uint8_t *bytes, int bits, int64_t k) {
+    return bytes[k * bits / 8] >> k * bits % 8 & (bits < 8 ? (1U << bits) - 1 : 0xFF);
+}
+
+static double code_value(const nib_quantized *weight, const nib_format *format, int64_t expert,
+                         int64_t n, int64_t k) {
+    static const int IQ4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                              1,    13,   25,  38,  53,  69,  89,  113};
+    const uint8_t *codes = plane_row(weight->codes, expert, n);
+    int low = format->planes[NIB_PLANE_CODES].bits, high = format->bits - low;
+    unsigned code = field_at(codes, low, k);
+    if (high) code |= field_at(plane_row(weight->high_bits, expert, n), high, k) << low;
     switch (format->element) {
+    case NIB_ELEMENT_IQ4: return IQ4[code];
+    case NIB_ELEMENT_F32: return load(codes, NIB_F32, k);
     case NIB_ELEMENT_E2M1: return small_float(code, 2, 1);
     case NIB_ELEMENT_E4M3: return e4m3(code);
     case NIB_ELEMENT_BF16: return load(codes, NIB_BF16, k);
@@ -235,7 +262,7 @@ static double code_value(const nib_format *format, const uint8_t *codes, int64_t
 
 static double decode_one(const nib_quantized *weight, const nib_format *format, int64_t expert,
                          int64_t n, int64_t k) {
-    double value = code_value(format, plane_row(weight->codes, expert, n), k);
+    double value = code_value(weight, format, expert, n, k);
     if (!format->scale) return value;
     int64_t row = block_of(n, format->block_rows), group = block_of(k, format->block_columns);
     if (weight->g_idx) group = weight->g_idx[expert * weight->g_idx_stride + k];
@@ -246,8 +273,9 @@ static double decode_one(const nib_quantized *weight, const nib_format *format, 
     nib_dtype dtype = scale_dtype_of(weight, format);
     double scale = load(scales, dtype, group), minimum = 1;
     if (sub_block_of(format)) {
-        scale *= plane_row(weight->sub_scales, expert, n)[block_of(k, sub_block_of(format))];
-        minimum = plane_row(weight->minimums, expert, n)[block_of(k, sub_block_of(format))];
+        int64_t sub_block = block_of(k, sub_block_of(format));
+        scale *= (int8_t)plane_row(weight->sub_scales, expert, n)[sub_block];
+        if (format->zero) minimum = plane_row(weight->minimums, expert, n)[sub_block];
     }
     if (!format->zero) return value * scale;
     const uint8_t *zeros = plane_row(weight->zeros, expert, row);

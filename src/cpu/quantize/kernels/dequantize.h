@@ -40,33 +40,56 @@ static void expand_headers(const struct view *source, int64_t expert, int64_t ro
 
 // Turns an entry for each block into one for each sub-block. It goes backwards, to work in place.
 static void expand_sub_blocks(const struct view *source, int64_t expert, int64_t row, float *scales,
-                              float *offsets) {
+                              float *zeros) {
+    const nib_format *format = &source->format;
     const uint8_t *sub_scales = plane_row(&source->arrays.sub_scales, expert, row);
-    const uint8_t *minimums = plane_row(&source->arrays.minimums, expert, row);
+    const uint8_t *minimums = has_plane(format, NIB_PLANE_MINIMUMS)
+                                  ? plane_row(&source->arrays.minimums, expert, row)
+                                  : NULL;
+    int32_t sign = least_entry(format, NIB_PLANE_SUB_SCALES) < 0 ? 0x80 : 0;
     int64_t count = group_count(source);
-    int shift = __builtin_ctz((unsigned)groups_per_block(&source->format));
+    int shift = __builtin_ctz((unsigned)groups_per_block(format));
     for (int64_t g = (count - 1) / LANES * LANES; g >= 0; g -= LANES) {
         vint groups = min_int(lane_numbers() + (int32_t)g, splat_int((int32_t)count - 1));
         vint blocks = (groups + skipped_sub_blocks(source)) >> shift;
-        struct grid whole = {.scale = as_float(gather(scales, blocks)),
-                             .offset = as_float(gather(offsets, blocks))};
-        struct grid grid = sub_block_grid(whole, widen_clipped(sub_scales + g, count - g),
-                                          widen_clipped(minimums + g, count - g));
+        struct grid whole = {.scale = as_float(gather(scales, blocks))};
+        if (minimums) whole.offset = as_float(gather(zeros, blocks));
+        struct grid grid =
+            sub_block_grid(whole, (widen_clipped(sub_scales + g, count - g) ^ sign) - sign,
+                           minimums ? widen_clipped(minimums + g, count - g) : splat_int(0));
         *(vfloat *)(scales + g) = grid.scale;
-        *(vfloat *)(offsets + g) = grid.offset;
+        *(vfloat *)(zeros + g) = minimums ? grid.offset : splat(middle_code(format));
     }
 }
 
-// One code per byte.
-static const uint8_t *spread_codes(const struct view *source, const uint8_t *codes,
-                                   uint8_t *spread) {
-    if (source->format.bits == 8) return codes;
-    int64_t bytes = source->sizes.code_row_bytes;
-    for (int64_t i = 0; i < bytes; i += LANES) {
-        vint pairs = widen_clipped(codes + i, bytes - i);
-        store_halves(spread + 2 * i, (pairs | shift_left(pairs, 4)) & 0x0F0F);
+// One entry per byte. Each pass splits every byte in two, backwards, to work in place.
+static uint8_t *spread_plane(const struct view *source, nib_plane_role role, int64_t expert,
+                             int64_t row, uint8_t *spread) {
+    uint8_t *packed = plane_row(strided_plane(&source->arrays, role), expert, row);
+    int64_t bytes = source->sizes.planes[role].row_bytes;
+    for (int bits = 4; bits >= source->format.planes[role].bits; bits /= 2, bytes *= 2) {
+        for (int64_t i = (bytes - 1) / LANES * LANES; i >= 0; i -= LANES) {
+            vint pairs = widen_clipped(packed + i, bytes - i);
+            store_halves(spread + 2 * i,
+                         (pairs | shift_left(pairs, 8 - bits)) & (((1 << bits) - 1) * 0x0101));
+        }
+        packed = spread;
     }
-    return spread + skipped_codes(source);
+    return packed + skipped_entries(source, role);
+}
+
+// One whole code per byte.
+static const uint8_t *spread_codes(const struct view *source, int64_t expert, int64_t row,
+                                   uint8_t *spread) {
+    uint8_t *codes = spread_plane(source, NIB_PLANE_CODES, expert, row, spread);
+    if (!has_plane(&source->format, NIB_PLANE_HIGH_BITS)) return codes;
+    const uint8_t *high =
+        spread_plane(source, NIB_PLANE_HIGH_BITS, expert, row, spread + spread_bytes(source));
+    int shift = low_bits_of(source->format.element);
+    for (int64_t k = 0, count = source->arrays.columns; k < count; k += VECTOR)
+        store(codes + k, load_clipped(codes + k, count - k) |
+                             shift_left(load_clipped(high + k, count - k), shift));
+    return codes;
 }
 
 struct row_source {
@@ -109,10 +132,10 @@ INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *sourc
 static void dequantize_row(const struct view *source, int64_t expert, int64_t row,
                            const nib_matrix *weights, void *scratch) {
     nib_element element = source->format.element;
-    const uint8_t *codes = plane_row(&source->arrays.codes, expert, row);
     uint8_t *target = matrix_at(weights, expert * source->arrays.rows + row, 0);
     if (source->format.scale == NIB_SCALE_NONE) {
-        convert(target, weights->dtype, codes, element_dtype(element), source->arrays.columns);
+        convert(target, weights->dtype, plane_row(&source->arrays.codes, expert, row),
+                element_dtype(element), source->arrays.columns);
         return;
     }
     int64_t groups = round_up(group_count(source), UNIT);
@@ -120,18 +143,20 @@ static void dequantize_row(const struct view *source, int64_t expert, int64_t ro
     expand_headers(source, expert, row, scales, zeros);
     if (has_sub_blocks(&source->format)) expand_sub_blocks(source, expert, row, scales, zeros);
     struct row_source parts = {
-        spread_codes(source, codes, (uint8_t *)(zeros + groups)),
+        spread_codes(source, expert, row, (uint8_t *)(zeros + groups)),
         scales,
         zeros,
         expert_g_idx(source, expert),
         global_scale(source, expert),
         source->format.zero == NIB_ZERO_OFFSET,
     };
+    if (is_integer(element)) element = NIB_ELEMENT_INT8; // as all are, once they are spread
     UNROLLED_FOR (dtype, 3) {
         if (weights->dtype != (nib_dtype)dtype) continue;
-        UNROLLED_FOR (known, NIB_ELEMENT_F16) {
+        UNROLLED_FOR (known, ELEMENTS) {
             if (is_plain_float(known) || element != (nib_element)known) continue;
-            if (!is_integer(known) && parts.global_scale != 1) {
+            if (is_integer(known) && known != NIB_ELEMENT_INT8) continue;
+            if (known == NIB_ELEMENT_E2M1 && parts.global_scale != 1) {
                 dequantize_as(known, dtype, source, parts, target);
                 continue;
             }
