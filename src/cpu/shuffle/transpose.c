@@ -58,6 +58,7 @@ static void move_cut_tile(const struct transposition *job, struct tile_side to,
     _Alignas(CACHE_LINE) uint8_t copies[2][MOST_TILE_SIDE * TILE_BYTES];
     struct tile_side in = {copies[0], TILE_BYTES, .ahead.row = copies[0]};
     struct tile_side out = {copies[1], TILE_BYTES, .ahead.row = copies[1]};
+    memset(in.data, 0, (size_t)job->tile * TILE_BYTES); // the kernel mixes padding into its XORs
     copy_rows(in, from, rows, bytes_of(job, columns));
     job->tier->shuffle->transpose_tile(job->kind, &out, &in);
     copy_rows(to, out, columns, bytes_of(job, rows));
