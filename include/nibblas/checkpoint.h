@@ -75,6 +75,10 @@ NIB_API const nib_tensor *nib_checkpoint_tensor_at(const nib_checkpoint *checkpo
 // NULL when no tensor has this name.
 NIB_API const nib_tensor *nib_checkpoint_tensor(const nib_checkpoint *checkpoint, const char *name);
 
+// What a tensor with this suffix, such as ".qweight", holds in a convention; NIB_ROLES if it is no
+// part of a weight. Other conventions' suffixes count too, except that of their global scale.
+NIB_API nib_role nib_suffix_role(const char *convention, const char *suffix);
+
 // Views an F32, F16 or BF16 tensor as a read-only matrix whose columns are the last axis, so that
 // a bias is [1, N] and a stack of experts is [experts * N, K].
 NIB_API nib_status nib_tensor_matrix(nib_context *context, const nib_tensor *tensor,

@@ -4,7 +4,7 @@
 #include "methods.h"
 #include "results.h"
 
-#include <nibblas/conventions.h>
+#include <nibblas/checkpoint.h>
 
 #include <stdio.h>
 
@@ -12,6 +12,12 @@ static PyObject *convention_at(PyObject *Py_UNUSED(module), PyObject *arguments)
     int index = 0;
     if (!PyArg_ParseTuple(arguments, "i", &index)) return NULL;
     return Py_BuildValue("z", nib_convention_at((size_t)index));
+}
+
+static PyObject *suffix_role(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *convention = NULL, *suffix = NULL;
+    if (!PyArg_ParseTuple(arguments, "ss", &convention, &suffix)) return NULL;
+    return PyLong_FromLong(nib_suffix_role(convention, suffix));
 }
 
 // From (suffix, dtype, compact array), or None.
@@ -94,5 +100,6 @@ static PyObject *export_whole(PyObject *Py_UNUSED(module), PyObject *arguments) 
 }
 
 PyMethodDef convention_methods[] = {
-    METHOD(convention_at), METHOD(stored_plan), METHOD(import_part), METHOD(export_whole), {0},
+    METHOD(convention_at), METHOD(suffix_role),  METHOD(stored_plan),
+    METHOD(import_part),   METHOD(export_whole), {0},
 };

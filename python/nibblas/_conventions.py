@@ -29,13 +29,6 @@ from ._settings import listed
 from ._stored import DTYPES, Cut, borrowed_view, part_of
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_ROLES = {
-    **dict.fromkeys(["weight", "qweight", "weight_packed", "blocks"], _core.CODES),
-    **dict.fromkeys(["scales", "weight_scale", "weight_scale_inv"], _core.SCALES),
-    **dict.fromkeys(["qzeros", "weight_zero_point", "biases"], _core.ZEROS),
-    **dict.fromkeys(["g_idx", "weight_g_idx"], _core.G_IDX),
-    "weight_shape": _core.SHAPE,
-}
 
 
 class Stored(NamedTuple):
@@ -76,19 +69,17 @@ def _describe(
 
 
 def _by_role(convention: str, tensors: Mapping[str, Values]) -> list[tuple[str, Array] | None]:
-    # The two global scales are each other's reciprocal, so neither may stand for the other.
-    global_scale = "weight_scale_2" if convention == "modelopt" else "weight_global_scale"
-    roles = {**_ROLES, global_scale: _core.GLOBAL_SCALE}
     given: list[tuple[str, Array] | None] = [None] * _core.ROLES
     for name, values in tensors.items():
-        if name not in roles:
+        role = _core.suffix_role(text("convention", convention), f".{name}")
+        if role == _core.ROLES:
             raise ValueError(f"tensors has {name!r}, which is no part of a weight in {convention}")
-        if (other := given[roles[name]]) is not None:
+        if (other := given[role]) is not None:
             raise ValueError(f"tensors has both {other[0]!r} and {name!r}")
         array = as_array(name, detached(values))
         if array.dtype not in _DTYPE_NAMES:
             raise wrong_dtype(name, array.dtype, "one that safetensors has")
-        given[roles[name]] = name, array
+        given[role] = name, array
     return given
 
 

@@ -34,11 +34,6 @@ ZERO_POINT: int
 ZERO_OFFSET: int
 BIAS: int
 CODES: int
-SCALES: int
-ZEROS: int
-GLOBAL_SCALE: int
-G_IDX: int
-SHAPE: int
 ROLES: int
 
 def set_threads(threads: int, /) -> None: ...
@@ -191,6 +186,7 @@ def layers_pack(
 # conventions.h
 
 def convention_at(index: int, /) -> str | None: ...
+def suffix_role(convention: str, suffix: str, /) -> int: ...
 def stored_plan(
     layer: Description, /
 ) -> tuple[str, int, list[tuple[str, str, list[int]] | None]]: ...

@@ -79,49 +79,38 @@ static nib_status check_tensors(nib_context *context, const struct export *expor
     return NIB_OK;
 }
 
-static bool is_reordered(const struct view *piece) {
-    int64_t width = piece->format.block_columns ? piece->format.block_columns : INT64_MAX;
-    for (int64_t expert = 0; piece->arrays.g_idx && expert < order_count(piece); expert++)
-        for (int64_t k = 0; k < piece->arrays.columns; k++)
-            if (expert_g_idx(piece, expert)[k] != k / width) return true;
-    return false;
-}
-
-static bool has_order_of_zeros(const struct view *piece) {
-    for (int64_t expert = 0; piece->arrays.g_idx && expert < order_count(piece); expert++) {
-        int32_t groups = 0;
-        for (int64_t k = 0; k < piece->arrays.columns; k++)
-            groups |= expert_g_idx(piece, expert)[k];
-        if (!groups) return true;
-    }
-    return false;
-}
-
 static nib_status check_g_idx(nib_context *context, const struct export *export) {
-    if (export->storage.whole.sizes.scale_columns > 1 && has_order_of_zeros(&export->piece))
-        return FAIL(context, NIB_UNSUPPORTED,
-                    "the piece's g_idx is all zeros, which would be read as a placeholder");
-    if (has(export, NIB_G_IDX) || !is_reordered(&export->piece)) return NIB_OK;
+    const struct view *piece = &export->piece;
+    int64_t width = piece->format.block_columns ? piece->format.block_columns : INT64_MAX;
+    bool needs_tensor = false, has_tensor = has(export, NIB_G_IDX);
+    for (int64_t expert = 0; piece->arrays.g_idx && expert < order_count(piece); expert++) {
+        const int32_t *g_idx = expert_g_idx(piece, expert);
+        int32_t groups = 0;
+        for (int64_t k = 0; k < piece->arrays.columns; k++) {
+            groups |= g_idx[k];
+            needs_tensor |= !has_tensor && g_idx[k] != k / width;
+        }
+        if (!groups && export->storage.whole.sizes.scale_columns > 1)
+            return FAIL(context, NIB_UNSUPPORTED,
+                        "the piece's g_idx is all zeros, which would be read as a placeholder");
+    }
+    if (!needs_tensor) return NIB_OK;
     return FAIL(context, NIB_UNSUPPORTED,
                 "the piece has act-order, but the layer has no tensor for it in %s",
                 export->storage.stored.convention);
 }
 
-static bool global_scale_fits(const void *job, int64_t expert) {
-    const struct export *export = job;
-    float scale = global_scale(&export->piece, expert);
-    if (!has(export, NIB_GLOBAL_SCALE)) return scale == 1;
-    return !export->storage.divides || isnormal(1 / scale);
-}
-
 static nib_status check_global_scale(nib_context *context, const struct export *export) {
-    if (!export->piece.format.has_global_scale) return NIB_OK;
-    int64_t failed =
-        nib_for_each(context, export->piece.arrays.experts, 1, global_scale_fits, export);
-    if (failed == ALL_WELL) return NIB_OK;
-    return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold the global scale %g: it stores %s",
-                export->storage.stored.convention, (double)global_scale(&export->piece, failed),
-                has(export, NIB_GLOBAL_SCALE) ? "the reciprocal" : "none");
+    const struct view *piece = &export->piece;
+    bool is_stored = has(export, NIB_GLOBAL_SCALE);
+    for (int64_t i = 0; piece->format.has_global_scale && i < piece->arrays.experts; i++) {
+        float scale = global_scale(piece, i);
+        if (is_stored ? !export->storage.divides || isnormal(1 / scale) : scale == 1) continue;
+        return FAIL(context, NIB_UNSUPPORTED, "%s cannot hold the global scale %g: it stores %s",
+                    export->storage.stored.convention, (double)scale,
+                    is_stored ? "the reciprocal" : "none");
+    }
+    return NIB_OK;
 }
 
 // ---- Writing ---------------------------------------------------------------------------------

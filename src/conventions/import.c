@@ -268,20 +268,15 @@ static nib_status import_zeros(nib_context *context, const struct import *import
     return nib_unpack_zeros(context, &job);
 }
 
-struct global_job {
-    const struct import *import;
-    const nib_context *context;
-};
-
-static bool import_global_scale(const void *argument, int64_t expert) {
-    const struct global_job *job = argument;
-    const struct storage *storage = &job->import->storage;
-    nib_plane stored = stored_plane(job->import, NIB_GLOBAL_SCALE, 0, 0);
-    float *scale = &job->import->global_scale[expert];
-    nib_convert_floats(job->context, scale, NIB_F32, plane_row(&stored, expert, 0),
-                       (nib_dtype)dtype_named(storage->stored.tensors[NIB_GLOBAL_SCALE].dtype), 1);
-    if (storage->divides) *scale = 1 / *scale;
-    return true;
+static void import_global_scales(const nib_context *context, const struct import *import) {
+    const struct storage *storage = &import->storage;
+    nib_plane stored = stored_plane(import, NIB_GLOBAL_SCALE, 0, 0);
+    nib_dtype dtype = (nib_dtype)dtype_named(storage->stored.tensors[NIB_GLOBAL_SCALE].dtype);
+    for (int64_t expert = 0; expert < length_of(import->window.experts); expert++) {
+        float *scale = &import->global_scale[expert];
+        nib_convert_floats(context, scale, NIB_F32, plane_row(&stored, expert, 0), dtype, 1);
+        if (storage->divides) *scale = 1 / *scale;
+    }
 }
 
 static nib_status import_window(nib_context *context, struct import *import,
@@ -303,9 +298,7 @@ static nib_status import_window(nib_context *context, struct import *import,
     }
     if (has(import, NIB_ZEROS)) TRY(import_zeros(context, import, &window->zeros));
     if (has(import, NIB_SCALES)) window->scales = import_scales(context, import);
-    if (import->global_scale)
-        nib_for_each(context, window->experts, sizeof(float), import_global_scale,
-                     &(struct global_job){import, context});
+    if (import->global_scale) import_global_scales(context, import);
     window->codes = import_codes(context, import);
     return NIB_OK;
 }

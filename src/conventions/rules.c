@@ -76,7 +76,7 @@ nib_status nib_add_scheme(struct settings *settings, const struct scheme *scheme
                              MOST_SCHEMES);
     if (index == settings->scheme_count) settings->schemes[settings->scheme_count++] = *scheme;
     settings->schemes[index].fallback |= scheme->fallback;
-    if (added) *added = &settings->schemes[index];
+    *added = &settings->schemes[index];
     return NIB_OK;
 }
 
@@ -88,10 +88,9 @@ nib_status nib_add_override(struct settings *settings, nib_status status,
     return refused.refusal ? nib_add_scheme(settings, &refused, added) : NIB_OUT_OF_MEMORY;
 }
 
-nib_status nib_add_fallback(struct settings *settings, const char *format) {
-    struct scheme scheme = {.fallback = true};
-    name_format(&scheme, format);
-    return nib_add_scheme(settings, &scheme, NULL);
+nib_status nib_add_fallback(struct settings *settings, struct scheme scheme) {
+    scheme.fallback = true;
+    return nib_add_scheme(settings, &scheme, &(struct scheme *){NULL});
 }
 
 nib_status nib_add_name(struct settings *settings, struct scheme *scheme, const char *name,

@@ -102,7 +102,7 @@ static inline nib_status name_format(struct scheme *scheme, const char *format) 
     return NIB_OK;
 }
 
-// Finds or adds an equal scheme. `added` may be NULL.
+// Finds or adds an equal scheme.
 nib_status nib_add_scheme(struct settings *settings, const struct scheme *scheme,
                           struct scheme **added);
 
@@ -111,7 +111,7 @@ nib_status nib_add_scheme(struct settings *settings, const struct scheme *scheme
 nib_status nib_add_override(struct settings *settings, nib_status status,
                             const struct scheme *scheme, struct scheme **added);
 
-nib_status nib_add_fallback(struct settings *settings, const char *format);
+nib_status nib_add_fallback(struct settings *settings, struct scheme scheme);
 
 nib_status nib_add_name(struct settings *settings, struct scheme *scheme, const char *name,
                         int64_t rank);

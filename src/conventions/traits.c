@@ -39,6 +39,25 @@ const struct traits *nib_traits_of(const char *convention) {
     return &nib_float_traits;
 }
 
+enum home nib_home_of(const char *method) {
+    for (size_t i = 0; i < COUNT(TRAITS); i++)
+        if (TRAITS[i]->home && nib_find_choice(TRAITS[i]->methods[0].names, method) >= 0)
+            return TRAITS[i]->home;
+    return NO_OTHER_HOME;
+}
+
+// Later rows win. Only in hf_quant_config.json does a null say something: that weights are floats.
+const char *nib_method_by_keys(enum home home, json_object *object) {
+    for (size_t i = COUNT(TRAITS); i-- && json_object_is_type(object, json_type_object);) {
+        if (TRAITS[i]->home != home || !TRAITS[i]->keys) continue;
+        json_object_object_foreach(object, key, value) {
+            if ((value || home == IN_HF_QUANT_CONFIG) && is_among(key, TRAITS[i]->keys))
+                return TRAITS[i]->name;
+        }
+    }
+    return NULL;
+}
+
 const struct suffix *nib_find_suffix(const char *name, const struct traits **owner) {
     static const struct suffix NONE = {"", NIB_CODES, NO_PROOF};
     const struct suffix *best = &NONE;
@@ -51,6 +70,14 @@ const struct suffix *nib_find_suffix(const char *name, const struct traits **own
                 best = suffix, *owner = TRAITS[i];
         }
     return best;
+}
+
+nib_role nib_suffix_role(const char *convention, const char *suffix) {
+    if (!convention || !suffix || !*suffix) return NIB_ROLES;
+    const struct traits *own = nib_traits_of(convention), *owner = own;
+    const struct suffix *found = nib_find_suffix(suffix, &owner);
+    bool may_be_reciprocal = found->role == NIB_GLOBAL_SCALE && owner != own;
+    return same(found->text, suffix) && !may_be_reciprocal ? found->role : NIB_ROLES;
 }
 
 nib_status nib_add_way_out(nib_context *context) {
@@ -67,7 +94,7 @@ static nib_status read_or_refuse(struct settings *settings, const char *name, js
             if (nib_find_choice(method->names, name) < 0) continue;
             settings->config->convention = TRAITS[i]->name;
             settings->config->dialect = method->dialect;
-            return method->read(settings, object);
+            return method->read ? method->read(settings, object) : NIB_OK;
         }
     const char *reason = "nibblas does not know it";
     for (size_t i = 0; i < COUNT(REFUSED); i++)

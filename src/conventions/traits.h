@@ -16,8 +16,8 @@ typedef nib_status method_reader(struct settings *settings, struct json_object *
 typedef nib_status settings_writer(const struct description *model, struct json config);
 
 struct method {
-    const char *names; // of the quant_method, which ", " separates
-    method_reader *read;
+    const char *names;   // of the quant_method, which ", " separates
+    method_reader *read; // NULL if the weights are floats
     const char *dialect; // NULL if it is the convention's own method
 };
 
@@ -49,11 +49,16 @@ struct static_scales {
     bool kv_in_projections; // in k_proj and v_proj, and not in the attention's own module
 };
 
+// Where the settings of a convention's first method may be, besides "quantization_config".
+enum home { NO_OTHER_HOME, IN_QUANTIZATION_MEMBER, IN_HF_QUANT_CONFIG, IN_QUANTIZE_CONFIG };
+
 enum { MOST_METHODS = 4, MOST_SUFFIXES = 12 };
 
 struct traits {
     const char *name;
     struct method methods[MOST_METHODS];
+    enum home home;
+    const char *keys; // patterns for the members that tell its settings where they name no method
     struct suffix suffixes[MOST_SUFFIXES];
 
     enum code_axes code_axes;
@@ -61,9 +66,13 @@ struct traits {
     bool has_e8m0_bytes;        // scales that are typed as U8 are E8M0
     bool omits_zeros;           // symmetric integers have no tensor of zero points
 
-    settings_writer *write;             // NULL if nibblas writes no such checkpoint
-    struct static_scales static_scales; // all zeros if nibblas writes none
-    bool holds_conv1d;                  // its loaders take GPT-2's transposed layers
+    const char *target;                   // what `convert` calls it, or NULL
+    const struct traits *for_zero_points; // the version that `convert` writes if there are any
+    settings_writer *write;               // NULL if nibblas writes no such checkpoint
+    struct static_scales static_scales;   // all zeros if nibblas writes none
+    bool holds_conv1d;                    // its loaders take GPT-2's transposed layers
+    bool holds_divisors;                  // of activations, as `act.scales`
+    bool loaders_differ; // on its settings, so that a producer's are not kept for a named loader
     bool needs_float_head;
     bool format_sets_activations; // where they are quantized, the weights' format tells how
     bool lacks_weight_only_fp8;   // engines always quantize the inputs of FP8 weights
@@ -74,8 +83,13 @@ extern const struct traits nib_float_traits, nib_gptq_traits, nib_gptq_v2_traits
     nib_compressed_tensors_traits, nib_modelopt_traits, nib_fp8_traits, nib_gpt_oss_traits,
     nib_quark_traits, nib_mlx_traits, nib_auto_round_traits, nib_torchao_traits;
 
-// Takes a name that nib_convention_at gives.
+// Takes a name that nib_convention_at gives. Any other has the traits of floats.
 const struct traits *nib_traits_of(const char *convention);
+
+enum home nib_home_of(const char *method);
+
+// The method of that home which the members of unnamed settings tell, or NULL.
+const char *nib_method_by_keys(enum home home, struct json_object *object);
 
 // The longest suffix that ends a tensor's name, or an empty one for codes. `*owner` comes in as the
 // checkpoint's convention, and changes if only another has that suffix.

@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 enum { FIRST_STEPS = 5000000 };
@@ -103,9 +102,9 @@ static nib_status read_name(json_object *object, const char **method) {
 static const char *method_by_keys(json_object *object) {
     if (nib_member(object, "load_in_4bit") || nib_member(object, "load_in_8bit"))
         return "bitsandbytes";
-    if (nib_member(object, "qformat_weight")) return "mistral";
     if (nib_member(nib_member(object, "model"), "parameter_groups")) return "inkling2";
-    return json_object_object_get_ex(object, "quant_algo", NULL) ? "modelopt" : NULL;
+    const char *method = nib_method_by_keys(NO_OTHER_HOME, object);
+    return method ? method : nib_method_by_keys(IN_HF_QUANT_CONFIG, object);
 }
 
 // Mistral's own layout has params.json in place of config.json.
@@ -120,20 +119,18 @@ static nib_status merge_params(struct settings *settings, json_object *object) {
 
 // Gathers the settings in `object`, and leaves `method` NULL if there are none.
 static nib_status gather(struct settings *settings, json_object *object, const char **method) {
-    json_object *found = NULL, *mlx = nib_member(settings->model, "quantization");
+    json_object *found = NULL, *member = nib_member(settings->model, "quantization");
     TRY(find_in_model(settings, &found));
-    if (nib_member(mlx, "bits")) {
-        *method = "mlx";
-        return merge(settings, object, mlx);
-    }
+    *method = nib_method_by_keys(IN_QUANTIZATION_MEMBER, member);
+    if (*method) return merge(settings, object, member);
     TRY(merge(settings, object, found));
     TRY(merge(settings, object, nib_member(found, "quantization")));
     if (!settings->model) TRY(merge_params(settings, object));
     TRY(read_name(object, method));
-    if (!*method || strncasecmp(*method, "modelopt", strlen("modelopt")) == 0)
+    if (!*method || nib_home_of(*method) == IN_HF_QUANT_CONFIG)
         TRY(merge_file(settings, object, "hf_quant_config.json", "quantization"));
     if (!*method) *method = method_by_keys(object);
-    if (*method && nib_find_choice("gptq, awq", *method) < 0) return NIB_OK;
+    if (*method && nib_home_of(*method) != IN_QUANTIZE_CONFIG) return NIB_OK;
 
     bool unnamed_in_model = !*method && !nib_is_blank(object);
     TRY(merge_file(settings, object, "quantize_config.json", NULL));
@@ -142,7 +139,7 @@ static nib_status gather(struct settings *settings, json_object *object, const c
     TRY(read_name(object, method));
     if (*method || nib_is_blank(object)) return NIB_OK;
     if (unnamed_in_model) return nib_require_member(settings, object, "quant_method");
-    *method = nib_member(object, "w_bit") || nib_member(object, "zero_point") ? "awq" : "gptq";
+    *method = nib_method_by_keys(IN_QUANTIZE_CONFIG, object);
     return NIB_OK;
 }
 

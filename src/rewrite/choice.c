@@ -176,7 +176,7 @@ static void choose_convention(struct job *job, struct choice *choices, size_t co
     bool has_stacks = false;
     for (size_t i = 0; i < count; i++)
         has_stacks |= !choices[i].reason && is_whole_stack(&choices[i].matrix);
-    if (has_stacks) job->convention = "gpt-oss";
+    if (has_stacks) job->convention = nib_gpt_oss_traits.name;
     for (size_t i = 0; i < count && has_stacks; i++)
         if (!choices[i].reason && !is_whole_stack(&choices[i].matrix))
             choices[i].reason = "gpt-oss's convention quantizes only the experts";
@@ -206,7 +206,7 @@ static nib_status note_float_stacks(struct job *job, const struct choice *choice
 }
 
 nib_status nib_choose_matrices(struct job *job, const nib_format *format, struct list *choices) {
-    job->convention = "compressed-tensors";
+    job->convention = nib_compressed_tensors_traits.name;
     for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
         if (!layer->members) TRY(add_layer(job, layer, format, choices));

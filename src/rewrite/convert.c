@@ -1,4 +1,4 @@
-#include "conventions/names.h"
+#include "model/read.h"
 #include "rewrite/activations.h"
 #include "rewrite/divisors.h"
 #include "rewrite/floats.h"
@@ -6,8 +6,12 @@
 #include "rewrite/measure.h"
 #include "runtime/numbers.h"
 
+#include <math.h>
+
 // GPTQ and AWQ spread a piece over every line of a tensor, so theirs are larger.
 enum { PIECE_WEIGHTS = 2 << 20, SPREAD_PIECE_BYTES = 8 << 20 };
+
+static const char BAD_SCALE[] = "a scale is NaN or infinite";
 
 static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     const struct target *target = piece->subject;
@@ -18,10 +22,28 @@ static nib_status convert_piece(struct worker *worker, struct piece *piece) {
     rows.row_origin = 0; // a piece begins where a block does
     int64_t bad_scales = 0;
     TRY(nib_count_bad_scales(worker->context, &rows, &bad_scales));
-    if (bad_scales)
-        return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, "a scale is NaN or infinite");
+    if (bad_scales) return FAIL_IN(worker->context, layer->name, NIB_BAD_FILE, BAD_SCALE);
     TRY(nib_write_rows(worker, target, piece, &rows));
     nib_release_part(layer, &part);
+    return NIB_OK;
+}
+
+// Describes a matrix as it is in the input. A copy would not show that a global scale divides by 0.
+static nib_status start_target(struct job *job, struct matrix matrix, struct target *target) {
+    NEED(target);
+    const nib_layer *layer = matrix.layer;
+    nib_stored *stored = &target->stored;
+    target->source = matrix;
+    *stored = (nib_stored){job->convention, .rows = matrix.rows, .columns = layer->columns,
+                           .scale_dtype = layer->scale_dtype};
+    (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
+    if (!layer->tensors[NIB_G_IDX] && !layer->tensors[NIB_GLOBAL_SCALE]) return NIB_OK;
+    for (int64_t expert = is_whole_stack(&matrix) ? layer->experts : 1; expert--;) {
+        float scale = 0;
+        nib_part row = nib_matrix_part(&matrix, expert, (nib_range){0, 1});
+        TRY(nib_peek(job->context, layer, &row, &stored->act_order, &scale));
+        if (!isfinite(scale)) return FAIL_IN(job->context, layer->name, NIB_BAD_FILE, BAD_SCALE);
+    }
     return NIB_OK;
 }
 
@@ -29,15 +51,8 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
                              const struct declared *declared) {
     const nib_layer *layer = matrix->layer;
     struct target *target = nib_pool_take(&job->pool, 1, sizeof *target);
-    NEED(target);
-    target->source = *matrix;
+    TRY(start_target(job, *matrix, target));
     nib_stored *stored = &target->stored;
-    *stored = (nib_stored){job->convention, .rows = matrix->rows, .columns = layer->columns,
-                           .scale_dtype = layer->scale_dtype};
-    (void)snprintf(stored->format, sizeof stored->format, "%s", layer->format);
-    nib_part row = nib_matrix_part(matrix, 0, (nib_range){0, 1});
-    if (layer->tensors[NIB_G_IDX])
-        TRY(nib_peek(job->context, layer, &row, &stored->act_order, &(float){0}));
     TRY(nib_carry_input_scale(job, target, declared));
     nib_widen_for_vllm(job, target);
     TRY(nib_blame_on(job->context, matrix->name, nib_stored_plan(job->context, stored)));
@@ -58,7 +73,7 @@ static const char *why_expanded(const struct job *job, const nib_layer *layer) {
     if (layer->role == NIB_LAYER_EMBEDDING) return "an embedding";
     if (nib_is_conv1d(job->checkpoint, layer) && !traits->holds_conv1d)
         return "a transposed Conv1D, which only gptq can hold";
-    if (is_for(job, "nibblas") && job->options.loader) return NULL;
+    if (is_only_for(job, "nibblas")) return NULL;
     if (layer->role == NIB_LAYER_ROUTER) return "a router";
     if ((layer->role == NIB_LAYER_HEAD || layer->in_draft) && traits->needs_float_head)
         return "an output head";
@@ -107,12 +122,9 @@ static nib_status add_other_tensors(struct job *job, const struct declared *decl
         if (layer && (is_weight || tensor == layer->extras[NIB_BIAS]) &&
             nib_is_restacked(job, layer))
             continue;
-        if (!job->keeps_config && nib_is_activation_divisor(tensor)) {
-            TRY(nib_check_divisor(job, tensor));
-            continue;
-        }
-        if (job->keeps_config || (is_weight ? same(layer->convention, "float")
-                                            : !nib_is_activation_tensor(tensor, declared)))
+        if (nib_is_activation_divisor(tensor)) continue;
+        if (is_weight ? same(layer->convention, "float")
+                      : !nib_is_activation_tensor(tensor, declared))
             TRY(nib_add_copy(job, tensor));
         else if (!is_weight && same(job->convention, "float"))
             *drops_scales = true;
@@ -142,43 +154,84 @@ static nib_status note_activations(struct job *job, const struct declared *decla
                            "output does not");
 }
 
-// GPTQ's first version cannot store a zero point of 0, so only symmetric models get it.
-static const char *convention_for(const nib_checkpoint *checkpoint, const char *target,
-                                  bool is_redone) {
-    if (same(target, "bf16")) return "float";
-    if (!same(target, "gptq")) return target;
-    const char *source = nib_checkpoint_config(checkpoint)->convention;
-    if (is_among(source, "gptq*") && !is_redone) return source;
-    for (size_t i = 0; i < nib_checkpoint_layer_count(checkpoint); i++)
-        if (is_among(nib_checkpoint_layer_at(checkpoint, i)->format, "uint*")) return "gptq-v2";
-    return target;
-}
-
-static nib_status plan_converting(struct job *job, const char *target) {
-    REQUIRE(job->context, is_among(target, "gptq awq compressed-tensors modelopt bf16"),
-            "unknown target \"%.64s\": expected gptq, awq, compressed-tensors, modelopt or bf16",
-            target);
-    REQUIRE(job->context, !job->options.rounding && !job->options.ignore_count,
-            "options.rounding and options.ignore are for quantizing, not converting");
-    if (same(job->config->convention, "float"))
-        return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
-    // A named loader may not read the GPTQ or AWQ that is there, so that is written anew.
-    bool is_redone = is_among(target, "gptq awq") && job->options.loader &&
-                     !same(job->options.loader, "nibblas");
-    job->convention = convention_for(job->checkpoint, target, is_redone);
-    job->keeps_config =
-        same(job->convention, job->config->convention) && !job->config->dialect && !is_redone;
-    if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);
-
+static nib_status plan_anew(struct job *job) {
     struct declared declared;
     bool drops_scales = false;
     TRY(nib_read_declared(job->config, &declared));
     TRY(add_layers(job, &declared));
-    if (!job->keeps_config && !job->targets.count && !same(job->convention, "float"))
+    if (!job->targets.count && !same(job->convention, "float"))
         return REFUSE(job, job->input, "none of its layers is quantized");
     TRY(add_other_tensors(job, &declared, &drops_scales));
-    if (!job->keeps_config) TRY(nib_add_divisors(job));
-    return job->keeps_config ? NIB_OK : note_activations(job, &declared, drops_scales);
+    TRY(nib_add_divisors(job));
+    return note_activations(job, &declared, drops_scales);
+}
+
+// Lists a layer of a copy for the loaders to judge.
+static nib_status list_layer(struct job *job, const nib_layer *layer) {
+    if (same(layer->convention, "float")) {
+        NEED(layer->experts || APPEND(&job->pool, &job->floats, const char *, layer->name));
+        return NIB_OK;
+    }
+    struct target *target = nib_pool_take(&job->pool, 1, sizeof *target);
+    TRY(start_target(job, whole_layer(layer), target));
+    NEED(APPEND(&job->pool, &job->targets, struct target *, target));
+    return nib_format_describe(job->context, layer->format, &target->format);
+}
+
+// A copy keeps its config, so what the loaders would adjust is thrown away with the trial.
+static nib_status judge_copy(struct job trial) {
+    trial.pool = (struct pool){0};
+    NEED(trial.report = nib_report_create());
+    nib_status status = NIB_OK;
+    for (size_t i = 0; i < nib_checkpoint_layer_count(trial.checkpoint) && status == NIB_OK; i++) {
+        const nib_layer *layer = nib_checkpoint_layer_at(trial.checkpoint, i);
+        if (!layer->members) status = list_layer(&trial, layer);
+    }
+    if (status == NIB_OK) status = nib_suit_loaders(&trial);
+    nib_report_destroy(&trial.report->shown);
+    nib_pool_release(&trial.pool);
+    return status;
+}
+
+// What its loaders cannot read is written anew. If that cannot be done, their refusal stands.
+static nib_status copy_or_repair(struct job *job) {
+    nib_status status = judge_copy(*job);
+    if (status == NIB_UNSUPPORTED) {
+        const char *refusal = nib_pool_copy(&job->pool, job->context->message);
+        NEED(refusal);
+        status = plan_anew(job);
+        return status == NIB_UNSUPPORTED ? FAIL(job->context, status, "%s", refusal) : status;
+    }
+    TRY(status);
+    job->keeps_config = true;
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++)
+        TRY(nib_add_copy(job, nib_checkpoint_tensor_at(job->checkpoint, i)));
+    return add_layers(job, NULL);
+}
+
+static const char *convention_for(const nib_checkpoint *checkpoint, const struct traits *to) {
+    for (size_t i = 0; to->for_zero_points && i < nib_checkpoint_layer_count(checkpoint); i++)
+        if (is_among(nib_checkpoint_layer_at(checkpoint, i)->format, "uint*"))
+            return to->for_zero_points->name;
+    return to->name;
+}
+
+static nib_status plan_converting(struct job *job, const char *target) {
+    const struct traits *from = nib_traits_of(job->config->convention);
+    const struct traits *to = nib_traits_of(target);
+    REQUIRE(job->context, to->target && same(to->target, target),
+            "unknown target \"%.64s\": expected gptq, awq, compressed-tensors, modelopt or bf16",
+            target);
+    REQUIRE(job->context, !job->options.rounding && !job->options.ignore_count,
+            "options.rounding and options.ignore are for quantizing, not converting");
+    if (same(from->name, "float"))
+        return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
+    if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);
+    bool has_one_loader = is_only_for(job, "transformers") || is_only_for(job, "vllm");
+    bool is_own =
+        (from == to || from == to->for_zero_points) && !(to->loaders_differ && has_one_loader);
+    job->convention = is_own ? from->name : convention_for(job->checkpoint, to);
+    return is_own && !job->config->dialect ? copy_or_repair(job) : plan_anew(job);
 }
 
 nib_status nib_convert_checkpoint(nib_context *context, const char *input, const char *output,

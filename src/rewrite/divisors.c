@@ -45,35 +45,43 @@ static bool is_folded(const struct job *job, const nib_tensor *tensor) {
     return false;
 }
 
-static bool keeps_divisors(const struct job *job) {
-    return same(job->convention, "awq") && has_model(job, SCALED_MODELS) &&
-           !(job->options.loader && is_for(job, "vllm"));
+static bool holds_divisors(const struct job *job) {
+    return nib_traits_of(job->convention)->holds_divisors && has_model(job, SCALED_MODELS);
 }
 
-nib_status nib_check_divisor(struct job *job, const nib_tensor *tensor) {
-    if (keeps_divisors(job) || is_folded(job, tensor)) return NIB_OK;
-    nib_matrix stored, values = {NULL, NIB_F32, 1, tensor->elements, tensor->elements};
-    NEED(values.data = nib_pool_take(&job->pool, (size_t)tensor->elements, sizeof(float)));
-    TRY(nib_tensor_matrix(job->context, tensor, &stored));
-    TRY(nib_convert_matrix(job->context, &stored, &values));
-    for (int64_t i = 0; i < tensor->elements; i++)
-        if (((float *)values.data)[i] != 1)
-            return REFUSE(job, tensor->name,
-                          "only transformers' loader of awq divides by it; bf16 can fold it into "
-                          "the next layer's weights");
+// Refuses those that are neither folded nor all 1.
+static nib_status do_without(struct job *job) {
+    for (size_t i = 0; i < nib_checkpoint_tensor_count(job->checkpoint); i++) {
+        const nib_tensor *tensor = nib_checkpoint_tensor_at(job->checkpoint, i);
+        if (!nib_is_activation_divisor(tensor) || is_folded(job, tensor)) continue;
+        nib_matrix stored, values = {NULL, NIB_F32, 1, tensor->elements, tensor->elements};
+        NEED(values.data = nib_pool_take(&job->pool, (size_t)tensor->elements, sizeof(float)));
+        TRY(nib_tensor_matrix(job->context, tensor, &stored));
+        TRY(nib_convert_matrix(job->context, &stored, &values));
+        for (int64_t column = 0; column < tensor->elements; column++)
+            if (((float *)values.data)[column] != 1)
+                return REFUSE(job, tensor->name,
+                              "only transformers' loader of awq divides by it; bf16 can fold it "
+                              "into the next layer's weights");
+    }
     return NIB_OK;
 }
 
+nib_status nib_check_divisors_for_vllm(struct job *job) {
+    if (!holds_divisors(job)) return NIB_OK;
+    if (is_only_for(job, "vllm")) return do_without(job);
+    return REFUSE(job, job->input,
+                  "in %s, transformers needs this type of model to have act.scales, and vLLM takes "
+                  "none; try compressed-tensors",
+                  job->convention);
+}
+
 nib_status nib_add_divisors(struct job *job) {
-    if (keeps_divisors(job) && !job->options.loader)
-        return REFUSE(job, job->input,
-                      "in awq, transformers needs this type of model to have act.scales, and vLLM "
-                      "takes none; use compressed-tensors, or choose one with --loader");
-    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint) && keeps_divisors(job);
-         i++) {
+    if (!holds_divisors(job)) return do_without(job);
+    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
         const nib_tensor *stored = nib_divisors_of(job->checkpoint, layer);
-        if (stored) TRY(nib_add_copy(job, stored));
+        if (stored && !is_only_for(job, "vllm")) TRY(nib_add_copy(job, stored));
         if (stored || !is_divided(layer->name) || !is_for(job, "transformers")) continue;
         float *ones = nib_pool_take(&job->pool, (size_t)layer->columns, sizeof *ones);
         NEED(ones);

@@ -10,10 +10,10 @@ bool nib_is_activation_divisor(const nib_tensor *tensor);
 // Those of the layer's inputs, or NULL.
 const nib_tensor *nib_divisors_of(const nib_checkpoint *checkpoint, const nib_layer *layer);
 
-// Refuses a tensor of them that the output can neither keep, fold into floats, nor do without.
-nib_status nib_check_divisor(struct job *job, const nib_tensor *tensor);
-
-// Gives an AWQ output those that it keeps, and ones where transformers looks for any.
+// Gives the output those that it can hold, and ones where transformers looks for any. Refuses those
+// that it can neither hold, fold into floats, nor do without.
 nib_status nib_add_divisors(struct job *job);
+
+nib_status nib_check_divisors_for_vllm(struct job *job);
 
 #endif

@@ -65,6 +65,11 @@ static inline bool is_for(const struct job *job, const char *loader) {
     return !job->options.loader || same(job->options.loader, loader);
 }
 
+// Whether the caller named this loader, so that no other need load the output.
+static inline bool is_only_for(const struct job *job, const char *loader) {
+    return job->options.loader && is_for(job, loader);
+}
+
 // Whether the type of the model, or of any part of it, matches one of some patterns.
 static inline bool has_model(const struct job *job, const char *models) {
     for (size_t i = 0; i < job->model_types.count; i++)

@@ -1,13 +1,16 @@
 #include "rewrite/loaders.h"
 
-#include "model/read.h"
 #include "rewrite/choice.h"
+
+bool nib_is_joined(const struct job *job, const char *name) {
+    return nib_is_single_expert(name) && !nib_must_split(job->checkpoint);
+}
 
 bool nib_is_mixed(const struct job *job) {
     const char *format = NULL;
     for (size_t i = 0; i < job->targets.count; i++) {
         const struct target *target = target_at(job, i);
-        if (nib_is_single_expert(target->source.name) && !nib_must_split(job->checkpoint)) continue;
+        if (nib_is_joined(job, target->source.name)) continue;
         if (format && !same(format, target->stored.format)) return true;
         format = target->stored.format;
     }
@@ -61,58 +64,20 @@ const char *nib_why_float_in_loaders(const struct job *job, const nib_layer *lay
 static nib_status add_way_out(struct job *job, bool by_transformers) {
     const char *cause = nib_pool_print(&job->pool, "%s", job->context->message);
     NEED(cause);
+    job->options.loader = by_transformers ? "vllm" : "transformers";
     nib_status other = by_transformers ? nib_suit_vllm(job) : nib_suit_transformers(job);
     if (other != NIB_OK && other != NIB_UNSUPPORTED) return other;
-    bool has_it = by_transformers ? !nib_lacks_tokens(job) : !same(job->convention, "modelopt");
-    const char *way_out = other != NIB_OK || !has_it ? "nibblas writes it for nibblas"
+    bool has_it = other == NIB_OK && !(by_transformers && nib_lacks_tokens(job));
+    const char *way_out = !has_it           ? "nibblas writes it for nibblas"
                           : by_transformers ? "vllm writes it for vLLM and nibblas"
                                             : "transformers writes it for transformers and nibblas";
     return FAIL(job->context, NIB_UNSUPPORTED, "%s. --loader %s alone", cause, way_out);
 }
 
-static nib_status suit(struct job *job) {
+nib_status nib_suit_loaders(struct job *job) {
     if (!job->targets.count) return NIB_OK;
     nib_status status = is_for(job, "transformers") ? nib_suit_transformers(job) : NIB_OK;
     if (status == NIB_UNSUPPORTED) return add_way_out(job, true);
     if (status == NIB_OK && is_for(job, "vllm")) status = nib_suit_vllm(job);
     return status == NIB_UNSUPPORTED ? add_way_out(job, false) : status;
-}
-
-// Describes a layer that is copied as the target that would give it.
-static nib_status add_copied(struct job *job, const nib_layer *layer) {
-    if (same(layer->convention, "float")) {
-        if (!layer->experts) NEED(APPEND(&job->pool, &job->floats, const char *, layer->name));
-        return NIB_OK;
-    }
-    struct target *target = nib_pool_take(&job->pool, 1, sizeof *target);
-    NEED(target && APPEND(&job->pool, &job->targets, struct target *, target));
-    target->source = whole_layer(layer);
-    target->stored = (nib_stored){.rows = layer->rows, .columns = layer->columns};
-    (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", layer->format);
-    nib_part row = nib_matrix_part(&target->source, 0, (nib_range){0, 1});
-    TRY(nib_peek(job->context, layer, &row, &target->stored.act_order, &(float){0}));
-    return nib_format_describe(job->context, layer->format, &target->format);
-}
-
-// A copy keeps its config, so it is only judged, on a plan that is then thrown away.
-static nib_status judge_copy(const struct job *job, struct job *trial) {
-    NEED(trial->report);
-    for (size_t i = 0; i < nib_checkpoint_layer_count(job->checkpoint); i++) {
-        const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
-        if (!layer->members) TRY(add_copied(trial, layer));
-    }
-    return suit(trial);
-}
-
-nib_status nib_suit_loaders(struct job *job) {
-    if (!is_for(job, "transformers") && !is_for(job, "vllm")) return NIB_OK;
-    if (!job->keeps_config) return suit(job);
-    struct job trial = *job;
-    trial.pool = (struct pool){0};
-    trial.targets = trial.floats = (struct list){0};
-    trial.report = nib_report_create();
-    nib_status status = judge_copy(job, &trial);
-    if (trial.report) nib_report_destroy(&trial.report->shown);
-    nib_pool_release(&trial.pool);
-    return status;
 }

@@ -22,7 +22,10 @@ const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer)
 nib_status nib_suit_transformers(struct job *job);
 nib_status nib_suit_vllm(struct job *job);
 
-// Whether the output has layers of several formats, apart from experts that are joined in stacks.
+// Whether it is one expert of those that loaders join into a stack.
+bool nib_is_joined(const struct job *job, const char *name);
+
+// Whether the output has layers of several formats, apart from such experts.
 bool nib_is_mixed(const struct job *job);
 
 // Whether the model takes no text. Most such fail in some way if their layers stay packed.

@@ -105,13 +105,7 @@ static const struct failure FAILURES[] = {
 // It decompresses experts as it joins them into stacks, all by one scheme, and from their codes and
 // scales alone. It skips the experts of a head that predicts further tokens.
 static bool is_joined(const struct job *job, const char *name) {
-    return nib_is_single_expert(name) && !nib_is_head(name) && !nib_must_split(job->checkpoint);
-}
-
-static const struct target *first_joined_target(const struct job *job) {
-    for (size_t i = 0; i < job->targets.count; i++)
-        if (is_joined(job, target_at(job, i)->source.name)) return target_at(job, i);
-    return NULL;
+    return nib_is_joined(job, name) && !nib_is_head(name);
 }
 
 // That step lets floats through only if the experts' scheme is FP8.
@@ -136,30 +130,28 @@ static const char *misreading_of(const char *format) {
 }
 
 static nib_status suit_joined_experts(struct job *job) {
-    const struct target *first = first_joined_target(job);
-    const char *left = first_joined_float(job);
-    job->has_float_scheme = left && !first;
-    if (!first) return NIB_OK;
-    const char *format = first->stored.format;
-    bool is_quantizing = same(first->source.layer->convention, "float");
-    if (nib_reads_only_stacks(job->checkpoint))
-        return REFUSE(job, job->input, CANNOT "this model's experts one by one; try %s",
-                      is_quantizing ? "--ignore experts" : "bf16");
+    const char *left = first_joined_float(job), *format = NULL;
+    bool is_quantizing = same(target_at(job, 0)->source.layer->convention, "float");
     for (size_t i = 0; i < job->targets.count; i++) {
         const struct target *expert = target_at(job, i);
         if (!is_joined(job, expert->source.name)) continue;
+        if (nib_reads_only_stacks(job->checkpoint))
+            return REFUSE(job, job->input, CANNOT "this model's experts one by one; try %s",
+                          is_quantizing ? "--ignore experts" : "bf16");
         const char *misreading = misreading_of(expert->stored.format);
         if (misreading)
             return REFUSE(job, job->input, "transformers 5.27 %s of experts in %s; try %s",
                           misreading, expert->stored.format,
                           is_quantizing ? "mxfp4, int4, int8 or fp8-channel" : "bf16");
-        if (!same(expert->stored.format, format))
+        if (format && !same(expert->stored.format, format))
             return REFUSE(job, expert->source.name,
                           "it is %s and other experts are %s, but transformers 5.27 reads all "
                           "experts in one format; try %s",
                           expert->stored.format, format, is_quantizing ? "groups of 32" : "bf16");
+        format = expert->stored.format;
     }
-    if (!left || is_among(format, "fp8-*")) return NIB_OK;
+    job->has_float_scheme = left && !format;
+    if (!left || !format || is_among(format, "fp8-*")) return NIB_OK;
     return REFUSE(job, left, "it stays float, but " CANNOT "it so beside %s experts; try %s",
                   format, is_quantizing ? "fp8-channel" : "bf16");
 }
@@ -247,7 +239,7 @@ nib_status nib_suit_transformers(struct job *job) {
     TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "transformers 5.27"));
     if (same(job->convention, "compressed-tensors")) return suit_compressed_tensors(job);
     if (has_outputs_last(job->convention)) return suit_gptq_or_awq(job);
-    if (!same(job->convention, "modelopt") || !job->options.loader) return NIB_OK;
+    if (!same(job->convention, "modelopt") || !is_only_for(job, "transformers")) return NIB_OK;
     return REFUSE(job, job->input,
                   "transformers has no loader for modelopt; try compressed-tensors");
 }

@@ -1,6 +1,7 @@
 #include "rewrite/loaders.h"
 
 #include "model/fusions.h"
+#include "rewrite/divisors.h"
 #include "runtime/numbers.h"
 
 #include <inttypes.h>
@@ -182,7 +183,7 @@ static nib_status note_activations(struct job *job) {
             return nib_report_note(job->report, NULL,
                                    "vLLM quantizes the inputs of mxfp8 layers too; in fp8-block "
                                    "it leaves them float");
-        if (same(target->stored.format, "mxfp4") && job->options.loader)
+        if (same(target->stored.format, "mxfp4") && is_only_for(job, "vllm"))
             return nib_report_note(job->report, NULL,
                                    "on Blackwell, vLLM quantizes the inputs of mxfp4 layers to 4 "
                                    "bits too; in nvfp4 it leaves them float");
@@ -194,6 +195,7 @@ nib_status nib_suit_vllm(struct job *job) {
     if (same(job->convention, "gpt-oss")) return check_gpt_oss(job);
     TRY(nib_check_failures(job, FAILURES, COUNT(FAILURES), "vLLM 0.36"));
     for (size_t i = 0; i < job->targets.count; i++) TRY(check_format(job, target_at(job, i)));
+    TRY(nib_check_divisors_for_vllm(job));
     TRY(check_modules(job));
     TRY(list_float_experts(job));
     if (!same(job->convention, "compressed-tensors")) return NIB_OK;

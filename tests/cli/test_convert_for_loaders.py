@@ -134,12 +134,41 @@ def test_an_mlx_model_whose_values_mlx_may_have_changed_is_refused(tmp_path):
     assert "MLX may have changed" in refused(model, tmp_path, "bf16")
 
 
+def test_a_copy_that_a_loader_cannot_read_is_written_anew(tmp_path):
+    names = [
+        f"{BLOCK}.mlp.experts.{i}.{kind}_proj" for i in (0, 1) for kind in ("gate", "up", "down")
+    ]
+    tensors = gaussian({f"{name}.weight": (64, 64) for name in names})
+    model = quantized(tmp_path, tensors, "int8-channel", model_type="qwen3_moe")
+    copy = convert(model, tmp_path, CT, "--loader=transformers").rename(tmp_path / "copy")
+    assert quantization(copy) == quantization(model)
+    out = convert(model, tmp_path, CT)
+    assert quantization(out)["config_groups"]["group_0"]["weights"]["group_size"] == 64
+    assert all(np.array_equal(decode(out)[name], decode(model)[name]) for name in names)
+
+
+def test_a_copy_that_cannot_be_written_anew_keeps_its_way_out(tmp_path):
+    assert "--loader vllm" in refused(FIXTURES / "ct-mxfp4-gpt-oss", tmp_path, CT)
+
+
+def test_vllm_is_a_way_out_only_for_divisors_that_it_can_do_without(tmp_path):
+    mlp = "transformer.h.0.mlp"
+    tensors = gaussian({f"{mlp}.c_fc.weight": (96, 64), f"{mlp}.c_proj.weight": (64, 96)})
+    model = quantized(tmp_path, tensors, "uint4-g32", model_type="gpt_bigcode")
+    assert "--loader vllm" in refused(model, tmp_path, "awq")
+    awq = convert(model, tmp_path, "awq", "--loader=vllm")
+    divisors = {f"{mlp}.act.scales": np.full(96, 2, np.float16)}
+    save_file(load(awq) | divisors, awq / "model.safetensors")
+    assert "--loader nibblas" in refused(awq, tmp_path, "awq")
+
+
 def test_awq_divisors_are_made_folded_or_refused(tmp_path):
     mlp = f"{BLOCK}.mlp"
     tensors = gaussian({f"{mlp}.c_fc.weight": (96, 64), f"{mlp}.c_proj.weight": (64, 96)})
     model = quantized(tmp_path, tensors, "uint4-g32", model_type="starcoder2")
-    assert "--loader" in refused(model, tmp_path, "awq")
+    assert "--loader transformers writes" in refused(model, tmp_path, "awq")
     awq = convert(model, tmp_path, "awq", "--loader=transformers").rename(tmp_path / "awq")
+    assert "--loader transformers writes" in refused(awq, tmp_path, "awq")
     assert list(load(awq)[f"{mlp}.act.scales"]) == [1] * 96
     assert f"{mlp}.act.scales" not in load(convert(awq, tmp_path, CT).rename(tmp_path / "ct"))
 

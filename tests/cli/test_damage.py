@@ -95,6 +95,16 @@ def test_an_exponent_that_is_nan_is_never_converted(tmp_path, target):
     assert UP in refusal("convert", out, "-o", tmp_path / "new", "--to", target, status=TROUBLE)
 
 
+@pytest.mark.parametrize("loader", [[], ["--loader=nibblas"]])
+@pytest.mark.parametrize("target", ["compressed-tensors", "modelopt", "bf16"])
+def test_a_global_scale_that_divides_by_zero_is_never_converted(tmp_path, target, loader):
+    _, out, tensors = quantized(tmp_path, "nvfp4")
+    tensors[f"{BLOCK}.mlp.down_proj.weight_global_scale"][:] = 0
+    save_file(tensors, out / "model.safetensors")
+    words = ["convert", out, "-o", tmp_path / "new", "--to", target, *loader]
+    assert "mlp.down_proj" in refusal(*words, status=TROUBLE)
+
+
 def test_missing_extra_and_reshaped_tensors_are_flagged(tmp_path):
     model, out, tensors = quantized(tmp_path, "mxfp4", tie_word_embeddings=False)
     bias = f"{BLOCK}.self_attn.q_proj.bias"

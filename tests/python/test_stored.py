@@ -78,3 +78,18 @@ def test_is_refused(rng, change, message):
     stored = nibblas.export_layer(random_weight(rng, "uint4-g32", (8, 64)), "awq")
     with pytest.raises(ValueError, match=re.escape(message)):
         nibblas.import_layer(*change(stored))
+
+
+@pytest.mark.parametrize(
+    ("convention", "own", "other"),
+    [
+        ("modelopt", "weight_scale_2", "weight_global_scale"),
+        ("compressed-tensors", "weight_global_scale", "weight_scale_2"),
+        ("compressed-tensors", "weight_scale", "input_scale"),
+    ],
+)
+def test_a_scale_is_not_taken_under_a_name_with_another_meaning(rng, convention, own, other):
+    stored = nibblas.export_layer(random_weight(rng, "nvfp4", (8, 64)), convention)
+    stored.tensors[other] = stored.tensors.pop(own)
+    with pytest.raises(ValueError, match=f"has '{other}'"):
+        nibblas.import_layer(*stored)

@@ -95,7 +95,7 @@ static nib_status read_packing(struct settings *settings, json_object *object,
 
 static nib_status read_settings(struct settings *settings, json_object *object) {
     struct options options = {.data_type = "int", .symmetric = true};
-    struct scheme usual = {.fallback = true};
+    struct scheme usual = {0};
     json_object *layers = NULL;
     settings->config->convention = "gptq";
     TRY(nib_require_blank(settings, object, "rotation_config"));
@@ -106,7 +106,7 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
     TRY(read_options(settings, object, &options));
     if (options.bits < 16) {
         TRY(name_scheme(settings, &options, &usual));
-        TRY(nib_add_scheme(settings, &usual, NULL));
+        TRY(nib_add_fallback(settings, usual));
         settings->config->convention = usual.convention;
     }
     TRY(nib_read_object(settings, object, "extra_config", &layers));

@@ -310,6 +310,7 @@ const struct traits nib_compressed_tensors_traits = {
          {"_g_idx", NIB_G_IDX, NO_PROOF},
          {"_shape", NIB_SHAPE, NO_PROOF}},
     .omits_zeros = true,
+    .target = "compressed-tensors",
     .write = write_settings,
     .static_scales = {"fp8-*", "input_global_scale", .rank = 1},
 };

@@ -1,12 +1,6 @@
 // The settings of FP8 and its offshoots.
 #include "conventions/settings.h"
 
-static nib_status add(struct settings *settings, struct scheme scheme, const char *format) {
-    scheme.fallback = true;
-    if (format) name_format(&scheme, format);
-    return nib_add_scheme(settings, &scheme, NULL);
-}
-
 // Mistral's names for the block's sides.
 static nib_status restate_mistral_block(struct settings *settings, json_object *object) {
     int64_t rows = 0, columns = 0;
@@ -28,10 +22,12 @@ static nib_status read_expert_formats(struct settings *settings, json_object *ob
     TRY(nib_read_choice(settings, object, "expert_dtype", DTYPES, &fp4));
     TRY(nib_read_choice(settings, object, "store_dtype", DTYPES, &fp4));
     TRY(nib_read_choice(settings, settings->model, "expert_dtype", DTYPES, &fp4));
-    if (fp4) TRY(nib_add_fallback(settings, "mxfp4"));
+    if (fp4) TRY(nib_add_fallback(settings, (struct scheme){.format = "mxfp4"}));
     int nvfp4 = -1;
     TRY(nib_read_choice(settings, object, "moe_quant_algo", "NVFP4", &nvfp4));
-    return nvfp4 < 0 ? NIB_OK : add(settings, (struct scheme){.convention = "modelopt"}, "nvfp4");
+    return nvfp4 < 0
+               ? NIB_OK
+               : nib_add_fallback(settings, (struct scheme){"nvfp4", .convention = "modelopt"});
 }
 
 static nib_status read_fp8(struct settings *settings, json_object *object) {
@@ -40,34 +36,36 @@ static nib_status read_fp8(struct settings *settings, json_object *object) {
     // Only GPTQModel's weight_scale_inv is what its name says.
     int inverse = -1;
     TRY(nib_read_choice(settings, object, "weight_scale_semantics", "inverse", &inverse));
-    struct scheme plain = {.dialect.scales_divide = inverse == 0}, blocks = plain;
+    nib_dialect dialect = {.scales_divide = inverse == 0};
+    struct scheme blocks = {.dialect = dialect};
     bool has_blocks = nib_member(object, "weight_block_size") != NULL;
     if (has_blocks) {
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &blocks));
-        TRY(add(settings, blocks, NULL));
+        TRY(nib_add_fallback(settings, blocks));
     }
     // transformers gives one scale to each embedding that it is asked to convert.
     if (!has_blocks || inverse == 0 || !nib_is_blank(nib_member(object, "modules_to_convert")))
-        TRY(add(settings, plain, "fp8-tensor"));
-    if (inverse == 0) TRY(add(settings, plain, "fp8-channel"));
+        TRY(nib_add_fallback(settings, (struct scheme){"fp8-tensor", .dialect = dialect}));
+    if (inverse == 0)
+        TRY(nib_add_fallback(settings, (struct scheme){"fp8-channel", .dialect = dialect}));
     if (!has_blocks && inverse < 0)
-        TRY(add(settings, (struct scheme){.scale_per_half = true}, "fp8-channel"));
+        TRY(nib_add_fallback(settings, (struct scheme){"fp8-channel", .scale_per_half = true}));
     return read_expert_formats(settings, object);
 }
 
 static nib_status read_fbgemm(struct settings *settings, json_object *object) {
     (void)object;
     settings->transposes_stacks = true;
-    return nib_add_fallback(settings, "fp8-channel");
+    return nib_add_fallback(settings, (struct scheme){.format = "fp8-channel"});
 }
 
 static nib_status read_mxfp8(struct settings *settings, json_object *object) {
     struct scheme scheme = {.format = "mxfp8"};
     if (nib_member(object, "weight_block_size"))
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &scheme));
-    TRY(add(settings, scheme, NULL));
+    TRY(nib_add_fallback(settings, scheme));
     // transformers saves its default block of 128 x 128 whatever the method.
-    TRY(nib_add_fallback(settings, "mxfp8"));
+    TRY(nib_add_fallback(settings, (struct scheme){.format = "mxfp8"}));
     return read_expert_formats(settings, object);
 }
 
@@ -80,8 +78,8 @@ static nib_status read_w4afp8(struct settings *settings, json_object *object) {
         TRY(nib_name_fp8_blocks(settings, object, "weight_block_size", &dense));
     TRY(nib_read_integer(settings, object, "group_size", &group));
     TRY(nib_name_integers(settings, NIB_ZERO_NONE, 4, group, &experts));
-    TRY(add(settings, dense, NULL));
-    return add(settings, experts, NULL);
+    TRY(nib_add_fallback(settings, dense));
+    return nib_add_fallback(settings, experts);
 }
 
 const struct traits nib_fp8_traits = {
@@ -90,6 +88,7 @@ const struct traits nib_fp8_traits = {
                 {"fbgemm_fp8", read_fbgemm, "fbgemm_fp8"},
                 {"mxfp8", read_mxfp8, "mxfp8"},
                 {"w4afp8", read_w4afp8, "w4afp8"}},
+    .keys = "qformat_weight", // Mistral's
     .suffixes = {{".weight_scale_inv", NIB_SCALES, PROOF_ANYWHERE},
                  {"_scale_inv", NIB_SCALES, PROOF_HERE},
                  {".qscale_weight", NIB_SCALES, PROOF_ANYWHERE},

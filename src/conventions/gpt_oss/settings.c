@@ -5,8 +5,8 @@
 // Other models with this method name their tensors as Quark does.
 static nib_status read_settings(struct settings *settings, json_object *object) {
     (void)object;
-    TRY(nib_add_fallback(settings, "mxfp4"));
-    return nib_add_scheme(settings, &(struct scheme){"mxfp4", "quark", .fallback = true}, NULL);
+    TRY(nib_add_fallback(settings, (struct scheme){.format = "mxfp4"}));
+    return nib_add_fallback(settings, (struct scheme){"mxfp4", .convention = "quark"});
 }
 
 static nib_status write_settings(const struct description *model, struct json config) {

@@ -35,13 +35,13 @@ static nib_status read_overrides(struct settings *settings, json_object *dynamic
 nib_status nib_read_grids(struct settings *settings, json_object *object, struct grid defaults,
                           grid_namer *name) {
     struct grid grid = defaults;
-    struct scheme usual = {.fallback = true};
+    struct scheme usual = {0};
     json_object *dynamic = NULL;
     if (!nib_member(object, "w_bit")) TRY(nib_require_member(settings, object, "bits"));
     TRY(nib_require_blank(settings, object, "rotation"));
     TRY(read_grid(settings, object, &grid));
     TRY(name(settings, &grid, &usual));
-    TRY(nib_add_scheme(settings, &usual, NULL));
+    TRY(nib_add_fallback(settings, usual));
     TRY(nib_read_object(settings, object, "dynamic", &dynamic));
     return dynamic ? read_overrides(settings, dynamic, grid, name) : NIB_OK;
 }
@@ -164,12 +164,17 @@ const struct traits nib_gptq_traits = {
     .name = "gptq",
     .methods = {{"gptq", nib_read_gptq, NULL},
                 {"gptq_marlin, auto_gptq", nib_read_gptq, "gptq_marlin"}},
+    .home = IN_QUANTIZE_CONFIG,
+    .keys = "*",
     .suffixes = {{".qweight", NIB_CODES, PROOF_ANYWHERE},
                  {".scales", NIB_SCALES, PROOF_HERE},
                  {".qzeros", NIB_ZEROS, PROOF_ANYWHERE},
                  {".g_idx", NIB_G_IDX, PROOF_ANYWHERE}},
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
+    .target = "gptq",
+    .for_zero_points = &nib_gptq_v2_traits, // the first version cannot store one of 0
     .write = write_v1,
+    .loaders_differ = true,
     .holds_conv1d = true,
 };
 

@@ -44,9 +44,9 @@ static nib_status note_altered_values(struct settings *settings) {
 
 static nib_status read_settings(struct settings *settings, json_object *object) {
     TRY(note_altered_values(settings));
-    struct scheme usual = {.fallback = true};
+    struct scheme usual = {0};
     TRY(read_scheme(settings, object, &usual));
-    TRY(nib_add_scheme(settings, &usual, NULL));
+    TRY(nib_add_fallback(settings, usual));
     json_object_object_foreach(object, name, override) {
         if (!json_object_is_type(override, json_type_object)) continue;
         struct scheme scheme = {0}, *added = NULL;
@@ -59,6 +59,8 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
 const struct traits nib_mlx_traits = {
     .name = "mlx",
     .methods = {{"mlx", read_settings, NULL}, {"metal", read_settings, "metal"}},
+    .home = IN_QUANTIZATION_MEMBER,
+    .keys = "bits",
     .suffixes = {{".scales", NIB_SCALES, PROOF_HERE},
                  {".biases", NIB_ZEROS, PROOF_HERE},
                  {".qbiases", NIB_ZEROS, PROOF_ANYWHERE}},

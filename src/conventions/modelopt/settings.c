@@ -22,7 +22,7 @@ static const struct {
 
 static nib_status add_format(struct settings *settings, json_object *object, const char *format,
                              int64_t usual) {
-    struct scheme scheme = {.fallback = true};
+    struct scheme scheme = {0};
     int64_t group = usual;
     if (usual) TRY(nib_read_integer(settings, object, "group_size", &group));
     name_format(&scheme, format);
@@ -32,7 +32,7 @@ static nib_status add_format(struct settings *settings, json_object *object, con
         TRY(nib_name_integers(settings, NIB_ZERO_NONE, 8, group, &scheme));
     else if (group != usual)
         return nib_refuse_member(settings, object, "group_size", usual == 32 ? "32" : "128");
-    return nib_add_scheme(settings, &scheme, NULL);
+    return nib_add_fallback(settings, scheme);
 }
 
 static nib_status read_algorithm(struct settings *settings, json_object *object) {
@@ -130,11 +130,14 @@ const struct traits nib_modelopt_traits = {
     .methods =
         {{"modelopt, modelopt_fp4, modelopt_fp8, modelopt_mxfp8, modelopt_int8, modelopt_mixed",
           read_settings, NULL}},
+    .home = IN_HF_QUANT_CONFIG,
+    .keys = "quant_algo",
     .suffixes = {{".weight_scale_2", NIB_GLOBAL_SCALE, PROOF_ANYWHERE},
                  // Those of stacked experts.
                  {"_weight_scale", NIB_SCALES, PROOF_HERE},
                  {"_weight_scale_2", NIB_GLOBAL_SCALE, PROOF_HERE},
                  {"_scale_2", NIB_GLOBAL_SCALE, NO_PROOF}},
+    .target = "modelopt",
     .write = write_settings,
     .static_scales = {"fp8-tensor", "input_scale", .nvfp4_multiplies = true,
                       .kv_in_projections = true},

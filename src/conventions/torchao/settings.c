@@ -21,11 +21,11 @@ static nib_status add_integers(struct settings *settings, json_object *data) {
     json_object *type = data_of(data, "mapping_type");
     TRY(nib_read_text(type ? type : data_of(data, "weight_mapping_type"), &mapping));
     nib_zero_kind zero = mapping && same(mapping, "ASYMMETRIC") ? NIB_ZERO_POINT : NIB_ZERO_NONE;
-    struct scheme scheme = {.unpacked = true, .fallback = true};
+    struct scheme scheme = {.unpacked = true};
     TRY(nib_name_integers(settings, zero, 8, group, &scheme));
-    TRY(nib_add_scheme(settings, &scheme, NULL));
+    TRY(nib_add_fallback(settings, scheme));
     scheme.one_scale = true;
-    return group == -1 ? nib_add_scheme(settings, &scheme, NULL) : NIB_OK;
+    return group == -1 ? nib_add_fallback(settings, scheme) : NIB_OK;
 }
 
 // Reads one configuration, or each of those that it gives to layers by name.
@@ -36,9 +36,9 @@ static nib_status read_configuration(struct settings *settings, json_object *obj
     TRY(nib_read_text(nib_member(object, "_type"), &type));
     if (nib_find_choice(INTEGER_TYPES, type) >= 0) return add_integers(settings, data);
     if (nib_find_choice(FP8_TYPES, type) >= 0) {
-        TRY(nib_add_fallback(settings, "fp8-channel"));
-        TRY(nib_add_fallback(settings, "fp8-tensor"));
-        return nib_add_fallback(settings, "fp8-block");
+        TRY(nib_add_fallback(settings, (struct scheme){.format = "fp8-channel"}));
+        TRY(nib_add_fallback(settings, (struct scheme){.format = "fp8-tensor"}));
+        return nib_add_fallback(settings, (struct scheme){.format = "fp8-block"});
     }
     TRY(nib_read_object(settings, data, "module_fqn_to_config", &layers));
     TRY(nib_read_object(settings, data, "fqn_to_config", &layers));
