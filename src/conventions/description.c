@@ -51,7 +51,8 @@ nib_status nib_write_settings(const char *convention, struct description *model,
     NEED(formats);
     nib_status status = shorten_names(formats, model);
     lh_table_free(formats);
-    return status == NIB_OK ? nib_traits_of(convention)->write(model, config) : status;
+    model->traits = nib_traits_of(convention);
+    return status == NIB_OK ? model->traits->write(model, config) : status;
 }
 
 // ---- For writers -----------------------------------------------------------------------------

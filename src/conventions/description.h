@@ -36,6 +36,7 @@ struct description {
     struct pool *pool;
     struct json files; // by name: those that a convention keeps beside config.json
 
+    const struct traits *traits;
     struct module *quantized, *floats; // each list ends with zeros
     // The first is the routed experts', or else the first layer's.
     struct config_group groups[MOST_CONFIG_GROUPS];

@@ -1,5 +1,7 @@
 #include "conventions/pattern.h"
 
+#include "runtime/pool.h"
+
 // The 8-bit library caps a compiled pattern near 64 KB.
 #define PCRE2_CODE_UNIT_WIDTH 32
 #include <ctype.h>
@@ -41,10 +43,6 @@ struct span {
     const char *begin, *end;
 };
 
-static nib_status out_of_memory(const struct matcher *matcher) {
-    return FAIL(matcher->context, NIB_OUT_OF_MEMORY, "out of memory for a pattern");
-}
-
 // ---- PCRE2 -----------------------------------------------------------------------------------
 
 static void *allocate(size_t bytes, void *state) {
@@ -67,22 +65,20 @@ static int take_step(pcre2_callout_block *block, void *state) {
 static nib_status start_engine(struct matcher *matcher) {
     if (matcher->engine) return NIB_OK;
     struct engine *engine = matcher->engine = calloc(1, sizeof *engine);
-    if (!engine) return out_of_memory(matcher);
+    NEED(engine);
     engine->room = SIZE_MAX;
     engine->memory = pcre2_general_context_create(allocate, release, engine);
     engine->compiling = pcre2_compile_context_create(engine->memory);
     engine->matching = pcre2_match_context_create(NULL);
     engine->found = pcre2_match_data_create(1, NULL);
-    if (!engine->memory || !engine->compiling || !engine->matching || !engine->found)
-        return out_of_memory(matcher);
+    NEED(engine->memory && engine->compiling && engine->matching && engine->found);
     pcre2_set_callout(engine->matching, take_step, matcher);
     pcre2_set_heap_limit(engine->matching, MOST_BACKTRACKING_KIB);
     return NIB_OK;
 }
 
 static nib_status refuse(const struct matcher *matcher, int error) {
-    if (error == PCRE2_ERROR_HEAP_FAILED && !matcher->engine->past_room)
-        return out_of_memory(matcher);
+    if (error == PCRE2_ERROR_HEAP_FAILED && !matcher->engine->past_room) return NIB_OUT_OF_MEMORY;
     if (error == PCRE2_ERROR_HEAP_FAILED)
         return FAIL(matcher->context, NIB_UNSUPPORTED,
                     "the compiled patterns are past the limit of %d MiB", MOST_COMPILED_MIB);
@@ -164,23 +160,25 @@ static struct named *find_name(const struct pattern_set *set, const char *name) 
     return entry ? lh_entry_v(entry) : NULL;
 }
 
-// Takes over `named`.
-static nib_status keep_name(struct matcher *matcher, struct pattern_set *set, struct named *named) {
-    if (!set->names) set->names = lh_kchar_table_new(16, free_entry);
+// `is_spelled` says that the span is a pattern which matches only the name.
+static nib_status add_name(struct pattern_set *set, struct span span, bool is_spelled,
+                           int64_t rank) {
+    if (!set->names) NEED(set->names = lh_kchar_table_new(16, free_entry));
+    struct named *named = calloc(1, sizeof *named + (size_t)(span.end - span.begin) + 1);
+    NEED(named);
+    named->rank = rank;
+    char *to = named->name;
+    for (const char *at = span.begin; at < span.end; at = is_spelled ? after_token(at) : at + 1)
+        *to++ = is_spelled ? plain_character(at) : *at;
     struct named *known = find_name(set, named->name);
-    if (known && named->rank < known->rank) known->rank = named->rank;
-    if (!known && set->names && lh_table_insert(set->names, named->name, named) == 0) return NIB_OK;
+    if (known && rank < known->rank) known->rank = rank;
+    if (!known && lh_table_insert(set->names, named->name, named) == 0) return NIB_OK;
     free(named);
-    return known ? NIB_OK : out_of_memory(matcher);
+    return known ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 
-nib_status nib_set_add_name(struct matcher *matcher, struct pattern_set *set, const char *name,
-                            int64_t rank) {
-    struct named *named = malloc(sizeof *named + strlen(name) + 1);
-    if (!named) return out_of_memory(matcher);
-    named->rank = rank;
-    memcpy(named->name, name, strlen(name) + 1);
-    return keep_name(matcher, set, named);
+nib_status nib_set_add_name(struct pattern_set *set, const char *name, int64_t rank) {
+    return add_name(set, (struct span){name, name + strlen(name)}, false, rank);
 }
 
 struct adding {
@@ -190,15 +188,6 @@ struct adding {
     bool is_split;
 };
 
-static nib_status add_spelled_name(const struct adding *adding, struct span span) {
-    struct named *named = calloc(1, sizeof *named + (size_t)(span.end - span.begin) + 1);
-    if (!named) return out_of_memory(adding->matcher);
-    named->rank = adding->rank;
-    for (char *to = named->name; span.begin < span.end; span.begin = after_token(span.begin))
-        *to++ = plain_character(span.begin);
-    return keep_name(adding->matcher, adding->set, named);
-}
-
 static nib_status compile(struct matcher *matcher, struct pattern *pattern, bool to_the_end) {
     static const uint32_t OPTIONS = PCRE2_ANCHORED | PCRE2_AUTO_CALLOUT | PCRE2_NO_AUTO_CAPTURE |
                                     PCRE2_NEVER_UTF | PCRE2_NEVER_UCP;
@@ -206,7 +195,7 @@ static nib_status compile(struct matcher *matcher, struct pattern *pattern, bool
     size_t most = (size_t)MOST_COMPILED_MIB << 20, offset = 0, bytes = 0;
     int error = 0;
     PCRE2_UCHAR *wide = malloc((2 * strlen(pattern->text) + 1) * sizeof *wide);
-    if (!wide) return out_of_memory(matcher);
+    NEED(wide);
     matcher->engine->room = matcher->compiled_bytes < most ? most - matcher->compiled_bytes : 0;
     pattern->code = pcre2_compile(wide, translate(pattern->text, wide),
                                   OPTIONS | (to_the_end ? PCRE2_ENDANCHORED : 0), &error, &offset,
@@ -221,7 +210,7 @@ static nib_status compile(struct matcher *matcher, struct pattern *pattern, bool
 static nib_status add_compiled(const struct adding *adding, struct span span, bool to_the_end) {
     size_t length = (size_t)(span.end - span.begin);
     struct pattern *pattern = calloc(1, sizeof *pattern + 2 * (length + 1));
-    if (!pattern) return out_of_memory(adding->matcher);
+    NEED(pattern);
     char *needle = pattern->text + length + 1;
     *pattern = (struct pattern){adding->set->patterns, .rank = adding->rank, .needle = needle};
     adding->set->patterns = pattern;
@@ -252,7 +241,7 @@ static nib_status add_branch(const struct adding *adding, struct span span, bool
             span.end = at, to_the_end = true;
         else
             is_plain &= plain_character(at) != '\0';
-    if (is_plain && to_the_end) return add_spelled_name(adding, span);
+    if (is_plain && to_the_end) return add_name(adding->set, span, true, adding->rank);
     struct span inside = inside_group(span);
     return inside.begin && level < MOST_SPLIT_LEVELS
                ? add_branches(adding, inside, to_the_end, level + 1)
@@ -295,7 +284,7 @@ nib_status nib_set_match(struct matcher *matcher, const struct pattern_set *set,
         if (pattern->rank < *rank && strstr(name, pattern->needle))
             result = pcre2_match(pattern->code, wide, length, 0, 0, matcher->engine->found,
                                  matcher->engine->matching);
-        if (result == PCRE2_ERROR_NOMEMORY) return out_of_memory(matcher);
+        if (result == PCRE2_ERROR_NOMEMORY) return NIB_OUT_OF_MEMORY;
         if (result < PCRE2_ERROR_NOMATCH || matcher->steps < 0)
             return FAIL(matcher->context, NIB_UNSUPPORTED,
                         "matching the pattern " QUOTED " is past the limit on steps",

@@ -21,8 +21,7 @@ struct pattern_set {
 
 static const int64_t NO_RANK = INT64_MAX;
 
-nib_status nib_set_add_name(struct matcher *matcher, struct pattern_set *set, const char *name,
-                            int64_t rank);
+nib_status nib_set_add_name(struct pattern_set *set, const char *name, int64_t rank);
 
 // Alternatives that spell out one whole name are added as names, so a list of any length is quick.
 // NIB_UNSUPPORTED leaves only the reason in the context.

@@ -93,11 +93,6 @@ nib_status nib_add_fallback(struct settings *settings, struct scheme scheme) {
     return nib_add_scheme(settings, &scheme, &(struct scheme *){NULL});
 }
 
-nib_status nib_add_name(struct settings *settings, struct scheme *scheme, const char *name,
-                        int64_t rank) {
-    return nib_set_add_name(&settings->matcher, &scheme->rules, name, rank);
-}
-
 nib_status nib_add_pattern(struct settings *settings, struct scheme *scheme, const char *pattern,
                            int64_t rank) {
     nib_status status = nib_set_add_pattern(&settings->matcher, &scheme->rules, pattern, rank);

@@ -113,8 +113,6 @@ nib_status nib_add_override(struct settings *settings, nib_status status,
 
 nib_status nib_add_fallback(struct settings *settings, struct scheme scheme);
 
-nib_status nib_add_name(struct settings *settings, struct scheme *scheme, const char *name,
-                        int64_t rank);
 nib_status nib_add_pattern(struct settings *settings, struct scheme *scheme, const char *pattern,
                            int64_t rank);
 

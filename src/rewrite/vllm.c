@@ -91,13 +91,6 @@ static nib_status check_gpt_oss(const struct job *job) {
 
 // ---- Fused modules ---------------------------------------------------------------------------
 
-static nib_status global_scale_of(struct job *job, const struct target *target, float *scale) {
-    *scale = 0; // for one that quantizing will choose, alike for a whole fused set
-    if (!target->source.layer->tensors[NIB_GLOBAL_SCALE]) return NIB_OK;
-    nib_part row = nib_matrix_part(&target->source, 0, (nib_range){0, 1});
-    return nib_peek(job->context, target->source.layer, &row, &(bool){0}, scale);
-}
-
 // `other` is NULL for a float layer.
 static nib_status check_pair(struct job *job, const struct target *first, const char *name,
                              const struct target *other, bool shares_scale) {
@@ -107,9 +100,13 @@ static nib_status check_pair(struct job *job, const struct target *first, const 
             job, name,
             "it is %s, but vLLM 0.36 runs it in one format with " QUOTED ", which is %s; try bf16",
             other ? other->stored.format : "float", first->source.name, first->stored.format);
-    float scales[2] = {0};
-    if (shares_scale) TRY(global_scale_of(job, first, &scales[0]));
-    if (shares_scale) TRY(global_scale_of(job, other, &scales[1]));
+    float scales[2] = {0}; // for those that quantizing will choose, alike for a whole fused set
+    for (int i = 0; i < 2 && shares_scale; i++) {
+        const struct matrix *source = &(i ? other : first)->source;
+        nib_part row = nib_matrix_part(source, 0, (nib_range){0, 1});
+        if (source->layer->tensors[NIB_GLOBAL_SCALE])
+            TRY(nib_peek(job->context, source->layer, &row, &(bool){0}, &scales[i]));
+    }
     if (scales[0] == scales[1]) return NIB_OK;
     return REFUSE(job, name,
                   "its global scale differs from that of " QUOTED

@@ -55,7 +55,7 @@ static nib_status read_options(struct settings *settings, json_object *object,
 // A key is a layer's name, or a pattern that may match anywhere in one.
 static nib_status add_key(struct settings *settings, struct scheme *scheme, const char *key,
                           int64_t rank) {
-    if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_add_name(settings, scheme, key, -1);
+    if (!strpbrk(key, "*+?^$()[]{}|\\")) return nib_set_add_name(&scheme->rules, key, -1);
     if (!strchr(key, '|') && is_among(key, "^* .[*]*"))
         return nib_add_pattern(settings, scheme, key, rank);
     const char *anywhere = nib_pool_print(settings->pool, ".*(?:%s)", key);

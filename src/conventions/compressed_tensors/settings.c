@@ -93,7 +93,7 @@ static nib_status read_targets(struct settings *settings, json_object *group, st
         else if (isupper((unsigned char)*target) && !strchr(target, '.')) // a class, such as Linear
             scheme->fallback = true;
         else
-            TRY(nib_add_name(settings, scheme, target, NAME_RANK));
+            TRY(nib_set_add_name(&scheme->rules, target, NAME_RANK));
     }
     return NIB_OK;
 }

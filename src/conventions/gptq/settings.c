@@ -122,8 +122,7 @@ static void write_override(const struct description *model, struct json dynamic,
     write_format(set_object(dynamic, nib_regex(pool, start, parent, end)), module->group);
 }
 
-static nib_status write_version(const struct description *model, struct json config,
-                                const char *version) {
+static nib_status write_settings(const struct description *model, struct json config) {
     // transformers reads the zero points of all layers or of none, as the usual format says.
     const struct config_group *usual = model->groups;
     bool has_act_order = false;
@@ -132,7 +131,7 @@ static nib_status write_version(const struct description *model, struct json con
         has_act_order |= model->groups[i].has_act_order;
     }
     set_string(config, "quant_method", "gptq");
-    set_string(config, "checkpoint_format", version);
+    set_string(config, "checkpoint_format", model->traits == &nib_gptq_traits ? "gptq" : "gptq_v2");
     write_format(config, usual);
     set_string(config, "block_name_to_quantize", "");
     list_quantized(model, append_array(set_array(config, "modules_in_block_to_quantize")));
@@ -150,14 +149,6 @@ static nib_status write_version(const struct description *model, struct json con
     return NIB_OK;
 }
 
-static nib_status write_v1(const struct description *model, struct json config) {
-    return write_version(model, config, "gptq");
-}
-
-static nib_status write_v2(const struct description *model, struct json config) {
-    return write_version(model, config, "gptq_v2");
-}
-
 // ---- Traits ----------------------------------------------------------------------------------
 
 const struct traits nib_gptq_traits = {
@@ -173,7 +164,7 @@ const struct traits nib_gptq_traits = {
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
     .target = "gptq",
     .for_zero_points = &nib_gptq_v2_traits, // the first version cannot store one of 0
-    .write = write_v1,
+    .write = write_settings,
     .loaders_differ = true,
     .holds_conv1d = true,
 };
@@ -182,6 +173,6 @@ const struct traits nib_gptq_v2_traits = {
     .name = "gptq-v2",
     .suffixes = {{".scales", NIB_SCALES, PROOF_HERE}},
     .code_axes = PACKED_INPUTS_BY_OUTPUTS,
-    .write = write_v2,
+    .write = write_settings,
     .holds_conv1d = true,
 };

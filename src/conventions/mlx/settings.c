@@ -51,7 +51,7 @@ static nib_status read_settings(struct settings *settings, json_object *object) 
         if (!json_object_is_type(override, json_type_object)) continue;
         struct scheme scheme = {0}, *added = NULL;
         TRY(nib_add_override(settings, read_scheme(settings, override, &scheme), &scheme, &added));
-        TRY(nib_add_name(settings, added, name, 0));
+        TRY(nib_set_add_name(&added->rules, name, 0));
     }
     return NIB_OK;
 }
