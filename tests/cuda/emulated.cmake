@@ -5,7 +5,9 @@ set(library_headers ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 # Not itself sanitized: it checks what it touches, and is where most of the time goes.
 add_library(emulator OBJECT
   emulator/accesses.cpp emulator/device_memory.cpp emulator/fiber.cpp emulator/gemm.cpp
-  emulator/primitives.cpp emulator/runtime.cpp emulator/shared_memory.cpp emulator/threads.cpp)
+  emulator/mbarriers.cpp emulator/ordering.cpp emulator/overlap.cpp emulator/primitives.cpp
+  emulator/runtime.cpp emulator/shared_memory.cpp emulator/tensor_copies.cpp emulator/threads.cpp
+  emulator/warpgroups.cpp emulator/wgmma.cpp)
 target_include_directories(emulator PUBLIC . ${library_headers})
 target_compile_options(emulator PRIVATE -O3 -fcf-protection=none)
 target_compile_options(emulator PUBLIC -g1 -ffp-contract=off -fno-strict-aliasing

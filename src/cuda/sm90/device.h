@@ -99,6 +99,19 @@ PRIMITIVE float quick_reciprocal(float value);
 
 #ifdef __CUDACC__
 #include "cuda/sm90/ptx.h"
+#else
+// An emulator takes the templates' constants as arguments.
+void set_registers(int count, bool takes);
+void start_product(int rows, nib_dtype dtype, float *sums, const words4 &a, uint64_t b);
+void wait_for_products(int pending);
+
+template <int COUNT> void give_up_registers() { set_registers(COUNT, false); }
+template <int COUNT> void take_registers() { set_registers(COUNT, true); }
+template <int PENDING> void wait_for_products() { wait_for_products(PENDING); }
+
+template <int ROWS> void start_product(nib_dtype dtype, float *sums, const words4 &a, uint64_t b) {
+    start_product(ROWS, dtype, sums, a, b);
+}
 #endif
 
 #endif

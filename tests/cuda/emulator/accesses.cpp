@@ -1,8 +1,10 @@
 // Sees every load and store of a kernel. Kernels are compiled to call ASan for each one, and the
 // linker sends those calls here first.
 #include "device_memory.h"
+#include "fiber.h"
 #include "shared_memory.h"
 #include "threads.h"
+#include "warpgroups.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker and ASan choose these names
 extern "C" const char __executable_start[], __init_array_start[];
@@ -21,8 +23,10 @@ bool is_constant(const void *address) {
 }
 
 void inspect(const void *address, size_t bytes, access kind) {
-    const grid *launched = current_grid();
-    if (!launched || is_own_stack(address)) return;
+    const grid *launched = here.launched;
+    if (!launched) return;
+    if (uintptr_t(address) - here.stack < STACK_BYTES)
+        return record_register_access(address, bytes);
     if (is_device_memory(address) && kind == access::WRITE)
         return record_device_write(address, bytes);
     if (is_device_memory(address)) return record_device_read(address, bytes, cache::ORDINARY);

@@ -1,5 +1,6 @@
 #include "device_memory.h"
 
+#include "overlap.h"
 #include "threads.h"
 
 #include <algorithm>
@@ -7,22 +8,16 @@
 #include <map>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
-#include <unordered_set>
+#include <vector>
 
 namespace emulator {
 namespace {
 
 enum : size_t { CAPACITY = 256 << 20, ALIGNMENT = 256, GAP = 4096 };
 
-void *map_pages(size_t bytes, int protection) noexcept {
-    void *pages =
-        mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (pages == MAP_FAILED) abort();
-    return pages;
-}
-
 char *map_memory() noexcept {
-    void *pages = map_pages(CAPACITY, PROT_NONE);
+    void *pages = map_pages(CAPACITY);
+    mprotect(pages, CAPACITY, PROT_NONE);
     madvise(pages, CAPACITY, MADV_HUGEPAGE); // fewer pages for each launch to unprotect
     __asan_poison_memory_region(pages, CAPACITY);
     return static_cast<char *>(pages);
@@ -31,17 +26,42 @@ char *map_memory() noexcept {
 char *const base = map_memory();
 std::map<char *, size_t> allocations;
 
-// A new epoch begins with each block and each fence. Every byte knows the one that last wrote it.
-uint32_t *const epochs =
-    static_cast<uint32_t *>(map_pages(CAPACITY * sizeof(uint32_t), PROT_READ | PROT_WRITE));
-uint32_t epoch, grid_epoch, block_epoch;
-std::unordered_set<uint32_t> unfenced_epochs; // the last of each finished block
+// A block's writes from one fence or cluster barrier to the next.
+struct epoch {
+    int rank;
+    bool is_fenced;
+};
+
+struct block {
+    uint32_t epoch;
+    bool has_fenced;
+};
+
+// Epochs are numbered, and every byte knows the one that last wrote it.
+uint32_t *const epochs = static_cast<uint32_t *>(map_pages(CAPACITY * sizeof(uint32_t)));
+uint32_t grid_epoch = 1, cluster_epoch, barrier_epoch; // the first since each
+std::vector<epoch> epochs_of_grid;
+block blocks[MOST_RANKS];
+
+uint32_t next_epoch() { return grid_epoch + epochs_of_grid.size(); }
+
+void begin_epoch(int rank) {
+    blocks[rank].epoch = next_epoch();
+    epochs_of_grid.push_back({rank, false});
+}
 
 uint32_t *epochs_at(const void *address) {
     return epochs + (static_cast<const char *>(address) - base);
 }
 
 } // namespace
+
+void *map_pages(size_t bytes) noexcept {
+    void *pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (pages == MAP_FAILED) abort();
+    return pages;
+}
 
 on_device::on_device() { mprotect(base, CAPACITY, PROT_READ | PROT_WRITE); }
 on_device::~on_device() { mprotect(base, CAPACITY, PROT_NONE); }
@@ -86,30 +106,49 @@ void require_device_memory(const void *address, size_t bytes, size_t alignment,
 }
 
 void begin_grid_writes() {
-    grid_epoch = ++epoch;
-    unfenced_epochs.clear();
+    grid_epoch += epochs_of_grid.size();
+    epochs_of_grid.clear();
 }
 
-void begin_block_writes() {
-    unfenced_epochs.insert(epoch);
-    block_epoch = ++epoch;
+void begin_cluster_writes() {
+    cluster_epoch = barrier_epoch = next_epoch();
+    for (int rank = 0; rank < cluster_size(); rank++) {
+        blocks[rank] = {};
+        begin_epoch(rank);
+    }
+}
+
+void order_cluster_writes() {
+    barrier_epoch = next_epoch();
+    for (int rank = 0; rank < cluster_size(); rank++) begin_epoch(rank);
 }
 
 void record_device_write(const void *address, size_t bytes) {
-    std::fill_n(epochs_at(address), bytes, epoch);
+    record_kernel_write(address, bytes);
+    std::fill_n(epochs_at(address), bytes, blocks[here.rank].epoch);
 }
 
-void record_fence() { epoch++; }
+void record_fence() {
+    for (uint32_t index = cluster_epoch; index < next_epoch(); index++) {
+        epoch &past = epochs_of_grid[index - grid_epoch];
+        past.is_fenced |= past.rank == here.rank || index < barrier_epoch;
+    }
+    blocks[here.rank].has_fenced = true;
+    begin_epoch(here.rank);
+}
 
 void record_device_read(const void *address, size_t bytes, cache through) {
+    record_kernel_read(address, bytes);
     for (const uint32_t *written = epochs_at(address); bytes--; written++) {
         if (*written < grid_epoch) continue;
         if (through == cache::READ_ONLY)
             fault("a read-only load of %p, which this grid wrote", address);
-        if (*written >= block_epoch) continue;
+        const epoch &past = epochs_of_grid[*written - grid_epoch];
+        if (*written >= cluster_epoch && (past.rank == here.rank || *written < barrier_epoch))
+            continue;
         if (through == cache::ORDINARY)
             fault("an ordinary load of %p, which another block of this grid wrote", address);
-        if (epoch == block_epoch || unfenced_epochs.count(*written))
+        if (!blocks[here.rank].has_fenced || !past.is_fenced)
             fault("%p passes from one block to another without a fence in each", address);
     }
 }

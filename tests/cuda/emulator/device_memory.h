@@ -7,6 +7,9 @@
 
 namespace emulator {
 
+// Host memory for the emulator's own records: zeros that take no room until they are touched.
+void *map_pages(size_t bytes) noexcept;
+
 // Aligned to 256 bytes and filled with 0xFF, a NaN in every float type. Null when there is no room.
 void *allocate(size_t bytes);
 void release(void *memory);
@@ -28,12 +31,14 @@ void require_device_memory(const void *address, size_t bytes, size_t alignment,
 // ---- What one block may see of another's writes ------------------------------------------------
 
 void begin_grid_writes();
-void begin_block_writes();
+void begin_cluster_writes();
+void order_cluster_writes();
 void record_device_write(const void *address, size_t bytes);
 void record_fence();
 
 // Of what its own grid wrote, a READ_ONLY load may read nothing, and an ORDINARY one only its own
-// block's. A COHERENT one may read another block's, if each has fenced in between.
+// block's, or its cluster's after their barrier. A COHERENT one may read another block's, if each
+// has fenced in between.
 enum class cache { READ_ONLY, ORDINARY, COHERENT };
 void record_device_read(const void *address, size_t bytes, cache through);
 

@@ -8,7 +8,7 @@
 namespace emulator {
 namespace {
 
-enum { STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10 };
+enum { GUARD_BYTES = 64 << 10, COLOR_BYTES = 17 * 64, COLORS = 64 };
 
 fiber *leaving, *arriving;
 
@@ -39,7 +39,10 @@ fiber new_fiber(void (*entry)()) {
     void *pages = mmap(nullptr, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED || mprotect(pages, GUARD_BYTES, PROT_NONE) != 0) abort();
-    return {{}, static_cast<char *>(pages) + GUARD_BYTES, STACK_BYTES, entry};
+    // Stacks whose tops lay a power of two apart would all want the same few lines of the cache.
+    static size_t count;
+    size_t bytes = STACK_BYTES - count++ % COLORS * COLOR_BYTES;
+    return {{}, static_cast<char *>(pages) + GUARD_BYTES, bytes, entry};
 }
 
 void switch_fiber(fiber &from, fiber &to) {

@@ -6,6 +6,8 @@
 
 namespace emulator {
 
+constexpr size_t STACK_BYTES = 256 << 10;
+
 struct fiber {
     void *registers[5];
     const void *stack; // null until it is known

@@ -2,7 +2,7 @@
 #ifndef TESTS_CUDA_EMULATOR_HALVES_H
 #define TESTS_CUDA_EMULATOR_HALVES_H
 
-#include <nibblas/nibblas.h>
+#include "threads.h"
 
 #include <algorithm>
 #include <bit>
@@ -10,11 +10,15 @@
 
 namespace emulator {
 
+inline void require_half(nib_dtype dtype) {
+    if (dtype != NIB_F16 && dtype != NIB_BF16) fault("dtype %d is not f16 or bf16", int(dtype));
+}
+
 inline float widen(nib_dtype dtype, uint16_t bits) {
     if (dtype == NIB_BF16) return std::bit_cast<float>(uint32_t(bits) << 16);
     uint32_t moved = (bits & 0x8000U) << 16 | (bits & 0x7FFFU) << 13;
-    if ((bits & 0x7C00) == 0x7C00) return std::bit_cast<float>(moved | 0x7F800000);
-    return std::bit_cast<float>(moved) * 0x1p112f;
+    auto scaled = std::bit_cast<uint32_t>(std::bit_cast<float>(moved) * 0x1p112f);
+    return std::bit_cast<float>(scaled | ((bits & 0x7C00) == 0x7C00 ? 0x7F800000 : 0));
 }
 
 // To nearest, with ties to even. Every NaN becomes the one that a card gives.

@@ -1,6 +1,10 @@
-// What device.h declares for kernels, as the PTX manual describes it.
+// What the two device.h declare for kernels, as the PTX manual describes it. The primitives that
+// keep a state of their own are in the files that hold it.
+#include "cuda/sm90/device.h"
 #include "device_memory.h"
 #include "halves.h"
+#include "ordering.h"
+#include "overlap.h"
 #include "shared_memory.h"
 #include "threads.h"
 
@@ -10,15 +14,21 @@ using namespace emulator;
 
 // ---- Threads -----------------------------------------------------------------------------------
 
-int thread_index() { return current_thread(); }
+int thread_index() { return here.thread; }
 dimensions block_index() { return current_block(); }
-dimensions grid_size() { return current_grid()->shape.grid; }
-void sync_block() { barrier(false); }
-bool sync_block_or(bool vote) { return barrier(vote); }
+int block_size() { return here.launched->shape.threads; }
+dimensions grid_size() { return here.launched->shape.grid; }
+void sync_block() { block_barrier(false); }
+bool sync_block_or(bool vote) { return block_barrier(vote); }
+void sync_first(int threads) { named_barrier(threads); }
+
+void sync_cluster() {
+    require_hopper("barrier.cluster");
+    cluster_barrier();
+}
 
 void sync_warp() {
-    static constexpr collective SYNC = {"bar.warp.sync",
-                                        [](void *const *) { order_warp_accesses(); }};
+    static constexpr collective SYNC = {"bar.warp.sync", [](void *const *) { order_warp(); }};
     converge(SYNC, nullptr);
 }
 
@@ -36,7 +46,34 @@ void execute_shuffle(void *const operands[WARP]) {
     }
 }
 
+uint32_t &word_of(void *operand) { return *static_cast<uint32_t *>(operand); }
+
+void execute_ballot(void *const votes[WARP]) {
+    uint32_t mask = 0;
+    for (int lane = 0; lane < WARP; lane++) mask |= word_of(votes[lane]) << lane;
+    for (int lane = 0; lane < WARP; lane++) word_of(votes[lane]) = mask;
+}
+
+void execute_uniform(void *const values[WARP]) {
+    for (int lane = 1; lane < WARP; lane++)
+        if (word_of(values[lane]) != word_of(values[0]))
+            fault("lanes 0 and %d disagree on a uniform value", lane);
+}
+
 } // namespace
+
+uint32_t ballot(bool vote) {
+    static constexpr collective BALLOT = {"vote.sync.ballot", execute_ballot};
+    uint32_t mask = vote;
+    converge(BALLOT, &mask);
+    return mask;
+}
+
+int uniform(int value) {
+    static constexpr collective UNIFORM = {"shfl.sync.idx", execute_uniform};
+    converge(UNIFORM, &value);
+    return value;
+}
 
 uint32_t shuffle_xor(uint32_t value, int lane_mask) {
     static constexpr collective SHUFFLE = {"shfl.sync", execute_shuffle};
@@ -55,10 +92,12 @@ namespace {
 int32_t atomic_read(const int32_t *address) {
     require_alignment(address, sizeof *address, "atom");
     // Like reads, atomics race with plain writes but not with each other.
-    if (is_shared_memory(address))
+    if (is_shared_memory(address)) {
         record_shared_access(address, sizeof *address, access::READ);
-    else
+    } else {
         require_device_memory(address, sizeof *address, sizeof *address, "atom");
+        record_kernel_write(address, sizeof *address);
+    }
     return *address;
 }
 
@@ -92,8 +131,20 @@ bool arrives_last(uint32_t *counter, uint32_t count) {
 words4 load_coherent(const words4 *global) { return load_global(global, cache::COHERENT); }
 words4 load_streaming(const words4 *global) { return load_global(global, cache::READ_ONLY); }
 
+void prefetch(const void *global) { require_device_memory(global, 1, 1, "a prefetch"); }
+
+words4 load_from_block(const words4 *shared, int rank) {
+    require_hopper("ld.shared::cluster");
+    require_alignment(shared, sizeof *shared, "ld.shared::cluster");
+    return *static_cast<const words4 *>(record_remote_read(shared, sizeof *shared, rank));
+}
+
 void copy_async(void *shared, const void *global, int bytes) {
     start_copy(shared, global, sizeof(words4), size_t(bytes));
+}
+
+void copy_async_once(void *shared, const void *global) {
+    copy_async(shared, global, sizeof(words4));
 }
 
 void commit_copies() { close_copy_group(); }
@@ -150,10 +201,6 @@ template <nib_dtype dtype> void execute_mma(void *const operands[WARP]) {
                 products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
-void require_half(nib_dtype dtype) {
-    if (dtype != NIB_F16 && dtype != NIB_BF16) fault("dtype %d is not f16 or bf16", int(dtype));
-}
-
 } // namespace
 
 words4 load_matrices(const void *shared_row) {
@@ -172,6 +219,8 @@ void mma(nib_dtype dtype, float sums[4], words4 a, uint32_t b0, uint32_t b1) {
 }
 
 // ---- Arithmetic --------------------------------------------------------------------------------
+
+int count_bits(uint32_t mask) { return std::popcount(mask); }
 
 uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = uint64_t(high) << 32 | low;
@@ -204,3 +253,10 @@ float float_from_f16(uint32_t bits) {
     float value = widen(NIB_F16, bits);
     return std::isnan(value) ? std::bit_cast<float>(0x7FFFFFFF) : value;
 }
+
+static float flushed(float value) {
+    return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.f, value) : value;
+}
+
+float quick_exp2(float value) { return flushed(std::exp2(value)); }
+float quick_reciprocal(float value) { return flushed(1 / flushed(value)); }

@@ -2,6 +2,7 @@
 #include "../machine.h"
 #include "device_memory.h"
 #include "gemm.h"
+#include "overlap.h"
 #include "shared_memory.h"
 #include "threads.h"
 
@@ -26,8 +27,15 @@ namespace {
 enum { OLD_CARD, GOOD_CARD, CARDS };
 enum : uint32_t { MOST_GRID_X = INT32_MAX, MOST_GRID_Y_OR_Z = 65535 };
 
-constexpr device_traits MODELS[] = {
-    {90, 132, MOST_SHARED_BYTES}, {80, 2, 163 << 10}, {86, 7, 99 << 10}, {89, 24, 99 << 10}};
+// With few multiprocessors, a persistent block takes several tiles.
+constexpr int HOPPER = 90;
+constexpr device_traits MODELS[] = {{HOPPER, 132, MOST_SHARED_BYTES}, {80, 2, 163 << 10},
+                                    {HOPPER, 2, MOST_SHARED_BYTES},   {86, 7, 99 << 10},
+                                    {HOPPER, 7, MOST_SHARED_BYTES},   {89, 24, 99 << 10}};
+
+struct alignas(64) parameter_space {
+    char bytes[MOST_PARAMETER_BYTES];
+};
 
 device_traits model = MODELS[0];
 int selected = OLD_CARD;
@@ -62,6 +70,9 @@ void check_launch(const void *kernel, const launch_shape &shape, size_t paramete
         fault("a grid of %u x %u x %u blocks", size.x, size.y, size.z);
     if (shape.threads < WARP || shape.threads > MOST_THREADS || shape.threads % WARP)
         fault("a block of %d threads", shape.threads);
+    if ((shape.early || shape.clustered) && model.capability != HOPPER)
+        fault("an early or clustered launch on a card that is not a Hopper");
+    if (shape.clustered && size.x > MOST_RANKS) fault("a cluster of %u blocks", size.x);
     auto found = allowed_shared_bytes.find(kernel);
     int allowed = found == allowed_shared_bytes.end() ? DEFAULT_SHARED_BYTES : found->second;
     if (shape.shared_bytes < 0 || shape.shared_bytes > allowed)
@@ -72,6 +83,7 @@ void check_launch(const void *kernel, const launch_shape &shape, size_t paramete
 
 void copy(void *to, const void *from, const void *device, size_t bytes) {
     if (selected != OLD_CARD) fault("the library left the thread on another device");
+    finish_kernels();
     if (!bytes) return;
     require_device_memory(device, bytes, 1, "a copy");
     on_device access;
@@ -105,11 +117,13 @@ void nib_device_release(void *memory) { device_release(memory); }
 
 const char *nib_device_wait(void *) {
     require_no_capture("a wait");
+    finish_kernels();
     return nullptr;
 }
 
 const char *nib_device_fill(void *memory, int byte, size_t bytes, void *stream) {
     queue_for_library("a fill", stream, [=] {
+        finish_kernels();
         if (bytes) require_device_memory(memory, bytes, 1, "a fill");
         on_device access;
         memset(memory, byte, bytes);
@@ -130,9 +144,10 @@ const char *nib_device_launch(const void *kernel, void (*call)(const void *, con
                               void *stream) {
     check_launch(kernel, shape, bytes);
     if (stream == &broken_stream) return "invalid resource handle";
-    const char *first = static_cast<const char *>(parameter);
-    queue_for_library("a launch", stream, [=, copied = std::vector<char>(first, first + bytes)] {
-        run_grid({shape, call, kernel, copied.data(), bytes});
+    parameter_space copied;
+    memcpy(&copied, parameter, bytes);
+    queue_for_library("a launch", stream, [=] {
+        run_grid({shape, call, kernel, &copied, bytes, model.capability == HOPPER});
     });
     return nullptr;
 }
@@ -177,6 +192,7 @@ void *device_allocate(size_t bytes) {
 
 void device_release(void *memory) {
     require_no_capture("a release");
+    if (memory) finish_kernels();
     release(memory);
 }
 
@@ -205,7 +221,9 @@ graph *end_capture(void) { return std::exchange(capturing, nullptr); }
 
 double replay(const graph *graph) {
     auto start = std::chrono::steady_clock::now();
+    finish_kernels();
     for (const auto &work : graph->work) work();
+    finish_kernels();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
