@@ -59,7 +59,9 @@ bench: build-packages .venv/bench.installed
 	$(RUN_PYTHON) -m bench $(ARGS)
 
 # Nothing may be installed here, so the Python package is tested only if the machine has its needs.
-# A failed test does not keep the timings from being printed.
+# A failed test does not keep the timings from being printed. Only this card's code is compiled.
+gpu-check: export CUDAARCHS ?= $(if $(filter 9.0,$(shell nvidia-smi --format=csv,noheader \
+                                    --query-gpu=compute_cap)),90a-real,80)
 gpu-check:
 	nvidia-smi --list-gpus
 	$(PYTHON) -c 'import ml_dtypes, pytest, safetensors, torch; torch.cuda.init()' && \
@@ -69,8 +71,8 @@ gpu-check:
 	      cmake --preset gpu --log-level=WARNING -DNIBBLAS_PYTHON=OFF; }
 	cmake --build --preset gpu
 	ctest --preset gpu --parallel $(JOBS); tested=$$?; \
-	    $(PYTHON) -m bench.gpu build/gpu/tests/cuda/gpu_measure --json build/gpu/timings.json && \
-	    exit $$tested
+	    $(PYTHON) -m bench.gpu build/gpu/tests/cuda/gpu_measure $(ARGS) \
+	        --json build/gpu/timings.json && exit $$tested
 
 clean:
 	rm -rf build

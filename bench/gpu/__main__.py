@@ -1,4 +1,4 @@
-"""Run measure.c and the peers, and print the launch sweep and then the comparisons."""
+"""Run measure.c and the peers, and print the comparisons."""
 
 import argparse
 import json
@@ -10,44 +10,67 @@ from pathlib import Path
 
 from bench.gpu.report import PEERS, Timing, comparisons, sweep
 
-PEER_SECONDS = 60  # GemLite compiles and tunes on first use, for as long as it is let
-MOST_PEER_ROWS = 128
+PEER_SECONDS = 90  # Humming compiles its kernels on first use
 
 
-def run_peer(name: str, cases: list[Timing]) -> list[Timing]:
-    """Whatever it times before it fails or its time is up."""
-    if not find_spec(name):
+def run_peers(ours: list[Timing]) -> list[Timing]:
+    """Whatever they time before one fails or their time is up."""
+    names = [name for name in PEERS if find_spec(name)]
+    for name in sorted({*PEERS} - {*names}):
         print(f"{name} is not installed")
+    if "torch" not in names:
         return []
-    rows = [case.rows for case in cases if case.rows <= MOST_PEER_ROWS]
-    arguments = map(str, [name, cases[0].outputs, cases[0].inputs, *rows])
-    command = ["timeout", str(PEER_SECONDS), sys.executable, "-m", "bench.gpu.peers", *arguments]
-    run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    command = ["timeout", str(PEER_SECONDS), sys.executable, "-m", "bench.gpu.peers", *names]
+    cases = json.dumps([asdict(timing) for timing in ours])
+    run = subprocess.run(command, input=cases, stdout=subprocess.PIPE, text=True)
     if run.returncode:
-        print(f"{name} did not finish: its exit status is {run.returncode}")
+        print(f"The peers did not finish: their exit status is {run.returncode}")
     return [Timing(**json.loads(line)) for line in run.stdout.splitlines() if line[:2] == '{"']
+
+
+def earlier_peers(path: Path, machine: str) -> list[Timing]:
+    earlier = json.loads(path.read_text())
+    if earlier["machine"] != machine:
+        print(f"Leaving out the peers, since {path} is of another card: {earlier['machine']}")
+        return []
+    return [Timing(**record) for record in earlier["timings"] if record["engine"] in PEERS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("measure", type=Path, help="the program that measure.c is built into")
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        help="parts (streams, dense, formats, experts, moe, sweep), formats, shapes such as "
+        "4096x14336, and counts of rows; the default is every part but the sweep",
+    )
     parser.add_argument("--json", type=Path, help="where to write every timing")
-    arguments = parser.parse_args()
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument("--no-peers", action="store_true", help="leave out Humming and PyTorch")
+    peers.add_argument("--peers-from", type=Path, help="take their times from an earlier --json")
+    arguments = parser.parse_intermixed_args()
 
-    run = subprocess.run([arguments.measure.absolute()], stdout=subprocess.PIPE, text=True)
-    if run.returncode:
-        sys.exit(f"{arguments.measure} failed with exit status {run.returncode}")
-    setting, *records = map(json.loads, run.stdout.splitlines())
-    timings = [Timing(**record) for record in records]
-    cases = [timing for timing in timings if timing.engine == "cuBLAS"]
-    for name in () if setting["emulated"] else PEERS:
-        timings += run_peer(name, cases)
+    command = [arguments.measure.absolute(), *arguments.cases]
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    failure = f"{arguments.measure} failed with exit status {run.returncode}"
+    records = [json.loads(line) for line in run.stdout.splitlines()]
+    if len(records) < 2:
+        sys.exit(failure)
+    setting, timings = records[0], [Timing(**record) for record in records[1:]]
+    if arguments.peers_from:
+        timings += earlier_peers(arguments.peers_from, setting["machine"])
+    elif not (arguments.no_peers or setting["emulated"] or run.returncode):
+        timings += run_peers(timings)
 
     if arguments.json:
         everything = {**setting, "timings": [asdict(timing) for timing in timings]}
         arguments.json.write_text(json.dumps(everything, indent=1) + "\n")
     caveat = ": a rehearsal, whose times say nothing of a GPU" if setting["emulated"] else ""
-    print(f"{sweep(timings)}\n\nOn {setting['machine']}{caveat}\n{comparisons(timings)}")
+    print(f"On {setting['machine']}{caveat}")
+    print("\n\n".join(filter(None, [comparisons(timings), sweep(timings)])))
+    if run.returncode:
+        sys.exit(failure)
 
 
 if __name__ == "__main__":

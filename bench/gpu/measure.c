@@ -1,248 +1,89 @@
 // Times the CUDA back end, cuBLAS and a copy, and prints one JSON object for each timing.
-#include "device_problem.h"
-#include "output.h"
-#include "reference.h"
-#include "trial.h"
+//
+// Usage: gpu_measure [PART | FORMAT | NxK | ROWS]...    Each kind that is named replaces the usual
+// ones. Only a rehearsal on the emulator runs the sweep unasked.
+#include "workload.h"
 
 #include <nibblas/cuda.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_COPIES = 64, MOST_SPLITS = 16, LIST = 12, EXPERTS = 32, TOP_K = 4 };
+enum { LIST = 32, MOST_SPLITS = 16, EXPERTS = 32, TOP_K = 4, MOST_ISOLATED_ROWS = 128 };
 
-// Lists ascend, and end at a zero or when full.
-static const struct sizes {
-    int64_t cold_bytes; // of weights between two uses of one, which is ten times any L2
-    int least_calls, rounds;
-    int64_t rows[LIST], tokens[LIST];
-    int64_t side, hidden;
-    int64_t swept_rows[LIST], swept_shapes[LIST][2];
-} ON_A_CARD = {500 << 20,
-               16,
-               7,
-               {1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192},
-               {1, 4, 16, 256, 8192},
-               8192,
-               2880,
-               {1, 16, 32, 64, 128, 256, 512, 1024, 2048},
-               {{8192, 8192}, {4096, 4096}, {1024, 4096}, {4096, 14336}}},
-  EMULATED = {4096, 2, 1, {1, 32}, {1, 2}, 64, 32, {2}, {{64, 64}}};
+struct shape {
+    int64_t outputs, inputs;
+};
 
-static const char *const FORMATS[] = {"int4-g128", "mxfp4",     "fp8-channel", "uint4-g128",
-                                      "nvfp4",     "int8-g128", "mxfp8"};
-enum { SWEPT_FORMATS = 3 };
+// Lists end at a zero.
+struct cases {
+    const char *formats[LIST];
+    struct shape shapes[LIST];
+    int64_t rows[LIST];
+};
 
-static const struct sizes *sizes;
 static nib_context *cpu, *gpu;
-static uint64_t seed = 1;
-
-static int list_length(const int64_t *list) {
-    int length = 1;
-    while (length < LIST && list[length]) length++;
-    return length;
-}
-
-static int copies_for(size_t bytes) {
-    int copies = 1;
-    while (copies < MOST_COPIES && copies * (int64_t)bytes < sizes->cold_bytes) copies++;
-    return copies;
-}
-
-// ---- Timing ------------------------------------------------------------------------------------
-
-static int ascending(const void *left, const void *right) {
-    return (*(const double *)left > *(const double *)right) -
-           (*(const double *)left < *(const double *)right);
-}
-
-// Which call of a graph it is, and which copy of the data it takes.
-struct turn {
-    int call, copy;
-};
-
-// The median seconds of one call, in a graph that goes through all the copies in turn.
-static double time_calls(void (*call)(const void *subject, struct turn turn), const void *subject,
-                         int copies) {
-    int calls = 0;
-    call(subject, (struct turn){0});
-    begin_capture();
-    while (calls < sizes->least_calls)
-        for (int copy = 0; copy < copies; copy++) call(subject, (struct turn){calls++, copy});
-    struct graph *graph = end_capture();
-    double seconds[LIST];
-    replay(graph);
-    for (int i = 0; i < sizes->rounds; i++) seconds[i] = replay(graph) / calls;
-    destroy_graph(graph);
-    qsort(seconds, (size_t)sizes->rounds, sizeof *seconds, ascending);
-    return seconds[sizes->rounds / 2];
-}
-
-struct timing {
-    const char *operation, *engine, *format;
-    int64_t rows, outputs, inputs;
-    double seconds, bytes, operations, error;
-    struct phrase tuning;
-};
-
-static void print_timing(const struct timing *timing) {
-    printf("{\"operation\": \"%s\", \"engine\": \"%s\", \"format\": \"%s\", \"tuning\": \"%s\", "
-           "\"rows\": %" PRId64 ", \"outputs\": %" PRId64 ", \"inputs\": %" PRId64
-           ", \"seconds\": %g, \"bytes\": %.0f, \"operations\": %.0f, \"error\": %g}\n",
-           timing->operation, timing->engine, timing->format, timing->tuning.text, timing->rows,
-           timing->outputs, timing->inputs, timing->seconds, timing->bytes, timing->operations,
-           timing->error);
-    (void)fflush(stdout);
-}
 
 // ---- Products ----------------------------------------------------------------------------------
 
-// A problem with the most rows that will be timed, and the copies of its weights.
-struct workload {
-    struct scenario scenario;
-    struct trial trial;
-    struct expected expected;
-    struct problem device;
-    nib_matrix y;
-    struct packed packed[MOST_COPIES];
-    nib_matrix dense[MOST_COPIES]; // for cuBLAS, if the format is bf16
-    int copies;
-    size_t bytes; // of the source of one copy
-    int64_t rows;
-};
+static void multiply(const void *work, struct turn turn) { queue_product(gpu, work, turn); }
 
-static void load_workload(struct workload *work, const char *format, struct scenario scenario) {
-    *work = (struct workload){.scenario = scenario};
-    work->trial = new_trial(cpu, &work->scenario, format, &seed);
-    struct problem *host = &work->trial.problem;
-    if (host->operation == MOE) {
-        nib_matrix logits = gaussian_matrix(&seed, NIB_F32, scenario.rows, EXPERTS, 1);
-        must(cpu, nib_route(cpu, &logits, &host->routing, NULL));
-        free(logits.data);
-    }
-    work->expected = new_expected(host);
-    work->device = inputs_to_device(host, COMPACT);
-    work->y = new_device_matrix(NIB_BF16, scenario.rows, output_columns(host), COMPACT);
-    for (int i = 0; i < layer_count(host); i++)
-        work->device.layers[i].quantized = planes_to_device(&host->layers[i], COMPACT);
-    work->bytes = (size_t)(host->layers[0].sizes.total_bytes + host->layers[1].sizes.total_bytes);
-    work->copies = copies_for(work->bytes);
-    for (int i = 0; i < work->copies; i++) {
-        if (strcmp(format, "bf16") != 0)
-            work->packed[i] = pack_problem(gpu, &work->device);
-        else
-            work->dense[i] =
-                (nib_matrix){to_device(host->layers[0].quantized.codes.data, work->bytes), NIB_BF16,
-                             scenario.outputs, scenario.inputs};
-    }
-}
-
-static void free_workload(struct workload *work) {
-    for (int i = 0; i < work->copies; i++) destroy_packed(&work->packed[i]);
-    free_expected(&work->expected);
-    free_trial(cpu, &work->trial);
-    release_mirrors();
-}
-
-// Each call routes as other tokens do, so that it finds its experts cold.
-static int64_t first_slot(const struct workload *work, int index) {
-    int64_t spare = work->scenario.rows - work->rows;
-    return spare ? index * work->rows % spare * TOP_K : 0;
-}
-
-static void multiply(const void *subject, struct turn turn) {
-    const struct workload *work = subject;
-    struct problem problem = work->device;
-    if (problem.operation == MOE) problem.routing.ids += first_slot(work, turn.call);
-    if (work->dense[0].data) {
-        nib_matrix x = first_rows(&problem.x, work->rows), y = first_rows(&work->y, work->rows);
-        queue_dense_product(&work->dense[turn.copy], &x, &y);
-        return;
-    }
-    must(gpu,
-         run_problem(gpu, &problem, &work->packed[turn.copy], work->rows, NIB_ACCURATE, &work->y));
-}
-
-// The last row's error. A wrong result stops the run.
-static double checked_error(const struct workload *work, const struct timing *timing) {
-    size_t row_bytes = (size_t)work->y.columns * dtype_bytes(work->y.dtype);
-    size_t offset = (size_t)(work->rows - 1) * row_bytes;
-    nib_matrix y = new_output(&work->trial.problem, NIB_BF16);
-    char *host = (char *)y.data + offset, *device = (char *)work->y.data + offset;
-    copy_to_device(device, memset(host, 0xFF, row_bytes), row_bytes);
-    multiply(work, (struct turn){0});
-    copy_to_host(host, device, row_bytes);
-    double error = token_error(&work->expected, &y, work->rows - 1);
-    free(y.data);
-    if (error > error_bound(&work->device, NIB_BF16))
-        DIE(EXIT_WRONG_RESULT, "%s by %s, %s, %s, %s: the error is %g", timing->operation,
-            timing->engine, timing->format, counted(work->rows, "row").text, timing->tuning.text,
-            error);
-    return error;
-}
-
-static double share_of_experts_used(const struct workload *work) {
-    int used = 0;
-    for (int call = 0; call < sizes->least_calls; call++) {
-        const int32_t *ids = work->trial.problem.routing.ids + first_slot(work, call);
-        uint32_t experts = 0;
-        for (int64_t slot = 0; slot < work->rows * TOP_K; slot++) experts |= 1U << ids[slot];
-        used += __builtin_popcount(experts);
-    }
-    return (double)used / sizes->least_calls / EXPERTS;
-}
-
-static void time_product(struct workload *work, int64_t rows, nib_cuda_tuning tuning) {
+// A wrong result stops the run.
+static void time_product(const struct workload *work, nib_cuda_tuning tuning, struct phrase name,
+                         bool is_isolated) {
     const struct scenario *scenario = &work->scenario;
-    bool is_moe = scenario->operation == MOE, is_ours = !work->dense[0].data;
-    work->rows = rows;
-    struct timing timing = {scenario->name,
-                            is_ours ? "nibblas" : "cuBLAS",
-                            work->device.layers[0].quantized.format,
-                            rows,
-                            scenario->outputs,
-                            scenario->inputs};
-    if (tuning.tile) timing.tuning = phrase("%s / %d", tuning.tile, tuning.splits);
-    if (tuning.cublas_rows == 1) timing.tuning = phrase("cuBLASLt");
+    bool is_ours = !work->dense[0].data;
     tuning.size = sizeof tuning;
     must(gpu, nib_cuda_set_tuning(gpu, &tuning));
     struct problem shortened = work->device;
-    shortened.x.rows = rows;
+    shortened.x.rows = work->rows;
     if (is_ours) must(gpu, nib_reserve_scratch(gpu, scratch_size(gpu, &shortened, work->packed)));
 
-    timing.error = checked_error(work, &timing);
-    timing.seconds = time_calls(multiply, work, work->copies);
-    timing.bytes = (double)work->bytes * (is_moe ? share_of_experts_used(work) : 1);
+    struct timing timing = {scenario->name,
+                            is_ours ? "nibblas" : "cuBLAS",
+                            work->device.layers[0].quantized.format,
+                            work->rows,
+                            scenario->outputs,
+                            scenario->inputs,
+                            .error = product_error(gpu, work),
+                            .experts = scenario->experts,
+                            .top_k = scenario->top_k,
+                            .tuning = name};
+    if (timing.error > error_bound(&work->device, NIB_BF16))
+        DIE(EXIT_WRONG_RESULT, "%s by %s, %s, %" PRId64 "x%" PRId64 ", %s %s: the error is %g",
+            timing.operation, timing.engine, timing.format, timing.outputs, timing.inputs,
+            counted(work->rows, "row").text, name.text, timing.error);
+
+    const int64_t products[] = {[MATMUL] = 1, [MATMUL_EXPERTS] = TOP_K, [MOE] = INT64_C(3) * TOP_K};
     timing.operations =
-        2.0 * (double)(rows * scenario->outputs * scenario->inputs) * (is_moe ? 3 * TOP_K : 1);
+        2.0 * (double)(products[scenario->operation] * work->rows * timing.outputs * timing.inputs);
+    timing.method = method_for(work->copies, work->rows, timing.operations);
+    timing.method.is_isolated = is_isolated;
+    timing.seconds = time_calls(multiply, work, timing.method);
+    timing.bytes = bytes_read(work, timing.method.calls);
     print_timing(&timing);
 }
 
-static void sweep(struct workload *work, int64_t rows) {
-    time_product(work, rows, (nib_cuda_tuning){.cublas_rows = 1});
-    for (size_t i = 0; nib_cuda_tile_at(i); i++) {
-        const char *tile = nib_cuda_tile_at(i);
-        // Low tiles on long prompts would be most of the sweep's time, and cannot win.
-        if (rows > 8 * strtol(tile, NULL, 10) && strtol(tile, NULL, 10) < 64) continue;
-        int64_t most = rows > 256 ? 2 : work->scenario.inputs / 64;
-        for (int splits = 1; splits <= MOST_SPLITS && splits <= most; splits *= 2)
-            time_product(
-                work, rows,
-                (nib_cuda_tuning){.tile = tile, .splits = splits, .cublas_rows = INT32_MAX});
-    }
+static void time_default(const struct workload *work) {
+    const struct phrase none = {""};
+    time_product(work, (nib_cuda_tuning){0}, none, false);
+    if (work->dense[0].data) return;
+    if (work->rows <= MOST_ISOLATED_ROWS) time_product(work, (nib_cuda_tuning){0}, none, true);
 }
 
-static void time_products(const char *name, enum operation operation, const char *format,
-                          const int64_t shape[2], const int64_t *rows) {
-    static struct workload work;
-    int count = list_length(rows);
-    load_workload(&work, format,
-                  (struct scenario){name, operation, shape[0], shape[1], 0, rows[count - 1],
-                                    NIB_BF16, .experts = EXPERTS, .top_k = TOP_K});
-    for (int i = 0; i < count; i++) {
-        time_product(&work, rows[i], (nib_cuda_tuning){0});
-        if (strcmp(name, "sweep") == 0) sweep(&work, rows[i]);
+static void time_tiles(const struct workload *work) {
+    time_product(work, (nib_cuda_tuning){0}, (struct phrase){""}, false);
+    time_product(work, (nib_cuda_tuning){.cublas_rows = 1}, phrase("cuBLASLt"), false);
+    for (size_t i = 0; nib_cuda_tile_at(i); i++) {
+        const char *tile = nib_cuda_tile_at(i);
+        int64_t height = strtol(tile, NULL, 10);
+        // Low tiles on long prompts, and the reverse, would be most of the time, and cannot win.
+        if (height < 64 ? work->rows > 8 * height : 4 * work->rows < height) continue;
+        int64_t most = work->rows > 256 ? 2 : work->scenario.inputs / 64;
+        for (int splits = 1; splits <= MOST_SPLITS && splits <= most; splits *= 2)
+            time_product(
+                work, (nib_cuda_tuning){.tile = tile, .splits = splits, .cublas_rows = INT32_MAX},
+                phrase("%s / %d", tile, splits), false);
     }
-    free_workload(&work);
 }
 
 // ---- Moving bytes ------------------------------------------------------------------------------
@@ -252,7 +93,6 @@ struct stream {
     nib_matrix inputs[MOST_COPIES];
     nib_quantized planes[MOST_COPIES];
     void *outputs[MOST_COPIES];
-    int copies;
 };
 
 enum { HEAD_REPEATS = 4, SOURCE_HEADS = 8 };
@@ -277,54 +117,201 @@ static void repeat_heads(const void *subject, struct turn turn) {
     must(gpu, nib_repeat_heads(gpu, &x, &y, NIB_TILED));
 }
 
-// Bytes count both what is read and what is written.
-static void time_streams(void) {
+// `timing` has the shape, the method and the bytes that are read.
+static void time_quantizer(struct stream *stream, const nib_matrix *sample, const char *format,
+                           struct timing timing) {
+    struct layer wanted = new_layer(cpu, format, sample, 1),
+                 got = new_layer(cpu, format, sample, 1);
+    quantize_layer(cpu, &wanted, sample, NIB_ROUNDING_DEFAULT);
+    struct layer layer = {0};
+    for (int i = 0; i < timing.method.copies; i++) {
+        layer = new_device_layer(cpu, &wanted, 1, timing.outputs);
+        stream->planes[i] = layer.quantized;
+    }
+    timing.format = format;
+    timing.bytes += (double)layer.sizes.total_bytes;
+    timing.seconds = time_calls(quantize, stream, timing.method);
+    planes_to_host(&stream->planes[0], &got);
+    if (!same_planes(&got, &wanted))
+        DIE(EXIT_WRONG_RESULT, "quantizing to %s does not give the CPU's bytes", format);
+    print_timing(&timing);
+    nib_quantized_release(cpu, &wanted.quantized);
+    nib_quantized_release(cpu, &got.quantized);
+}
+
+// Bytes count both what is read and what is written. Without formats, only the copy is timed.
+static void time_streams(struct shape shape, const char *const *formats) {
     static struct stream stream;
-    nib_matrix host = gaussian_matrix(&seed, NIB_BF16, sizes->side, sizes->side, 1);
-    double bytes = (double)matrix_bytes(&host);
-    stream.copies = copies_for(matrix_bytes(&host));
-    for (int i = 0; i < stream.copies; i++) {
-        stream.inputs[i] = matrix_to_device(&host, COMPACT);
-        stream.outputs[i] = new_on_device(matrix_bytes(&host));
+    uint64_t seed = 1;
+    int64_t sampled = shape.outputs < SAMPLED_OUTPUTS ? shape.outputs : SAMPLED_OUTPUTS;
+    nib_matrix sample = gaussian_matrix(&seed, NIB_BF16, sampled, shape.inputs, 1);
+    size_t bytes = (size_t)(shape.outputs * shape.inputs) * dtype_bytes(sample.dtype);
+    struct timing timing = {
+        "copy", "CUDA", "", 0, shape.outputs, shape.inputs, method_for(copies_for(bytes), 0, 0)};
+    for (int i = 0; i < timing.method.copies; i++) {
+        stream.inputs[i] = repeat_on_device(&sample, shape.outputs);
+        stream.outputs[i] = new_on_device(bytes);
     }
-    int64_t side = sizes->side;
-    print_timing(&(struct timing){"copy", "CUDA", "", side, side, side,
-                                  time_calls(copy, &stream, stream.copies), 2 * bytes});
-    print_timing(&(struct timing){"repeat_heads", "nibblas", "", side, side, side,
-                                  time_calls(repeat_heads, &stream, stream.copies),
-                                  bytes + bytes / HEAD_REPEATS});
-    for (size_t f = 0; f < COUNT(FORMATS); f++) {
-        struct layer layer = new_layer(cpu, FORMATS[f], &host, 1);
-        for (int i = 0; i < stream.copies; i++)
-            stream.planes[i] = new_device_planes(&layer, COMPACT);
-        print_timing(&(struct timing){"quantize", "nibblas", FORMATS[f], side, side, side,
-                                      time_calls(quantize, &stream, stream.copies),
-                                      bytes + (double)layer.sizes.total_bytes});
-        nib_quantized_release(cpu, &layer.quantized);
+    if (!formats) {
+        timing.seconds = time_calls(copy, &stream, timing.method);
+        timing.bytes = 2.0 * (double)bytes;
+        print_timing(&timing);
+    } else {
+        timing.engine = "nibblas";
+        timing.operation = "repeat_heads";
+        timing.seconds = time_calls(repeat_heads, &stream, timing.method);
+        timing.bytes = (double)bytes + (double)bytes / HEAD_REPEATS;
+        print_timing(&timing);
+        timing.operation = "quantize";
+        timing.bytes = (double)bytes;
+        for (; *formats; formats++) time_quantizer(&stream, &sample, *formats, timing);
     }
-    free(host.data);
+    free(sample.data);
     release_mirrors();
 }
 
-int main(void) {
-    struct machine machine = open_machine();
-    sizes = machine.is_emulated ? &EMULATED : &ON_A_CARD;
-    printf("{\"machine\": \"%s\", \"emulated\": %d}\n", machine.name, machine.is_emulated);
+// ---- The parts ---------------------------------------------------------------------------------
+
+#define USUAL_ROWS {1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096}
+#define EXPERT_ROWS {1, 16, 128, 1024, 8192}
+#define ROUTED .experts = EXPERTS, .top_k = TOP_K
+
+static const struct part {
+    const char *name;
+    void (*time)(const struct workload *work); // none for the streams
+    struct scenario scenario;
+    struct cases cases;
+} PARTS[] = {
+    {"streams",
+     NULL,
+     {0},
+     {{"int4-g128", "int4-g32", "uint4-g128", "mxfp4", "nvfp4", "int8-g128", "int8-channel",
+       "mxfp8", "fp8-channel", "fp8-block"},
+      {{8192, 8192}}}},
+    {"dense",
+     time_default,
+     {"matmul", MATMUL},
+     {{"bf16", "int4-g128", "mxfp4"},
+      {{8192, 8192}, {4096, 4096}, {28672, 4096}, {4096, 14336}},
+      USUAL_ROWS}},
+    {"formats",
+     time_default,
+     {"matmul", MATMUL},
+     {{"bf16", "uint4-g128", "nvfp4", "fp8-channel", "int8-g128", "mxfp8"},
+      {{8192, 8192}},
+      {1, 16, 128, 256, 1024}}},
+    // gpt-oss-20b's first product, padded as vLLM pads it for Humming.
+    {"experts",
+     time_default,
+     {"experts", MATMUL_EXPERTS, ROUTED},
+     {{"mxfp4"}, {{5888, 3072}}, EXPERT_ROWS}},
+    // gpt-oss-20b's whole layer.
+    {"moe",
+     time_default,
+     {"moe", MOE, .activation = NIB_CLAMPED_SWIGLU, .bias = true, .interleaved = true, ROUTED},
+     {{"mxfp4"}, {{2880, 2880}}, EXPERT_ROWS}},
+    {"sweep",
+     time_tiles,
+     {"sweep", MATMUL},
+     {{"int4-g128"},
+      {{8192, 8192}, {4096, 4096}, {1024, 4096}, {4096, 14336}},
+      {1, 16, 32, 64, 128, 256, 512, 1024}}},
+};
+
+static const struct shape COPIED = {8192, 8192};
+static const struct cases REHEARSED = {.shapes = {{SAMPLED_OUTPUTS + 16, 32}}, .rows = {1, 2}};
+
+static struct cases replaced(struct cases cases, const struct cases *named) {
+    if (named->formats[0]) memcpy(cases.formats, named->formats, sizeof cases.formats);
+    if (named->shapes[0].outputs) memcpy(cases.shapes, named->shapes, sizeof cases.shapes);
+    if (named->rows[0]) memcpy(cases.rows, named->rows, sizeof cases.rows);
+    return cases;
+}
+
+static void time_products(const struct part *part, const char *format, struct shape shape,
+                          const int64_t *rows) {
+    static struct workload work;
+    struct scenario scenario = part->scenario;
+    scenario.outputs = shape.outputs;
+    scenario.inputs = shape.inputs;
+    scenario.dtype = NIB_BF16;
+    // Calls of few tokens need others to take their routing from.
+    scenario.rows = scenario.experts ? MOST_COPIES : 0;
+    for (int i = 0; rows[i]; i++)
+        if (rows[i] > scenario.rows) scenario.rows = rows[i];
+    load_workload(cpu, gpu, &work, format, scenario);
+    for (; *rows; rows++) {
+        work.rows = *rows;
+        part->time(&work);
+    }
+    free_workload(cpu, &work);
+}
+
+static void time_part(const struct part *part, struct cases cases) {
+    for (const struct shape *shape = cases.shapes; shape->outputs; shape++) {
+        if (!part->time) time_streams(*shape, cases.formats);
+        for (int i = 0; part->time && cases.formats[i]; i++)
+            time_products(part, cases.formats[i], *shape, cases.rows);
+    }
+}
+
+// ---- Arguments ---------------------------------------------------------------------------------
+
+struct request {
+    unsigned parts; // a bit for each
+    struct cases cases;
+};
+
+static struct request read_arguments(int count, char **arguments) {
+    enum { LONGEST = 1 << 20 };
+    if (count >= LIST) DIE(EXIT_USAGE, "give at most %d arguments", LIST - 1);
+    struct request request = {0};
+    int formats = 0, shapes = 0, rows = 0;
+    for (int i = 0; i < count; i++) {
+        size_t part = 0;
+        while (part < COUNT(PARTS) && strcmp(arguments[i], PARTS[part].name) != 0) part++;
+        char *end = NULL;
+        int64_t first = strtoll(arguments[i], &end, 10);
+        int64_t second = *end == 'x' ? strtoll(end + 1, &end, 10) : -1;
+        bool is_number = !*end && first > 0 && first <= LONGEST;
+        nib_format format;
+        if (part < COUNT(PARTS))
+            request.parts |= 1U << part;
+        else if (is_number && second == -1)
+            request.cases.rows[rows++] = first;
+        else if (is_number && second > 0 && second <= LONGEST)
+            request.cases.shapes[shapes++] = (struct shape){first, second};
+        else if (nib_format_describe(cpu, arguments[i], &format) == NIB_OK)
+            request.cases.formats[formats++] = arguments[i];
+        else
+            DIE(EXIT_USAGE,
+                "'%s' is no format, shape (NxK), count of rows or part (streams, dense, formats, "
+                "experts, moe, sweep)",
+                arguments[i]);
+    }
+    return request;
+}
+
+int main(int argc, char **argv) {
     nib_status status = nib_context_create(NULL, &cpu);
     must(cpu, status);
+    struct request request = read_arguments(argc - 1, argv + 1);
+    struct machine machine = open_machine();
+    printf("{\"machine\": \"%s\", \"emulated\": %d}\n", machine.name, machine.is_emulated);
     nib_cuda_options options = {sizeof options, machine.device, machine.stream};
     status = nib_cuda_context_create(&options, &gpu);
     must(gpu, status);
+    if (machine.is_emulated) {
+        only_rehearse();
+        request.cases = replaced(REHEARSED, &request.cases);
+    }
 
-    time_streams();
-    const int64_t square[] = {sizes->side, sizes->side}, expert[] = {sizes->hidden, sizes->hidden};
-    time_products("matmul", MATMUL, "bf16", square, sizes->rows);
-    for (size_t f = 0; f < COUNT(FORMATS); f++)
-        time_products("matmul", MATMUL, FORMATS[f], square, sizes->rows);
-    time_products("moe", MOE, "mxfp4", expert, sizes->tokens);
-    for (size_t f = 0; f < SWEPT_FORMATS; f++)
-        for (size_t i = 0; sizes->swept_shapes[i][0]; i++)
-            time_products("sweep", MATMUL, FORMATS[f], sizes->swept_shapes[i], sizes->swept_rows);
+    time_streams(machine.is_emulated ? REHEARSED.shapes[0] : COPIED, NULL);
+    for (size_t i = 0; i < COUNT(PARTS); i++) {
+        bool is_usual = machine.is_emulated || PARTS[i].time != time_tiles;
+        if (request.parts ? request.parts >> i & 1 : is_usual)
+            time_part(&PARTS[i], replaced(PARTS[i].cases, &request.cases));
+    }
     nib_context_destroy(gpu);
     nib_context_destroy(cpu);
     return EXIT_OK;

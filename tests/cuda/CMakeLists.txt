@@ -13,7 +13,8 @@ add_executable(conformance
   conformance/expert_options.c conformance/heads.c conformance/layouts.c conformance/product.c
   conformance/products.c conformance/quantizers.c conformance/refusals.c conformance/routing.c
   conformance/suite.c conformance/weights.c)
-add_executable(gpu_measure ${PROJECT_SOURCE_DIR}/bench/gpu/measure.c)
+set(bench ${PROJECT_SOURCE_DIR}/bench/gpu)
+add_executable(gpu_measure ${bench}/measure.c ${bench}/timing.c ${bench}/workload.c)
 set(suites tiles matmul experts codes magnitudes pieces quantizers routing heads expert-options
            layouts refusals)
 

@@ -72,7 +72,7 @@ void copy_to_host(void *host, const void *device, size_t bytes) {
 }
 
 // The first call allocates, so it must come before any capture.
-void queue_dense_product(const nib_matrix *w, const nib_matrix *x, const nib_matrix *y) {
+static cublasHandle_t cublas(void) {
     static cublasHandle_t handle;
     if (!handle) {
         CUBLAS(cublasCreate(&handle));
@@ -80,12 +80,23 @@ void queue_dense_product(const nib_matrix *w, const nib_matrix *x, const nib_mat
         CUBLAS(cublasSetWorkspace(handle, device_allocate(CUBLAS_WORKSPACE_BYTES),
                                   CUBLAS_WORKSPACE_BYTES));
     }
+    return handle;
+}
+
+void queue_dense_product(const nib_matrix *w, const nib_matrix *x, const nib_matrix *y) {
     // cuBLAS is column-major, so it computes the transpose, w x^T.
     const float one = 1, zero = 0;
     int outputs = (int)w->rows, inputs = (int)w->columns;
-    CUBLAS(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, outputs, (int)x->rows, inputs, &one,
+    CUBLAS(cublasGemmEx(cublas(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, (int)x->rows, inputs, &one,
                         w->data, CUDA_R_16BF, inputs, x->data, CUDA_R_16BF, inputs, &zero, y->data,
                         CUDA_R_16BF, outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}
+
+void queue_foreign_kernel(void) {
+    static float *value;
+    if (!value) value = device_allocate(sizeof *value);
+    const float factor = -1;
+    CUBLAS(cublasSscal(cublas(), 1, &factor, value, 1));
 }
 
 void begin_capture(void) { CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal)); }

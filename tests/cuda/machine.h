@@ -39,6 +39,9 @@ void queue_copy(void *to, const void *from, size_t bytes);
 // y = x w^T by cuBLAS, on compact bf16 matrices.
 void queue_dense_product(const nib_matrix *w, const nib_matrix *x, const nib_matrix *y);
 
+// A tiny kernel that is not the library's. The first call must come before any capture.
+void queue_foreign_kernel(void);
+
 // Between these, work goes into the graph and does not run. Allocating or waiting is a failure.
 void begin_capture(void);
 struct graph *end_capture(void);

@@ -216,6 +216,8 @@ void queue_dense_product(const nib_matrix *w, const nib_matrix *x, const nib_mat
     queue([=] { run_gemm(problem); });
 }
 
+void queue_foreign_kernel(void) {}
+
 void begin_capture(void) { capturing = new graph; }
 graph *end_capture(void) { return std::exchange(capturing, nullptr); }
 
