@@ -15,6 +15,11 @@ enum rule_kind {
     RULE_FITTED
 };
 
+// Whether it is one of the rules of GGUF's formats, which share format/rules/levels.h.
+FOLDABLE bool is_fitted(enum rule_kind rule) {
+    return rule == RULE_SUB_BLOCKS || rule == RULE_FITTED;
+}
+
 struct listed_plane {
     nib_plane_role role;
     nib_plane_format format;

@@ -73,9 +73,5 @@ float nib_reach_of(const struct view *view, nib_dtype source) {
     if (codes == NIB_ENTRY_BF16 && source == NIB_F32) return nextafterf(0x1.FFp127f, 0);
     if (source == NIB_F16) return INFINITY;
     if (codes == NIB_ENTRY_F16) return nextafterf(65520, 0);
-    if (view->scale_type != SCALE_F16) return INFINITY;
-    if (has_plane(format, NIB_PLANE_MINIMUMS))
-        return F16_LARGEST * (float)largest_entry(format, NIB_PLANE_MINIMUMS);
-    if (format->zero == NIB_ZERO_OFFSET) return F16_LARGEST;
-    return F16_LARGEST * (float)(codes == NIB_ENTRY_UNSIGNED ? (1 << (format->bits - 1)) - 1 : 448);
+    return view->scale_type == SCALE_F16 ? f16_reach(format) : INFINITY;
 }

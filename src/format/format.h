@@ -66,6 +66,30 @@ FOLDABLE uint8_t middle_code(const nib_format *format) {
     return (uint8_t)(1 << (format->bits - 1));
 }
 
+// The ends of the levels that GGUF's formats are quantized to: what codes stand for, before any
+// scale. q8_0 leaves out -128, which a kernel that negates bytes would get wrong.
+FOLDABLE int highest_level(const nib_format *format) {
+    if (format->element == NIB_ELEMENT_IQ4) return 113;
+    return (1 << (format->zero ? format->bits : format->bits - 1)) - 1;
+}
+
+FOLDABLE int lowest_level(const nib_format *format) {
+    if (format->element == NIB_ELEMENT_IQ4 || format->bits == 8) return -127;
+    return format->zero ? 0 : -middle_code(format);
+}
+
+// The largest magnitude that a format is sure to hold with f16 scales.
+FOLDABLE float f16_reach(const nib_format *format) {
+    if (format->zero == NIB_ZERO_OFFSET)
+        return F16_LARGEST *
+               (float)(has_sub_blocks(format) ? largest_entry(format, NIB_PLANE_MINIMUMS) : 1);
+    int steps = format->element == NIB_ELEMENT_E4M3  ? 448
+                : format->element == NIB_ELEMENT_IQ4 ? highest_level(format)
+                                                     : middle_code(format) - 1;
+    if (has_sub_blocks(format)) steps *= largest_entry(format, NIB_PLANE_SUB_SCALES);
+    return F16_LARGEST * (float)steps;
+}
+
 // Under act-order a group's inputs are scattered, so it needs a whole entry of each plane.
 FOLDABLE bool takes_act_order(const nib_format *format) {
     return is_integer(format->element) && !has_sub_blocks(format);

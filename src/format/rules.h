@@ -3,6 +3,7 @@
 #ifndef NIB_FORMAT_RULES_H
 #define NIB_FORMAT_RULES_H
 
+#include "format/rules/fitted.h"
 #include "format/rules/fp8.h"
 #include "format/rules/integer.h"
 #include "format/rules/mx.h"
@@ -20,7 +21,10 @@ INLINE struct rule rule_for(const struct view *target, nib_dtype source, nib_rou
                          .rounding = rounding,
                          .scale_dtype = scale_dtype,
                          .arithmetic = scale_dtype == source ? scale_dtype : NIB_F32,
-                         .global = 1};
+                         .global = 1,
+                         .lowest = (float)lowest_level(format),
+                         .highest = (float)highest_level(format),
+                         .reach = f16_reach(format)};
 }
 
 // It also sets the block's stored scale and zero. With sub-blocks this step comes in two parts,
@@ -30,12 +34,14 @@ INLINE struct encoder choose_grid(const struct rule *rule, struct block *block) 
     case RULE_MX: return choose_mx_grid(rule, block);
     case RULE_NVFP4: return choose_nvfp4_grid(rule, block);
     case RULE_FP8: return choose_fp8_grid(rule, block);
+    case RULE_FITTED: return choose_fitted_grid(rule, block);
     default: return choose_integer_grid(rule, block);
     }
 }
 
 INLINE vint encode_value(const struct rule *rule, const struct encoder *encoder, vfloat value) {
-    if (rule->kind == RULE_INTEGER || rule->kind == RULE_SUB_BLOCKS)
+    if (is_fitted(rule->kind)) return encode_level(rule, encoder, value);
+    if (rule->kind == RULE_INTEGER)
         return encode_integer(encoder->arithmetic, encoder->grid, encoder->range, value);
     value = rule->kind == RULE_FP8 ? value / encoder->grid.scale : value * encoder->reciprocal;
     return pick(encoder->usable, encode_minifloat(minifloat_of(rule->element), value),
@@ -73,19 +79,42 @@ INLINE void quantize_integers(struct rule rule, struct block *block) {
     }
 }
 
-INLINE void quantize_sub_blocks(struct rule rule, const nib_format *format, struct block *block) {
-    rule.kind = RULE_SUB_BLOCKS;
-    struct sub_block_shape shape = sub_block_shape_of(format);
-    struct free_fits fits = {{{splat(0), splat(0), splat(0)}}};
-    struct grid whole = choose_block_grid(&rule, shape, block, &fits);
-    for (int i = 0, k = 0; k < block->count; i++) {
-        struct encoder encoder = choose_sub_block_grid(&rule, shape, block, i, whole, &fits);
-        for (int end = k + (int)sub_block_of(block, shape.width, i).count; k < end; k++)
-            block->codes[k] = encode_value(&rule, &encoder, block->values[k]);
+// Sets a rule's kind of levels: integers from an offset, integers around zero, or IQ4. It returns
+// whether that is the kind that it had.
+INLINE bool restate_levels(int levels, struct rule *rule) {
+    bool was = levels == (rule->zero ? 0 : rule->element == NIB_ELEMENT_IQ4 ? 2 : 1);
+    rule->zero = levels == 0 ? NIB_ZERO_OFFSET : NIB_ZERO_NONE;
+    rule->element = levels == 2 ? NIB_ELEMENT_IQ4 : NIB_ELEMENT_INT8;
+    return was;
+}
+
+INLINE void quantize_fitted(struct rule rule, struct block *block) {
+    rule.kind = RULE_FITTED;
+    UNROLLED_FOR (levels, 3) {
+        struct rule known = rule;
+        if (!restate_levels(levels, &known)) continue;
+        struct encoder encoder = choose_grid(&known, block);
+        encode_block(&known, &encoder, block);
     }
 }
 
-// For a format without sub-blocks. Back ends keep the two apart, since those take more registers.
+INLINE void quantize_sub_blocks(struct rule rule, const nib_format *format, struct block *block) {
+    struct sub_block_shape shape = sub_block_shape_of(format);
+    struct free_fits fits;
+    rule.kind = RULE_SUB_BLOCKS;
+    UNROLLED_FOR (levels, 3) {
+        struct rule known = rule;
+        if (!restate_levels(levels, &known)) continue;
+        struct grid whole = choose_block_grid(&known, shape, block, &fits);
+        for (int i = 0, k = 0; k < block->count; i++) {
+            struct encoder encoder = choose_sub_block_grid(&known, shape, block, i, whole, &fits);
+            for (int end = k + (int)sub_block_of(block, shape.width, i).count; k < end; k++)
+                block->codes[k] = encode_value(&known, &encoder, block->values[k]);
+        }
+    }
+}
+
+// For the other rules. Back ends keep these three apart, since those above take more registers.
 INLINE void quantize_block(const struct rule *rule, struct block *block) {
     if (rule->kind == RULE_INTEGER)
         quantize_integers(*rule, block);

@@ -22,10 +22,14 @@ static inline int64_t quantizer_window(const struct view *target) {
 }
 
 // Values and entries wait in scratch, a vector each, with room to be transposed in place.
-static inline int64_t waiting_vectors(int64_t count) { return round_up(count, UNIT) + UNIT; }
+static inline int64_t waiting_vectors(int64_t count) {
+    return round_up(count, 2 * (int64_t)UNIT) + UNIT;
+}
 
 // A rule sets a block's zero even where none is stored.
 static inline int64_t waiting_entries(const struct view *target, nib_plane_role role) {
+    if (role == NIB_PLANE_HIGH_BITS && has_plane(&target->format, role))
+        return waiting_vectors(quantizer_window(target));
     if (role == NIB_PLANE_ZEROS) role = NIB_PLANE_SCALES;
     if (!is_block_plane(&target->format, role)) return 0;
     return waiting_vectors(target->sizes.planes[role].columns);

@@ -141,9 +141,6 @@ static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement) {
-    if (target->rule == RULE_FITTED ||
-        (target->format.element > NIB_ELEMENT_F16 && target->format.scale))
-        return FAIL(context, NIB_UNSUPPORTED, "no CPU kernel makes %s", target->arrays.format);
     struct view view = *target; // with the scales in scratch, if they have a layout
     target = &view;
     const struct tier *tier = context->tier;

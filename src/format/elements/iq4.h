@@ -26,4 +26,25 @@ INLINE vint iq4_byte(vint code) {
 
 INLINE vfloat iq4_value(vint code) { return to_float(iq4_byte(code) - IQ4_MIDDLE); }
 
+// The nearest value is that of this code or of the next. A line passes close enough to them all.
+INLINE vint iq4_code_near(vfloat position) {
+    vint rounded = as_int(fused(position, splat(0.073f), splat(7.44f)) + ROUNDER);
+    vint first = as_int(splat(ROUNDER));
+    return min_int(max_int(rounded, first), first + 14) & 15;
+}
+
+INLINE vint is_past_iq4(vint code, vfloat position) {
+    return position + position > iq4_value(code) + iq4_value(code + 1);
+}
+
+INLINE vint encode_iq4(vfloat position) {
+    vint code = iq4_code_near(position);
+    return pick(is_past_iq4(code, position), code + 1, code);
+}
+
+INLINE vfloat nearest_iq4(vfloat position) {
+    vint code = iq4_code_near(position);
+    return pick_float(is_past_iq4(code, position), iq4_value(code + 1), iq4_value(code));
+}
+
 #endif

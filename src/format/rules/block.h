@@ -31,6 +31,7 @@ struct rule {
     nib_dtype arithmetic; // what each step of an integer rule is rounded to, as PyTorch would
     float global;
     const int32_t *largest; // the bits of the largest magnitude, if the block is only a part of one
+    float lowest, highest, reach; // of GGUF's formats: see lowest_level() and f16_reach()
 };
 
 // A chosen grid, with what it takes to encode values on it.

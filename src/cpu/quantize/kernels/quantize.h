@@ -100,9 +100,20 @@ static void store_plane(const nib_plane *plane, struct window window, int64_t bi
     for (int64_t i = 0; i < window.rows; i++)
         rows[i] =
             plane_row(plane, window.expert, window.first_row + i) + window.first_column * bits / 8;
-    UNROLLED_FOR (i, 4) {
-        if (bits == 4 << i) store_fields(4 << i, fields, window.columns, rows, window.rows);
+    UNROLLED_FOR (i, 6) {
+        if (bits == 1 << i) store_fields(1 << i, fields, window.columns, rows, window.rows);
     }
+}
+
+// `spare` takes any high bits.
+INLINE void store_codes(const struct view *target, struct window window, vint *codes, vint *spare) {
+    int low = low_bits_of(target->format.element), high = high_bits_of(target->format.element);
+    if (high) {
+        for (int64_t k = 0; k < window.columns; k++)
+            spare[k] = codes[k] >> low, codes[k] &= (1 << low) - 1;
+        store_plane(&target->arrays.high_bits, window, high, spare);
+    }
+    store_plane(&target->arrays.codes, window, low, codes);
 }
 
 // NULL unless blocks span rows.
@@ -114,14 +125,16 @@ INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, 
 }
 
 // The values become their codes, and the block's other entries go to their place in `entries`.
-INLINE void quantize_values(bool is_divided, const struct rule *rule, const nib_format *format,
+INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const nib_format *format,
                             vint *values, int64_t count, vint *const entries[NIB_PLANE_ROLES],
                             int64_t column) {
     struct block block = {.values = (vfloat *)values, .count = count, .codes = values};
-    if (is_divided) {
+    if (kind == RULE_SUB_BLOCKS) {
         block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
         block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
         quantize_sub_blocks(*rule, format, &block);
+    } else if (kind == RULE_FITTED) {
+        quantize_fitted(*rule, &block);
     } else {
         quantize_block(rule, &block);
     }
@@ -129,7 +142,8 @@ INLINE void quantize_values(bool is_divided, const struct rule *rule, const nib_
     entries[NIB_PLANE_ZEROS][column] = block.zero;
 }
 
-INLINE void quantize_rows_as(bool is_divided, const struct quantize_job *job, int64_t expert,
+// `kind` is RULE_NONE for all the rules of quantize_block().
+INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job, int64_t expert,
                              int64_t first_row, void *scratch) {
     const struct view *target = job->target;
     const nib_quantized *arrays = &target->arrays;
@@ -157,9 +171,9 @@ INLINE void quantize_rows_as(bool is_divided, const struct quantize_job *job, in
             int64_t count = smaller(width, window.columns - k);
             if (!is_one_block(job)) prefetch_share_of(job, &next, count);
             rule.largest = maxima ? maxima + column : NULL;
-            quantize_values(is_divided, &rule, &target->format, values + k, count, entries, column);
+            quantize_values(kind, &rule, &target->format, values + k, count, entries, column);
         }
-        store_plane(&arrays->codes, window, target->format.bits, values);
+        store_codes(target, window, values, entries[NIB_PLANE_HIGH_BITS]);
     }
 
     // Where blocks span rows, the first row of each writes the scales.
@@ -175,19 +189,27 @@ INLINE void quantize_rows_as(bool is_divided, const struct quantize_job *job, in
     }
 }
 
-// Out of line, or the other rules lose registers to it.
+// Out of line, or the other rules lose registers to these two.
 __attribute__((noinline)) static void quantize_divided_rows(const struct quantize_job *job,
                                                             int64_t expert, int64_t first_row,
                                                             void *scratch) {
-    quantize_rows_as(true, job, expert, first_row, scratch);
+    quantize_rows_as(RULE_SUB_BLOCKS, job, expert, first_row, scratch);
+}
+
+__attribute__((noinline)) static void quantize_fitted_rows(const struct quantize_job *job,
+                                                           int64_t expert, int64_t first_row,
+                                                           void *scratch) {
+    quantize_rows_as(RULE_FITTED, job, expert, first_row, scratch);
 }
 
 static void quantize_rows(const struct quantize_job *job, int64_t expert, int64_t first_row,
                           void *scratch) {
     if (has_sub_blocks(&job->target->format))
         quantize_divided_rows(job, expert, first_row, scratch);
+    else if (job->target->rule == RULE_FITTED)
+        quantize_fitted_rows(job, expert, first_row, scratch);
     else
-        quantize_rows_as(false, job, expert, first_row, scratch);
+        quantize_rows_as(RULE_NONE, job, expert, first_row, scratch);
 }
 
 #endif
