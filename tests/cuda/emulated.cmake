@@ -50,8 +50,10 @@ endfunction()
 
 add_emulator_test(arithmetic gpu_support)
 add_emulator_test(formats emulated_kernels nibblas::nibblas)
-add_emulator_test(faults)
-set_tests_properties(emulator_faults PROPERTIES ENVIRONMENT ASAN_OPTIONS=symbolize=0)
+foreach(name boxes faults hopper_faults overlap_faults)
+  add_emulator_test(${name})
+  set_tests_properties(emulator_${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=symbolize=0)
+endforeach()
 
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)

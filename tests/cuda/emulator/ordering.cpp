@@ -11,10 +11,6 @@ struct block {
     knowledge threads[MOST_THREADS], at_cluster_barrier;
 };
 
-// ASan's allocator would take longer than the joins.
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-std::pmr::unsynchronized_pool_resource pool({0, 2 * sizeof(clocks)});
-
 block blocks[MOST_RANKS];
 uint32_t the_time, last_cluster_barrier;
 
@@ -22,7 +18,9 @@ int thread_count() { return here.launched->shape.threads; }
 knowledge &own_knowledge() { return blocks[here.rank].threads[here.thread]; }
 
 std::shared_ptr<clocks> copy_of(const clocks &original) {
-    return std::allocate_shared<clocks>(std::pmr::polymorphic_allocator<clocks>(&pool), original);
+    // ASan's allocator would take longer than the joins. The pool must outlive every static.
+    static auto *pool = new std::pmr::unsynchronized_pool_resource({0, 2 * sizeof(clocks)});
+    return std::allocate_shared<clocks>(std::pmr::polymorphic_allocator<clocks>(pool), original);
 }
 
 void merge(clocks &into, const clocks &from) {

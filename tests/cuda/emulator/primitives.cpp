@@ -7,6 +7,7 @@
 #include "overlap.h"
 #include "shared_memory.h"
 #include "threads.h"
+#include "warpgroups.h"
 
 #include <cstring>
 
@@ -214,6 +215,7 @@ void mma(nib_dtype dtype, float sums[4], words4 a, uint32_t b0, uint32_t b1) {
     static constexpr collective F16 = {"mma.f16", execute_mma<NIB_F16>};
     static constexpr collective BF16 = {"mma.bf16", execute_mma<NIB_BF16>};
     require_half(dtype);
+    record_register_access(sums, 4 * sizeof *sums);
     mma_operands operands = {a, {b0, b1}, sums};
     converge(dtype == NIB_F16 ? F16 : BF16, &operands);
 }

@@ -1,5 +1,5 @@
 // The emulator's arithmetic, against the command's own f16 and bf16 and some worked examples.
-#include "cuda/common/device.h"
+#include "cuda/sm90/device.h"
 
 extern "C" {
 #include "matrix.h"
@@ -64,5 +64,9 @@ int main() {
     expect("fma of a tie", pair_fma(NIB_BF16, 0x40E040E0, 0x42144214, 0x80010001), 0x43814382);
     expect("prmt", permute_bytes(0x33221100, 0x77665544, 0xFFFF0572), 0x00557722);
     expect("prmt of signs", permute_bytes(0x00807F01, 0x000000F0, 0xCA94), 0xFFFF00F0);
+    expect("ex2", std::bit_cast<uint32_t>(quick_exp2(-126)), 0x00800000);
+    expect("ex2 that is subnormal", std::bit_cast<uint32_t>(quick_exp2(-127)), 0);
+    expect("rcp that is subnormal", std::bit_cast<uint32_t>(quick_reciprocal(-0x1p127f)), 1U << 31);
+    expect("rcp of a subnormal", std::bit_cast<uint32_t>(quick_reciprocal(0x1p-127f)), 0x7F800000);
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,22 +1,10 @@
-// Each of the emulator's checks must fire on a kernel with that fault, in every order of threads,
-// and none on the kernel that mends it.
-#include "launch.h"
-
-#include <cstdio>
-#include <cstdlib>
-#include <string>
-#include <sys/wait.h>
-#include <unistd.h>
+// The checks that hold on every card.
+#include "samples.h"
 
 namespace {
 
-enum { GLOBAL_WORDS = 1024, SHARED_BYTES = 1024, ORDERS = 3 };
+enum { GLOBAL_WORDS = 1024, SHARED_BYTES = 1024 };
 constexpr launch_shape USUAL = {{2, 1, 1}, 2 * WARP, SHARED_BYTES};
-
-volatile uint32_t *shared() { return reinterpret_cast<uint32_t *>(shared_memory()); }
-uint32_t read(const volatile uint32_t *word) { return *word; }
-words4 *as_words4(uint32_t *global) { return reinterpret_cast<words4 *>(global); }
-void idle(uint32_t *) {}
 
 void no_sync() {}
 
@@ -57,12 +45,6 @@ template <int allowed, int used> void opt_in(uint32_t *global) {
     shaped<1, 1, WARP, used>(global);
 }
 
-struct sample {
-    const char *name, *message; // no message: it must pass
-    kernel *body;
-    bool is_host = false;
-};
-
 constexpr sample SAMPLES[] = {
     {"an exchange", nullptr, exchange<sync_block, WARP, sync_block>},
     {"an exchange in a warp", nullptr, exchange<sync_warp, 1, sync_warp>},
@@ -93,6 +75,7 @@ constexpr sample SAMPLES[] = {
     {"a copy past the end", "outside",
      [](uint32_t *g) { copy_async(shared_memory(), g + GLOBAL_WORDS, 1); }},
     {"shared memory's end", "outside", [](uint32_t *) { read(shared() + SHARED_BYTES / 4); }},
+    {"a prefetch past the end", "outside", [](uint32_t *g) { prefetch(g + GLOBAL_WORDS); }},
     {"host memory in a kernel", "host memory",
      [](uint32_t *) {
          uint32_t on_host = 0;
@@ -111,6 +94,14 @@ constexpr sample SAMPLES[] = {
      }},
     {"two instructions at once", "diverge",
      [](uint32_t *) { thread_index() % 2 ? sync_warp() : void(shuffle_xor(0, 1)); }},
+
+    {"a ballot", nullptr,
+     [](uint32_t *) {
+         uint32_t mask = ballot(thread_index() % WARP % 3 == 0);
+         if (mask != 0x49249249 || count_bits(mask) != 11) abort();
+     }},
+    {"a uniform value", nullptr, [](uint32_t *) { uniform(thread_index() / WARP); }},
+    {"a value that is not uniform", "disagree", [](uint32_t *) { uniform(thread_index() / 16); }},
 
     {"an empty grid", "a grid of", shaped<0, 1, WARP, 0>, true},
     {"a high grid", "a grid of", shaped<1, 65536, WARP, 0>, true},
@@ -132,32 +123,6 @@ constexpr sample SAMPLES[] = {
      [](uint32_t *g) { select_card(), nib_device_fill(g, 0, 1, nullptr); }, true},
 };
 
-// Runs it in a child, which a fault ends.
-bool behaves(const sample &tried, unsigned order, uint32_t *global) {
-    int ends[2];
-    if (pipe(ends) != 0) abort();
-    pid_t child = fork();
-    if (child == 0) {
-        dup2(ends[1], STDERR_FILENO);
-        vary_order(order);
-        tried.is_host ? tried.body(global) : launch(tried.body, USUAL, global);
-        _exit(0);
-    }
-    close(ends[1]);
-    std::string said;
-    char text[4096];
-    for (ssize_t count = 0; (count = ::read(ends[0], text, sizeof text)) > 0;)
-        said.append(text, count);
-    close(ends[0]);
-    int status = 0;
-    waitpid(child, &status, 0);
-    if (tried.message ? status != 0 && said.find(tried.message) != said.npos : status == 0)
-        return true;
-    (void)fprintf(stderr, "FAILED %s, in order %u: expected %s, got:\n%s\n", tried.name, order,
-                  tried.message ? tried.message : "no fault", said.c_str());
-    return false;
-}
-
 // Which thread of which block runs last.
 uint32_t last_thread(unsigned order, uint32_t *global) {
     vary_order(order);
@@ -172,10 +137,7 @@ uint32_t last_thread(unsigned order, uint32_t *global) {
 
 int main() {
     auto *global = static_cast<uint32_t *>(device_allocate(GLOBAL_WORDS * sizeof(uint32_t)));
-    bool passed = true;
-    for (const sample &tried : SAMPLES)
-        for (unsigned order = 0; order < (tried.is_host ? 1 : ORDERS); order++)
-            passed &= behaves(tried, order, global);
+    bool passed = all_behave(SAMPLES, USUAL, global);
 
     uint32_t shuffled = last_thread(2, global);
     if (last_thread(0, global) != 127 || last_thread(1, global) != 0 || shuffled % 127 == 0) {
