@@ -124,7 +124,7 @@ stress: build-tests build-races .venv/test.installed
 	$(MAKE) --no-print-directory test-floors test-loaders
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	fuzz/run.sh 600 header index layers
-	fuzz/run.sh 240 conventions layouts
+	fuzz/run.sh 240 gguf conventions layouts
 
 # The oldest packages that pyproject.toml allows, in an environment of their own.
 test-floors: build-tests | $(BIN)/uv

@@ -13,6 +13,7 @@ struct bench {
     nib_context *context;
     struct settings settings;
     nib_rounding rounding;
+    bool keeps_formats; // each quantized layer of a model is timed in its own
     int64_t most_rows;
     struct machine machine;
     struct report report;
@@ -161,11 +162,14 @@ static void add_section(struct section *sum, const struct section *part) {
 static void bench_model(struct bench *bench, const char *format, const struct model *model) {
     struct section sum = {.format = format, .name = "all"};
     const nib_layer *const *layers = model->layers;
+    bool keeps = bench->keeps_formats;
     for (size_t first = 0, end = 0; first < model->layer_count; first = end) {
+        struct section section = {.format = keeps ? own_format(model, layers[first]) : format};
         while (end < model->layer_count && layers[end]->rows == layers[first]->rows &&
-               layers[end]->columns == layers[first]->columns)
+               layers[end]->columns == layers[first]->columns &&
+               (!keeps || strcmp(own_format(model, layers[end]), section.format) == 0))
             end++;
-        struct section section = {.format = format};
+        if (strcmp(section.format, sum.format) != 0) sum.format = "mixed";
         bench_dense(bench, &section, layers + first, end - first);
         add_section(&sum, &section);
     }
@@ -270,7 +274,8 @@ static exit_code run_bench(nib_context *context, const struct settings *given) {
         if (settings->rows[i] > bench.most_rows) bench.most_rows = settings->rows[i];
 
     struct model model = settings->path ? open_model(context, settings->path) : (struct model){0};
-    if (model.format && !given->format_count) bench.settings.formats[0] = model.format;
+    bench.keeps_formats = model.format && !given->format_count;
+    if (bench.keeps_formats) bench.settings.formats[0] = model.format;
     bench.machine = measure_machine(context);
     begin_report(&bench.report, &bench.machine, &model);
     for (size_t i = 0; i < settings->format_count; i++) {
@@ -313,6 +318,7 @@ const struct command BENCH = {
             "examples:\n"
             "  nibblas bench --format mxfp4,int4-g128 --shape 14336x4096 --rows 1,64\n"
             "  nibblas bench --experts 32 --top-k 4 --shape 2880x2880 --precision fast\n"
+            "  nibblas bench model-Q4_K_M.gguf --rows 1,512\n"
             "  nibblas bench models/SmolLM2-135M --format nvfp4 --rounding search\n",
     .options = "format rounding shape experts top-k rows precision dtype threads isa",
     .takes_path = true,

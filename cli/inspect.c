@@ -132,7 +132,8 @@ const struct command INSPECT = {
         "Shows a checkpoint's convention, and its layers' formats, shapes, sizes and bits per\n"
         "weight. Exits with 1 if it finds a problem: NaN or infinity, a tensor that is missing,\n"
         "inconsistent or unlike the original's, or fused projections whose global scales differ.\n"
-        "PATH is a .safetensors file, a .json index of shards, or a folder with either.\n\n"
+        "PATH is a .safetensors file, a .json index of shards, a GGUF file, or a folder with "
+        "one.\n\n"
         "  --against ORIGINAL  give each layer's error from this checkpoint, worst first\n"
         "  --tensors           list tensors instead of layers, as for a float checkpoint\n"
         "  --threads N         (default: the CPUs that this process may use)\n"
@@ -140,6 +141,7 @@ const struct command INSPECT = {
         "examples:\n"
         "  nibblas inspect models/Qwen3-8B-AWQ\n"
         "  nibblas inspect Qwen3-8B-nvfp4 --against models/Qwen3-8B | head\n"
+        "  nibblas inspect model-Q4_K_M.gguf --against model-F16.gguf\n"
         "  nibblas inspect model.safetensors --json | jq .formats\n",
     .options = "against tensors threads",
     .takes_path = true,

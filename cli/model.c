@@ -20,7 +20,7 @@ static const char *why_skipped(const nib_tensor *weight) {
     const nib_layer *layer = weight->layer;
     if (layer && layer->role == NIB_LAYER_EMBEDDING) return "an embedding";
     if (layer ? layer->experts > 0 : weight->rank != 2) return "not a matrix";
-    if (layer) return NULL;
+    if (layer) return layer->fault ? "in a type that nibblas leaves to llama.cpp" : NULL;
     return weight->elements ? "not F32, F16 or BF16" : "empty";
 }
 
@@ -28,7 +28,9 @@ static int by_shape(const void *left, const void *right) {
     const nib_layer *a = *(const nib_layer *const *)left, *b = *(const nib_layer *const *)right;
     if (a->rows != b->rows) return a->rows < b->rows ? -1 : 1;
     if (a->columns != b->columns) return a->columns < b->columns ? -1 : 1;
-    return strcmp(a->name, b->name);
+    int order = is_quantized(a) && is_quantized(b) ? strcmp(a->format, b->format)
+                                                   : is_quantized(a) - is_quantized(b);
+    return order ? order : strcmp(a->name, b->name);
 }
 
 struct model open_model(nib_context *context, const char *path) {
@@ -49,12 +51,17 @@ struct model open_model(nib_context *context, const char *path) {
             model.layers[model.layer_count++] = tensor->layer;
     }
     if (model.layer_count == 0)
-        DIE(EXIT_TROUBLE, "%s: no linear layer in F32, F16 or BF16 among its %s", path,
-            counted((int64_t)tensors, "tensor").text);
+        DIE(EXIT_TROUBLE,
+            "%s: no linear layer in F32, F16 or BF16, or in one of nibblas's formats, among its %s",
+            path, counted((int64_t)tensors, "tensor").text);
     qsort((void *)model.layers, model.layer_count, sizeof(void *), by_shape);
     for (size_t i = 0; i < model.layer_count; i++)
         if (is_quantized(model.layers[i])) model.format = model.layers[i]->format;
     return model;
+}
+
+const char *own_format(const struct model *model, const nib_layer *layer) {
+    return is_quantized(layer) ? layer->format : model->format;
 }
 
 nib_matrix weights_of(nib_context *context, const nib_layer *layer) {

@@ -10,7 +10,7 @@ struct skipped {
 
 struct model {
     nib_checkpoint *checkpoint;
-    const nib_layer **layers; // those of one shape together
+    const nib_layer **layers; // those of one shape together, by format
     size_t layer_count;
     struct skipped *skipped; // the weights of two or more axes that are not among the layers
     size_t skipped_count;
@@ -19,6 +19,9 @@ struct model {
 
 // Ends the command if the checkpoint does not open, or has no linear layer.
 struct model open_model(nib_context *context, const char *path);
+
+// The layer's format if it is quantized, and otherwise the model's.
+const char *own_format(const struct model *model, const nib_layer *layer);
 
 // The layer's weights as [outputs, inputs]. Their data is for free().
 nib_matrix weights_of(nib_context *context, const nib_layer *layer);

@@ -9,7 +9,7 @@ if(NIBBLAS_FUZZ)
   target_compile_options(fuzz_support PRIVATE -O2 -fno-sanitize=fuzzer-no-link)
 endif()
 
-foreach(target header index layers conventions layouts)
+foreach(target header index layers gguf conventions layouts)
   if(NIBBLAS_FUZZ)
     add_executable(fuzz_${target} ${target}.c time_limit.c)
     target_link_libraries(fuzz_${target} PRIVATE fuzz_support -fsanitize=fuzzer)

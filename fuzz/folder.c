@@ -59,7 +59,8 @@ void check_tensors(const nib_checkpoint *checkpoint) {
 
         int64_t elements = 1;
         for (size_t axis = 0; axis < tensor->rank; axis++) elements *= tensor->shape[axis];
-        REQUIRE(elements == tensor->elements && elements * tensor->bits == tensor->bytes * 8);
+        REQUIRE(elements == tensor->elements);
+        REQUIRE(!tensor->bits || elements * tensor->bits == tensor->bytes * 8);
         if (tensor->bytes) (void)((const volatile uint8_t *)tensor->data)[tensor->bytes - 1];
         nib_matrix matrix;
         accepted(nib_tensor_matrix(context(), tensor, &matrix));

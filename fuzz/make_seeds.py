@@ -5,9 +5,13 @@ import math
 import re
 import shutil
 import struct
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import gguf
+import numpy as np
 
 HERE = Path(__file__).resolve().parent
 FIXTURES = HERE.parent / "tests/producers/fixtures"
@@ -116,15 +120,44 @@ def dialect_seeds() -> dict[str, str]:
     }
 
 
+def gguf_seed(formats: str, **options: Any) -> bytes:
+    """A stack in each format, with what may lie beside it. Parts follow each other."""
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(Path(folder, "a.gguf"), "llama", **options)
+        if not options:
+            writer.add_custom_alignment(8)
+        writer.add_token_list(["a", "bc"])
+        writer.add_token_scores([0.5, 1.0])
+        for name in formats.split():
+            kind = gguf.GGMLQuantizationType[name.upper()]
+            blocks = np.arange(2 * gguf.GGML_QUANT_SIZES[kind][1]).astype(np.uint8)
+            writer.add_tensor(f"{name}.weight", blocks.reshape(2, 1, -1), raw_dtype=kind)
+        for extra in "scale", "bias":
+            writer.add_tensor(f"{name}.{extra}", np.ones(2, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return b"".join(file.read_bytes() for file in sorted(Path(folder).iterdir()))
+
+
+def gguf_seeds() -> dict[str, bytes]:
+    return {
+        "gguf/blocks": gguf_seed("f16 q5_1 mxfp4 nvfp4"),
+        "gguf/super-blocks": gguf_seed("q3_k iq2_xs q4_k"),
+        "gguf/split": gguf_seed("f32 q8_0", split_max_tensors=2),
+    }
+
+
 def main() -> None:
     seeds = written_seeds() | dialect_seeds()
     for fixture in sorted(FIXTURES.iterdir()):
         seeds[f"layers/{fixture.name}"] = "".join(f"{line}\n" for line in layer_lines(fixture))
     shutil.rmtree(HERE / "seeds", ignore_errors=True)
-    for name, text in seeds.items():
+    for name, contents in ({n: text.encode() for n, text in seeds.items()} | gguf_seeds()).items():
         file = HERE / "seeds" / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        file.write_bytes(contents)
 
 
 if __name__ == "__main__":

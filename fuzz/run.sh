@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-180}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(header index layers conventions layouts)
+((${#targets[@]})) || targets=(header index layers gguf conventions layouts)
 
 scripts/install-packages.sh clang-19 libclang-rt-19-dev llvm-19 cmake ninja-build libjson-c-dev \
     libpcre2-dev
@@ -14,7 +14,7 @@ cmake --build --preset fuzz
 
 # The readers' own string literals are the words that an input needs.
 dictionary=build/fuzz/words.dict
-grep -rohE '"[A-Za-z0-9_.:*+-]{2,40}"' src/{checkpoint,conventions} | sort -u >$dictionary
+grep -rohE '"[A-Za-z0-9_.:*+-]{2,40}"' src/{container,conventions,model} | sort -u >$dictionary
 
 TMPDIR=$(mktemp -d)
 export TMPDIR

@@ -1,4 +1,4 @@
-// Reads safetensors checkpoints by mapping them into memory. Link with nibblas_checkpoint.
+// Reads safetensors and GGUF checkpoints by mapping them into memory. Link with nibblas_checkpoint.
 //
 //   folder --nib_checkpoint_open--> nib_layer --nib_layers_pack--> nib_weight
 //                                       |------nib_layer_read----> nib_quantized
@@ -18,15 +18,18 @@ enum {
     NIB_MAX_FIELD_DEPTH = 16,         // of the arrays and objects within such a field
     NIB_MAX_CONFIG_BYTES = 16 << 20,  // of a configuration file
     NIB_MAX_CONFIG_DEPTH = 64,        // of its arrays and objects
+    NIB_MAX_GGUF_ENTRIES = 1 << 18,   // the keys of one GGUF file, and also its tensors
+    NIB_MAX_GGUF_ALIGNMENT = 2 << 20,
 };
 
 // The tensors of one model, in one file or many. It keeps nothing of its context, and many
 // threads may read it at once. Its files must not change while it is open.
 typedef struct nib_checkpoint nib_checkpoint;
 
-// Opens a .safetensors file, a .json index of shards, a folder that holds either, or a model's
-// folder in a Hugging Face cache. Every header is checked, and so is every layer against the
-// configuration beside them. No weight is read. When this fails, `*checkpoint` is NULL.
+// Opens a .safetensors file, a .json index of shards, a GGUF file or any part of a split one, a
+// folder that holds one of these, or a model's folder in a Hugging Face cache. Every header is
+// checked, and so is every layer against the configuration beside them. No weight is read. When
+// this fails, `*checkpoint` is NULL.
 NIB_API nib_status nib_checkpoint_open(nib_context *context, const char *path,
                                        nib_checkpoint **checkpoint);
 
@@ -47,10 +50,24 @@ typedef struct nib_config {
     const char *dialect; // the method that the settings name, if it only borrows the convention
     const char *architecture; // the first of its `architectures`, or NULL
     const char *altered;      // why the values may not be those that transformers expects, or NULL
+    bool is_gguf; // then `model_type` is its general.architecture, and no other file is read
 } nib_config;
 
 // It lasts until the checkpoint is closed.
 NIB_API const nib_config *nib_checkpoint_config(const nib_checkpoint *checkpoint);
+
+// One key of a GGUF file. All of it lasts until its checkpoint is closed.
+typedef struct nib_metadata {
+    const char *key;
+    const char *dtype; // as safetensors spells it, or "STRING": a 64-bit length, and those bytes
+    bool is_array;
+    int64_t count, bytes; // of its values, which follow each other
+    const void *data;     // read-only, little-endian, and at any alignment
+} nib_metadata;
+
+// The keys in the order of the file, or of its first part; NULL past the last.
+NIB_API const nib_metadata *nib_checkpoint_metadata_at(const nib_checkpoint *checkpoint,
+                                                       size_t index);
 
 // ---- Tensors ---------------------------------------------------------------------------------
 
@@ -58,8 +75,8 @@ NIB_API const nib_config *nib_checkpoint_config(const nib_checkpoint *checkpoint
 typedef struct nib_tensor {
     const char *name;  // as in the file: it may hold control characters
     const char *file;  // the path of the file that holds it
-    const char *dtype; // as safetensors spells it, such as "BF16" or "F8_E4M3"
-    int bits;          // per element
+    const char *dtype; // as safetensors spells it, such as "BF16" or "F8_E4M3"; or as ggml does
+    int bits;          // per element; 0 for ggml's blocks, such as "Q4_K"
     size_t rank;
     const int64_t *shape; // [rank], in elements
     int64_t elements, bytes;
@@ -103,14 +120,14 @@ typedef enum nib_extra {
     NIB_INPUT_SCALE,        // or "activation_scale"; in ModelOpt's NVFP4, a global multiplier
     NIB_INPUT_GLOBAL_SCALE, // "input_global_scale": compressed-tensors' global divisor
     NIB_INPUT_ZERO_POINT,
-    NIB_OUTPUT_SCALE,
+    NIB_OUTPUT_SCALE, // in GGUF, the ".scale" that llama.cpp applies beside the product
     NIB_OUTPUT_ZERO_POINT,
     NIB_K_SCALE, // of the KV cache, whether it is named after this projection or its attention
     NIB_V_SCALE,
     NIB_EXTRAS,
 } nib_extra;
 
-// What a layer is for, by its name and its model's type. Safetensors files do not say.
+// What a layer is for, by its name and its model's type. Files do not say.
 typedef enum nib_layer_role {
     NIB_LAYER_OTHER = 0,     // a convolution, a table, or a float matrix with an unfamiliar name
     NIB_LAYER_LINEAR = 1,    // a dense projection
@@ -141,7 +158,8 @@ typedef struct nib_layer {
     const struct nib_layer *stack;          // the stack that it is a member of, or NULL
 
     // Why it cannot be read, or NULL. Its format may then be "". Only nib_checkpoint_survey gives
-    // such layers, apart from a stack whose experts differ in format or shape.
+    // such layers, apart from a stack whose experts differ in format or shape, and a ggml type that
+    // has no format. The `format` is then that type's name in lower case, such as "iq2_xs".
     const char *fault;
 
     nib_layer_role role;

@@ -58,10 +58,22 @@ static PyObject *checkpoint_describe(PyObject *Py_UNUSED(module), PyObject *argu
     const nib_checkpoint *checkpoint = NULL;
     if (!PyArg_ParseTuple(arguments, "O&", to_checkpoint, &checkpoint)) return NULL;
     const nib_config *config = nib_checkpoint_config(checkpoint);
-    return Py_BuildValue("ysyyynn", config->folder, config->convention, config->text,
-                         config->quantization, config->altered,
-                         (Py_ssize_t)nib_checkpoint_layer_count(checkpoint),
-                         (Py_ssize_t)nib_checkpoint_tensor_count(checkpoint));
+    return Py_BuildValue(
+        "ysyyynnN", config->folder, config->convention, config->text, config->quantization,
+        config->altered, (Py_ssize_t)nib_checkpoint_layer_count(checkpoint),
+        (Py_ssize_t)nib_checkpoint_tensor_count(checkpoint), PyBool_FromLong(config->is_gguf));
+}
+
+// None past the last.
+static PyObject *metadata_at(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_checkpoint *checkpoint = NULL;
+    Py_ssize_t index = 0;
+    if (!PyArg_ParseTuple(arguments, "O&n", to_checkpoint, &checkpoint, &index)) return NULL;
+    const nib_metadata *entry = nib_checkpoint_metadata_at(checkpoint, (size_t)index);
+    if (!entry) Py_RETURN_NONE;
+    return Py_BuildValue("NsNN", from_name(entry->key), entry->dtype,
+                         PyBool_FromLong(entry->is_array),
+                         PyBytes_FromStringAndSize(entry->data, (Py_ssize_t)entry->bytes));
 }
 
 // ---- Tensors ---------------------------------------------------------------------------------
@@ -119,14 +131,15 @@ static PyObject *layer_describe(PyObject *Py_UNUSED(module), PyObject *arguments
     if (!layer) Py_RETURN_NONE;
     size_t members = layer->members ? (size_t)layer->experts : 0, step = sizeof(void *);
     return Py_BuildValue(
-        "ss(LLL)iLNNNNiNNN", layer->format, layer->convention, layer->experts, layer->rows,
+        "ss(LLL)iLNNNNiNNNN", layer->format, layer->convention, layer->experts, layer->rows,
         layer->columns, layer->axes, layer->bytes,
         from_each(from_tensor_name, (const void *)layer->tensors, NIB_ROLES, step),
         from_each(from_tensor_name, (const void *)layer->extras, NIB_EXTRAS, step),
         from_each(from_layer_name, (const void *)layer->members, members, step),
         from_name(layer->stack ? layer->stack->name : NULL), layer->role,
         PyBool_FromLong(layer->in_tower), PyBool_FromLong(layer->in_draft),
-        from_each(from_layer_name, (const void *)layer->fused, layer->fused_count, step));
+        from_each(from_layer_name, (const void *)layer->fused, layer->fused_count, step),
+        from_name(layer->fault));
 }
 
 static PyObject *layer_read(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -200,10 +213,17 @@ static PyObject *layers_pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 PyMethodDef checkpoint_methods[] = {
-    METHOD(checkpoint_open), METHOD(checkpoint_describe),
-    METHOD(tensor_name_at),  METHOD(tensor_describe),
-    METHOD(release),         METHOD(layer_name_at),
-    METHOD(layer_describe),  METHOD(layer_read),
-    METHOD(layer_expand),    METHOD(layer_quantize),
-    METHOD(layers_pack),     {0},
+    METHOD(checkpoint_open),
+    METHOD(checkpoint_describe),
+    METHOD(tensor_name_at),
+    METHOD(tensor_describe),
+    METHOD(release),
+    METHOD(layer_name_at),
+    METHOD(layer_describe),
+    METHOD(layer_read),
+    METHOD(layer_expand),
+    METHOD(layer_quantize),
+    METHOD(layers_pack),
+    METHOD(metadata_at),
+    {0},
 };

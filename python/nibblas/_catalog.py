@@ -39,6 +39,7 @@ class Layer:
         in_tower: Whether it handles images or sound, in a model that has other blocks for text.
         in_draft: Whether it only predicts further tokens, for speculative decoding.
         fused: The names of the layers that engines run as one product with it, and its own.
+        fault: Why it cannot be read, as for ggml's IQ2_XS; or None.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Layer:
     in_tower: bool
     in_draft: bool
     fused: tuple[str, ...]
+    fault: str | None = None
 
 
 class Handle:
@@ -83,12 +85,33 @@ class Handle:
     def tensor(self, name: str) -> NDArray[Any] | None:
         return _view_tensor(self.capsule, name)
 
+    def metadata(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        while entry := _core.metadata_at(self.capsule, len(values)):
+            values[entry[0]] = _value(*entry[1:])
+        return values
+
+
+def _strings(data: bytes) -> Iterator[str]:
+    end = 0
+    while end < len(data):
+        begin = end + 8
+        end = begin + int.from_bytes(data[end:begin], "little")
+        yield data[begin:end].decode(errors="surrogateescape")
+
+
+def _value(dtype: str, is_array: bool, data: bytes) -> Any:
+    values = (
+        list(_strings(data)) if dtype == "STRING" else np.frombuffer(data, DTYPES[dtype]).tolist()
+    )
+    return values if is_array else values[0]
+
 
 def _describe_layer(capsule: object, name: str) -> Layer | None:
     if (found := _core.layer_describe((capsule, name))) is None:
         return None
     format, convention, extent, axes, nbytes, tensors, extras, members, stack = found[:9]
-    role, in_tower, in_draft, fused = found[9:]
+    role, in_tower, in_draft, fused, fault = found[9:]
     bias = extras[_core.BIAS]
     for member in filter(None, (_describe_layer(capsule, member) for member in members)):
         tensors += member.tensors
@@ -109,6 +132,7 @@ def _describe_layer(capsule: object, name: str) -> Layer | None:
         in_tower,
         in_draft,
         tuple(fused),
+        fault,
     )
 
 
@@ -118,6 +142,9 @@ def _view_tensor(capsule: object, name: str) -> NDArray[Any] | None:
     dtype, bits, shape, buffer = found
     if bits >= 8:
         return np.ndarray(shape, DTYPES[dtype], buffer)
+    if not bits:  # ggml's blocks
+        row_bytes = len(memoryview(buffer)) // max(math.prod(shape[:-1]), 1)
+        return np.ndarray((*shape[:-1], row_bytes), np.uint8, buffer)
     # NumPy has no dtypes under a byte, and a row of them need not end on one.
     *outer, last = shape if shape[-1] * bits % 8 == 0 else [math.prod(shape)]
     return np.ndarray((*outer, last * bits // 8), np.uint8, buffer)

@@ -30,8 +30,9 @@ def open_checkpoint(path: PathName) -> "Checkpoint":
     """Map a checkpoint into memory, and check its headers and configuration. No weight is read.
 
     Args:
-        path: A model's folder, its folder in a Hugging Face cache, a .safetensors file, or a .json
-            index of shards. The files must not change while anything from them is in use.
+        path: A model's folder, its folder in a Hugging Face cache, a .safetensors file, a .json
+            index of shards, or a GGUF file or any of its parts. The files must not change while
+            anything from them is in use.
 
     Raises:
         OSError: A file cannot be opened or mapped.
@@ -44,13 +45,15 @@ class Checkpoint(Mapping[str, Quantized]):
     """A mapping from a layer's name to its weight, as `open_checkpoint` returns it.
 
     Experts that are stored one each, as in "mlp.experts.3.up_proj", are layers, and so is their
-    stack, "mlp.experts.up_proj". Float32 layers are not keys, since no format holds them.
+    stack, "mlp.experts.up_proj". Float32 layers are not keys, and nor are those in the ggml types
+    that stay llama.cpp's, such as IQ2_XS.
 
     Attributes:
-        layers: Every layer's description, float32 ones too.
+        layers: Every layer's description, even if it is no key.
         tensors: Every stored tensor, as a read-only NumPy view. One whose elements are smaller than
-            a byte comes as uint8.
+            a byte, or in ggml's blocks, comes as uint8.
         convention: How the quantized layers are stored; "float" if there are none.
+        is_gguf: Whether the files are GGUF, and not safetensors.
         folder: Where the files are; in a cache, the snapshot.
         altered: Why the values may not be those that transformers expects, or None.
     """
@@ -59,10 +62,11 @@ class Checkpoint(Mapping[str, Quantized]):
         capsule = _core.checkpoint_open(file_path("path", path))
         self._handle = handle = Handle(capsule)
         described = _core.checkpoint_describe(capsule)
-        folder, convention, config, quantization, altered, layers, tensors = described
+        folder, convention, config, quantization, altered, layers, tensors, is_gguf = described
         self._config, self._quantization = config, quantization
         self.folder = Path(os.fsdecode(folder))
         self.convention = convention
+        self.is_gguf = is_gguf
         self.altered = None if altered is None else altered.decode(errors="replace")
         self.layers: Mapping[str, Layer] = Catalog(
             handle, layers, _core.layer_name_at, handle.layer
@@ -80,6 +84,11 @@ class Checkpoint(Mapping[str, Quantized]):
     def quantization(self) -> dict[str, Any]:
         """The object that describes the quantization, from whichever file holds it; or empty."""
         return dict(json.loads(self._quantization or "{}"))
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """A GGUF file's keys and values, with lists for its arrays; empty for safetensors."""
+        return self._handle.metadata()
 
     def read(
         self, name: str, *, experts: Cut = None, rows: Cut = None, columns: Cut = None
@@ -212,11 +221,17 @@ class Checkpoint(Mapping[str, Quantized]):
         return [name for name in self.layers if name in self]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.layers and self.layers[name].format != "f32"
+        return isinstance(name, str) and name in self.layers and not self._why_no_key(name)
+
+    def _why_no_key(self, name: str) -> str | None:
+        layer = self.layers[name]
+        if layer.format == "f32":
+            return f"{name} is float32: use expand(), or pack() with a format"
+        return layer.fault if self.is_gguf else None
 
     def __getitem__(self, name: str) -> Quantized:
-        if name not in self and name in self.layers:
-            raise KeyError(f"{name} is float32: use expand(), or pack() with a format")
+        if name in self.layers and (reason := self._why_no_key(name)):
+            raise KeyError(reason)
         return self.read(name)
 
     def __iter__(self) -> Iterator[str]:

@@ -19,6 +19,7 @@ struct nib_checkpoint {
     struct lh_table *mappings; // by path
     struct catalog tensors, layers;
     nib_config config;
+    struct gguf *gguf; // NULL for safetensors
 };
 
 // When this fails, `*checkpoint` is NULL or must still be closed.

@@ -1,6 +1,7 @@
 #include "container/files.h"
 
 #include "container/foreign.h"
+#include "container/gguf.h"
 #include "container/json_reader.h"
 #include "container/safetensors.h"
 #include "conventions/names.h"
@@ -92,15 +93,46 @@ static nib_status read_index(nib_context *context, nib_checkpoint *checkpoint, c
     return FAIL_IN(context, path, NIB_BAD_FILE, "the \"weight_map\" is missing or empty");
 }
 
-// Without safetensors, it names what the folder has instead. An adapter is opened only by itself.
+static bool are_parts_of_one(const char *one, const char *other) {
+    size_t length = strlen(one), numbers = strlen("00001-of-00002.gguf");
+    return is_among(one, "*-[0-9]*-of-[0-9]*.gguf") && length > numbers &&
+           strlen(other) == length && strncmp(one, other, length - numbers) == 0 &&
+           same(last_part(one, '-'), last_part(other, '-'));
+}
+
+// A split file counts once, by any of its parts. A projector for images, or an importance matrix,
+// only goes with a model.
+static nib_status find_gguf(nib_context *context, DIR *listing, const char *folder,
+                            char path[PATH_MAX]) {
+    char found[NAME_MAX + 1] = "";
+    rewinddir(listing);
+    for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
+        const char *name = entry->d_name;
+        if (!is_among(name, "[!.]*.gguf") || is_among(name, "*mmproj* imatrix* *.imatrix.gguf"))
+            continue;
+        if (*found && !are_parts_of_one(found, name))
+            return FAIL_IN(context, folder, NIB_BAD_FILE,
+                           "it holds several models, such as " QUOTED " and " QUOTED
+                           ": name the one to open",
+                           found, name);
+        if (!*found || strcmp(name, found) < 0) (void)snprintf(found, sizeof found, "%s", name);
+    }
+    *path = '\0';
+    return *found ? nib_join(context, folder, strlen(folder), found, path) : NIB_OK;
+}
+
+// Without a model, it names what the folder has instead. An adapter is opened only by itself.
 static nib_status fall_back(nib_context *context, DIR *listing, const char *folder,
                             char path[PATH_MAX]) {
+    TRY(find_gguf(context, listing, folder, path));
+    if (*path) return NIB_OK;
     rewinddir(listing);
     for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing))
         TRY(nib_refuse_foreign_name(context, folder, entry->d_name));
     TRY(nib_join(context, folder, strlen(folder), ADAPTER, path));
     if (lstat(path, &(struct stat){0}) == 0) return NIB_OK;
-    return FAIL_IN(context, folder, NIB_IO_ERROR, "the folder holds no safetensors file");
+    return FAIL_IN(context, folder, NIB_IO_ERROR,
+                   "the folder holds no safetensors file, and no GGUF model");
 }
 
 static nib_status find_entry_point(nib_context *context, DIR *listing, const char *folder,
@@ -135,6 +167,9 @@ static nib_status read_file(nib_context *context, nib_checkpoint *checkpoint, co
     if (slash) folder[slash == path ? 1 : slash - path] = '\0';
     checkpoint->config.folder = folder;
     if (fnmatch("*.json", path, 0) == 0) return read_index(context, checkpoint, path);
+    const struct mapping *mapping = NULL;
+    TRY(nib_add_mapping(context, checkpoint, path, &mapping));
+    if (nib_is_gguf(mapping)) return nib_read_gguf(context, checkpoint, mapping);
     return nib_read_safetensors(context, checkpoint, path);
 }
 
@@ -191,7 +226,7 @@ static nib_status read_numbered(nib_context *context, nib_checkpoint *checkpoint
         char name[NAME_MAX], path[PATH_MAX];
         (void)snprintf(name, sizeof name, "model-%05ld-of-%05ld.safetensors", i, count);
         TRY(nib_join(context, folder, strlen(folder), name, path));
-        TRY(read_file(context, checkpoint, path));
+        TRY(nib_read_safetensors(context, checkpoint, path));
     }
     return NIB_OK;
 }

@@ -11,9 +11,8 @@ static const struct {
 } KINDS[] = {
     {"*model*.bin *.pt *.pth *.ckpt", "PK\3\4", PICKLE},
     {"", "\x80\2\x8a\n", PICKLE},
-    {"*.gguf", "GGUF",
-     "GGUF, which nibblas does not read: use the model's safetensors release, or run it in "
-     "llama.cpp"},
+    {"*.ggml *.ggmlv3.*.bin", "tjgg",
+     "in the format that llama.cpp had before GGUF: use the model's GGUF release"},
     {"*.h5 *.msgpack *.onnx *.npz *.nemo", "\x89HDF",
      "in another framework's format: use the model's safetensors release"},
 };
@@ -21,12 +20,8 @@ static const struct {
 // Files that a trainer leaves, and that hold no model.
 static const char TRAINING_STATE[] = "optimizer* scheduler* rng_state* scaler*";
 
-static bool begins_with(const struct mapping *mapping, const char *start) {
-    return mapping->size >= strlen(start) && memcmp(mapping->bytes, start, strlen(start)) == 0;
-}
-
 nib_status nib_refuse_lfs_pointer(nib_context *context, const struct mapping *mapping) {
-    if (!begins_with(mapping, "version https://git-lfs")) return NIB_OK;
+    if (!nib_begins_with(mapping, "version https://git-lfs")) return NIB_OK;
     return FAIL_IN(context, mapping->path, NIB_BAD_FILE,
                    "it is a Git LFS pointer, not the file itself: run \"git lfs pull\" in its "
                    "repository");
@@ -34,7 +29,7 @@ nib_status nib_refuse_lfs_pointer(nib_context *context, const struct mapping *ma
 
 nib_status nib_refuse_foreign_bytes(nib_context *context, const struct mapping *mapping) {
     for (size_t i = 0; i < COUNT(KINDS); i++)
-        if (begins_with(mapping, KINDS[i].magic))
+        if (nib_begins_with(mapping, KINDS[i].magic))
             return FAIL_IN(context, mapping->path, NIB_UNSUPPORTED, "it is %s", KINDS[i].advice);
     return nib_refuse_lfs_pointer(context, mapping);
 }
@@ -43,7 +38,7 @@ nib_status nib_refuse_foreign_name(nib_context *context, const char *folder, con
     for (size_t i = 0; i < COUNT(KINDS) && !is_among(name, TRAINING_STATE); i++)
         if (is_among(name, KINDS[i].names))
             return FAIL_IN(context, folder, NIB_UNSUPPORTED,
-                           "it holds no model in safetensors, and " QUOTED " is %s", name,
+                           "it holds no model in safetensors or GGUF, and " QUOTED " is %s", name,
                            KINDS[i].advice);
     return NIB_OK;
 }

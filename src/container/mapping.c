@@ -43,10 +43,13 @@ void nib_unmap(const struct mapping *mapping) {
     munmap((void *)mapping->bytes, mapping->size);
 }
 
+bool nib_begins_with(const struct mapping *mapping, const char *start) {
+    return mapping->size >= strlen(start) && memcmp(mapping->bytes, start, strlen(start)) == 0;
+}
+
 size_t nib_byte_order_mark(const struct mapping *mapping) {
     static const char MARK[] = "\xEF\xBB\xBF";
-    size_t length = strlen(MARK);
-    return mapping->size >= length && memcmp(mapping->bytes, MARK, length) == 0 ? length : 0;
+    return nib_begins_with(mapping, MARK) ? strlen(MARK) : 0;
 }
 
 nib_status nib_join(nib_context *context, const char *folder, size_t folder_length,

@@ -16,6 +16,8 @@ struct mapping {
 nib_status nib_map(nib_context *context, struct mapping *mapping);
 void nib_unmap(const struct mapping *mapping);
 
+bool nib_begins_with(const struct mapping *mapping, const char *start);
+
 // The length of the UTF-8 byte-order mark that a text begins with, or 0.
 size_t nib_byte_order_mark(const struct mapping *mapping);
 

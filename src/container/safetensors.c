@@ -206,9 +206,9 @@ static nib_status read_header_length(nib_context *context, const struct mapping 
 
 nib_status nib_read_safetensors(nib_context *context, nib_checkpoint *checkpoint,
                                 const char *path) {
-    const struct mapping *mapping = NULL;
+    const struct mapping *mapping = nib_find_mapping(checkpoint, path);
     size_t header_bytes = 0;
-    TRY(nib_add_mapping(context, checkpoint, path, &mapping));
+    if (!mapping) TRY(nib_add_mapping(context, checkpoint, path, &mapping));
     nib_status status = read_header_length(context, mapping, &header_bytes);
     // A header's length may spell anything, so only a file without a header is looked into.
     if (status != NIB_OK || !header_bytes || mapping->bytes[LENGTH_BYTES] != '{')

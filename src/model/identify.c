@@ -58,7 +58,7 @@ nib_stored nib_stored_of(const struct layer *layer) {
     return stored;
 }
 
-static void identify_floats(struct layer *layer) {
+void nib_identify_by_tensor(struct layer *layer) {
     const nib_tensor *tensor = layer->public.tensors[NIB_CODES];
     for (size_t i = 0; tensor->dtype[i]; i++) layer->format[i] = (char)tolower(tensor->dtype[i]);
     layer->public.experts = tensor->rank == 3 ? tensor->shape[0] : 0;
@@ -275,7 +275,7 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
 
 nib_status nib_identify_layer(struct settings *settings, struct layer *layer) {
     if (!layer->quantized) {
-        identify_floats(layer);
+        nib_identify_by_tensor(layer);
         return NIB_OK;
     }
     nib_status status = identify_quantized(settings, layer);

@@ -36,6 +36,9 @@ nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer
 nib_status nib_read_settings(struct settings *settings);
 void nib_close_settings(struct settings *settings);
 
+// Takes the format and the shape from the one tensor that holds the weight.
+void nib_identify_by_tensor(struct layer *layer);
+
 // The steps of building the table, in order.
 nib_status nib_gather_layers(const struct settings *settings);
 nib_status nib_fault_unclaimed(const struct settings *settings);

@@ -1,6 +1,6 @@
 // Opens a checkpoint: its files, then its configuration, then its layers.
 #include "container/files.h"
-#include "model/layer.h"
+#include "model/gguf.h"
 
 #include <string.h>
 
@@ -15,7 +15,7 @@ static nib_status configure(struct settings *settings, bool lenient) {
     return NIB_OK;
 }
 
-static nib_status find_layers(struct settings *settings, bool lenient) {
+static nib_status find_safetensors_layers(struct settings *settings, bool lenient) {
     struct catalog *layers = &settings->checkpoint->layers;
     TRY(configure(settings, lenient));
     TRY(nib_gather_layers(settings));
@@ -23,7 +23,13 @@ static nib_status find_layers(struct settings *settings, bool lenient) {
     for (size_t i = 0; i < layers->count; i++) TRY(nib_identify_layer(settings, layers->items[i]));
     TRY(nib_find_axes(settings));
     for (size_t i = 0; i < layers->count; i++) TRY(nib_check_bias(settings, layers->items[i]));
-    TRY(nib_stack_experts(settings));
+    return nib_stack_experts(settings);
+}
+
+static nib_status find_layers(struct settings *settings, bool lenient) {
+    struct catalog *layers = &settings->checkpoint->layers;
+    TRY(settings->checkpoint->gguf ? nib_find_gguf_layers(settings)
+                                   : find_safetensors_layers(settings, lenient));
     nib_sort_catalog(layers, 0, by_name);
     nib_find_roles(settings->checkpoint);
     TRY(nib_find_fused_sets(settings->checkpoint));

@@ -45,13 +45,6 @@ static nib_status plan_input(struct packing *packing, struct input *input, nib_q
     return NIB_OK;
 }
 
-// The whole blocks that a range touches. A block of 0 is the whole axis.
-static nib_range whole_blocks(nib_range range, int64_t block, int64_t length) {
-    if (!block) return (nib_range){0, length};
-    return (nib_range){range.begin - range.begin % block,
-                       smaller(round_up(range.end, block), length)};
-}
-
 // A piece may be cut inside blocks. The result lasts until the next call.
 static nib_status quantize_piece(struct packing *packing, const struct selection *piece,
                                  nib_quantized *quantized) {

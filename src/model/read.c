@@ -1,6 +1,8 @@
 // Reads a part of a layer as plain arrays, or as floats.
 #include "model/read.h"
 
+#include "model/gguf.h"
+
 #include <string.h>
 
 // ---- Floats ----------------------------------------------------------------------------------
@@ -50,6 +52,8 @@ static nib_stored stored_for(const struct selection *selection) {
 }
 
 static nib_status own_size(nib_context *context, const struct selection *selection, size_t *bytes) {
+    if (same(selection->layer->convention, "gguf"))
+        return nib_gguf_read_size(context, selection, bytes);
     if (selection->transposed) {
         *bytes = transposed_bytes(selection) * (size_t)length_of(selection->part.experts);
         return NIB_OK;
@@ -87,6 +91,8 @@ static nib_status read_transposed(nib_context *context, const struct selection *
 
 static nib_status read_own(nib_context *context, const struct selection *selection,
                            struct buffer buffer, nib_quantized *quantized) {
+    if (same(selection->layer->convention, "gguf"))
+        return nib_gguf_read(context, selection, buffer.memory, quantized);
     if (selection->transposed) return read_transposed(context, selection, buffer.memory, quantized);
     nib_stored stored = stored_for(selection);
     TRY(nib_blame_on(

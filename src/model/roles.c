@@ -3,6 +3,7 @@
 #include "model/experts.h"
 #include "model/fusions.h"
 #include "model/layer.h"
+#include "runtime/numbers.h"
 
 const char nib_tower_words[] = "vision|visual|image|img|video|audio|speech|sound|projector|"
                                "connector|resampler|perceiver|qformer|merger|aligner";
@@ -23,6 +24,25 @@ static const char LINEAR[] =
 
 // The same, by the ends of their paths.
 static const char NESTED_LINEAR[] = "*.attn.proj *_proj.linear *.ffw_layer_[12].linear";
+
+// GGUF has names of its own. The first row that matches a layer's counts.
+static const struct {
+    nib_layer_role role;
+    const char *names;
+} GGUF_ROLES[] = {
+    {NIB_LAYER_HEAD, "output cls cls.output *.shared_head_head"},
+    {NIB_LAYER_EMBEDDING, "*_embd token_types *.embed_tokens"},
+    {NIB_LAYER_ROUTER, "*.ffn_gate_inp *.ffn_gate_inp_shexp *router*"},
+    {NIB_LAYER_EXPERT, "*_exps *_chexps"},
+    {NIB_LAYER_LINEAR,
+     "*[0-9].attn_[qkvo] *[0-9].attn_[qkv]_[ab] *.attn_qkv *.attn_qkv_gate *.attn_out "
+     "*.attn_output *.attn_output_[ab] *.attn_gate *.attn_kv *.attn_kv_a_mqa *.attn_kv_b "
+     "*.attn_compressor_kv *.attn_compressor_gate *.cross_attn_[qkvo] *.ffn_gate *.ffn_up "
+     "*.ffn_down *_shexp *.ffn_latent_up *.ffn_latent_down *.ffn_routed_up *.ffn_routed_down "
+     "*.ssm_in *.ssm_x *.ssm_dt *.ssm_out *.ssm_g *_mix_key *_mix_value *_mix_receptance "
+     "*.time_mix_gate *.time_mix_output *.shortconv.*_proj *.inp_gate *[0-9].proj *.eh_proj "
+     "*.vis_attn_qkv *.vis_attn_output *.vis_gate *.vis_up *.vis_down"},
+};
 
 bool nib_is_in_tower(const char *name) {
     for (const char *word = nib_tower_words; *word; word += *word == '|') {
@@ -66,6 +86,14 @@ static bool is_known_as_linear(const nib_checkpoint *checkpoint, const nib_layer
            (nib_may_be_conv1d(layer) && layer->axes != NIB_AXES_UNKNOWN);
 }
 
+static void describe_gguf_layer(nib_layer *layer) {
+    for (size_t i = 0; i < COUNT(GGUF_ROLES) && !layer->role; i++)
+        if (is_among(layer->name, GGUF_ROLES[i].names)) layer->role = GGUF_ROLES[i].role;
+    if (!layer->role && layer_of(layer)->quantized) layer->role = NIB_LAYER_LINEAR;
+    layer->in_tower = is_among(layer->name, "v.* a.* mm.*");
+    layer->in_draft = strstr(layer->name, ".nextn.") != NULL;
+}
+
 static nib_layer_role role_of(const nib_checkpoint *checkpoint, const nib_layer *layer) {
     const char *name = layer->name;
     if (is_output(name)) return NIB_LAYER_HEAD;
@@ -92,10 +120,14 @@ void nib_find_roles(const nib_checkpoint *checkpoint) {
         struct layer *layer = layers->items[i];
         nib_layer *public = &layer->public;
         if (representative_of(public) != public) continue;
-        public->role = role_of(checkpoint, public);
-        public->in_tower = nib_is_in_tower(public->name);
-        public->in_draft = nib_is_in_draft(public->name);
-        layer->fusion = nib_fusion_of(checkpoint, public->name);
+        if (checkpoint->gguf) {
+            describe_gguf_layer(public);
+        } else {
+            public->role = role_of(checkpoint, public);
+            public->in_tower = nib_is_in_tower(public->name);
+            public->in_draft = nib_is_in_draft(public->name);
+            layer->fusion = nib_fusion_of(checkpoint, public->name);
+        }
         has_trunk |= !public->in_tower && is_in_block(public->name);
     }
     for (size_t i = 0; i < layers->count; i++) {

@@ -15,6 +15,13 @@ struct selection {
     bool act_order; // give each expert its g_idx, even if that one reorders nothing
 };
 
+// The whole blocks that a range touches. A block of 0 is the whole axis.
+static inline nib_range whole_blocks(nib_range range, int64_t block, int64_t length) {
+    if (!block) return (nib_range){0, length};
+    return (nib_range){range.begin - range.begin % block,
+                       smaller(round_up(range.end, block), length)};
+}
+
 // `axes` may be NIB_AXES_UNKNOWN, for the layer's own.
 nib_status nib_select(nib_context *context, const nib_layer *layer, const nib_part *part,
                       nib_axes axes, struct selection *selection);

@@ -225,6 +225,21 @@ static nib_status watch_files(nib_context *context, const nib_checkpoint *checkp
     return NIB_OK;
 }
 
+// A type that stays llama.cpp's is no fault of the file, and gets one note.
+static nib_status report_fault(struct inspection *all, const nib_layer *layer) {
+    if (!layer->fault) return NIB_OK;
+    if (!all->checkpoint->gguf || !layer_of(layer)->may_be_faulty)
+        return nib_report_problem(all->report, layer->name, layer->fault);
+    const char *note = nib_pool_print(
+        &all->pool, "its %s layers are listed but not checked: nibblas leaves them to llama.cpp",
+        layer->format);
+    NEED(note);
+    const nib_finding *notes = all->report->notes.items;
+    for (size_t i = all->report->notes.count; i > 0 && !notes[i - 1].name; i--)
+        if (same(notes[i - 1].message, note)) return NIB_OK;
+    return nib_report_note(all->report, NULL, note);
+}
+
 static nib_status inspect(struct inspection *all, const char *path,
                           const nib_inspect_options *options) {
     NEED(all->report);
@@ -236,6 +251,11 @@ static nib_status inspect(struct inspection *all, const char *path,
     if (config->fault) TRY(nib_report_problem(all->report, NULL, config->fault));
     if (options->against) {
         TRY(nib_checkpoint_open(all->context, options->against, &all->original));
+        if (config->is_gguf != nib_checkpoint_config(all->original)->is_gguf)
+            return FAIL_IN(
+                all->context, options->against, NIB_UNSUPPORTED,
+                "GGUF and safetensors name and order their weights differently: compare "
+                "two of one kind, such as a GGUF file and the float one it was made from");
         all->pairing =
             (struct pairing){&all->pool, all->report, all->checkpoint, .original = all->original};
         TRY(nib_pair_checkpoints(&all->pairing));
@@ -245,7 +265,7 @@ static nib_status inspect(struct inspection *all, const char *path,
     NEED(all->layers = nib_pool_take(&all->pool, layers, sizeof *all->layers));
     for (size_t i = 0; i < layers; i++) {
         const nib_layer *layer = nib_checkpoint_layer_at(all->checkpoint, i);
-        if (layer->fault) TRY(nib_report_problem(all->report, layer->name, layer->fault));
+        TRY(report_fault(all, layer));
         if (!layer->tensors[NIB_CODES] && (layer->members || layer->experts)) continue;
         struct inspected *inspected = &all->layers[all->count++];
         inspected->layer = layer;

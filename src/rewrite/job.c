@@ -39,6 +39,8 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     TRY(nib_watch_begin(job->context));
     TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
     job->config = nib_checkpoint_config(job->checkpoint);
+    if (job->config->is_gguf)
+        return REFUSE(job, job->input, "it is GGUF, which cannot be rewritten");
     if (is_one_of_several(job->input))
         return REFUSE(job, job->input, "it is only one shard of a model: name its folder");
     TRY(nib_refuse_adapter(job));

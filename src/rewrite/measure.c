@@ -111,8 +111,9 @@ static float largest_scale(const nib_context *context, const nib_quantized *quan
     int64_t count = (rows.end - rows.begin) * planes->scale_columns;
     const uint8_t *scales = (const uint8_t *)quantized->scales.data +
                             rows.begin * planes->scale_columns * planes->scale_bytes;
-    if (format->scale == NIB_SCALE_FLOAT) {
-        nib_matrix row = {(void *)scales, quantized->scale_dtype, 1, count, 0};
+    if (format->scale == NIB_SCALE_FLOAT || format->scale == NIB_SCALE_F16) {
+        nib_dtype dtype = format->scale == NIB_SCALE_F16 ? NIB_F16 : quantized->scale_dtype;
+        nib_matrix row = {(void *)scales, dtype, 1, count, 0};
         int32_t bits = nib_largest_magnitude(context, &row);
         float largest;
         memcpy(&largest, &bits, sizeof largest);

@@ -84,7 +84,7 @@ def test_a_missing_shard_is_not_taken_for_a_stale_index(tmp_path, q):
         ("pytorch_model.bin", b"PK\3\4\0\0\x08\x08", "save_pretrained"),
         ("pytorch_model-00001-of-00002.bin", b"\x80\2\x8a\nl\xfc\x9cF", "save_pretrained"),
         ("weights.pt", b"PK\3\4\0\0\0\0", "save_pretrained"),
-        ("tiny-Q4_K_M.gguf", b"GGUF\3\0\0\0", "llama.cpp"),
+        ("tiny.ggmlv3.q4_0.bin", b"tjgg\3\0\0\0", "GGUF release"),
         ("tf_model.h5", b"\x89HDF\r\n\x1a\n", "safetensors release"),
     ],
 )

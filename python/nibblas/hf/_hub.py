@@ -95,8 +95,9 @@ def _download(repository: str, adapter: bool, subfolder: str, options: dict[str,
         fetch("*.safetensors", revision=commit, ignore_patterns=prefix + "*/*")
         if not any(folder.glob("*.safetensors")):
             raise ValueError(
-                f"{repository!r} has no safetensors, and nibblas reads neither pytorch_model.bin "
-                "nor GGUF: load the model in transformers, and write it with save_pretrained"
+                f"{repository!r} has no safetensors, and nibblas.hf loads neither "
+                "pytorch_model.bin nor GGUF: load the model in transformers, and write it with "
+                "save_pretrained"
             )
     return folder
 

@@ -78,6 +78,10 @@ def load(
     tuned = Adapter(folder) if adapter and (folder / _hub.ADAPTER_CONFIG).exists() else None
     folder = tuned.find_base(model, hub_options) if tuned else folder
     checkpoint = open_checkpoint(_hub.find_weights(folder))
+    if checkpoint.is_gguf:
+        raise ValueError(
+            f"{str(folder)!r} holds GGUF: run it in llama.cpp, or load its safetensors"
+        )
     config = read_config(folder, checkpoint.config, options)
     model_class = find_class(config, model_class)
     config = config_for(model_class, config)
