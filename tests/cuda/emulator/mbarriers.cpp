@@ -14,7 +14,7 @@ enum { MOST_COUNT = (1 << 20) - 1 }; // of arrivals, and of bytes
 // The word in shared memory holds only an index to one of these.
 struct mbarrier {
     ptrdiff_t offset;
-    int arrivals, missing_arrivals, missing_bytes;
+    int index, arrivals, missing_arrivals, missing_bytes;
     uint32_t phase;                      // the open one
     uint32_t copied_phases, seen_phases; // through the latest that had a copy, and a waiter
     clocks released;
@@ -44,7 +44,7 @@ void advance(mbarrier &own) {
     if (own.missing_arrivals || own.missing_bytes > 0) return;
     if (own.missing_bytes) report_byte_count(own);
     own.missing_arrivals = own.arrivals;
-    own.released.phases[&own - blocks[here.rank].mbarriers] = ++own.phase;
+    own.released.phases[own.index] = ++own.phase;
     own.completed = snapshot(own.released);
     wake(own.waiters, here.rank);
 }
@@ -54,7 +54,7 @@ void advance(mbarrier &own) {
 // The copy is over at once. Whoever counts on that without the wait is told so.
 void deliver_box(const void *shared, int bytes, barrier *done) {
     mbarrier &own = use(done);
-    record_box_write(shared, bytes, int(done->state), own.phase);
+    record_box_write(shared, bytes, own.index, own.phase);
     own.copied_phases = own.phase + 1;
     own.missing_bytes -= bytes;
     release(own.released);
@@ -93,9 +93,9 @@ void start_barrier(barrier *shared, int arrivals) {
     record_shared_access(shared, sizeof *shared, access::MBARRIER_START);
     block &own = blocks[here.rank];
     if (own.count == MOST_MBARRIERS) fault("the emulator has only %d mbarriers", own.count);
-    shared->state = own.count;
-    own.mbarriers[own.count++] = {reinterpret_cast<uint8_t *>(shared) - shared_memory_base(),
-                                  arrivals, arrivals};
+    own.mbarriers[own.count] = {reinterpret_cast<uint8_t *>(shared) - shared_memory_base(),
+                                own.count, arrivals, arrivals};
+    shared->state = own.count++;
 }
 
 void arrive(barrier *shared) { arrive_expecting(shared, 0); }

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #ifdef __x86_64__
-#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default"), flatten))
+#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
 #else
 #define WIDEST_VECTORS
 #endif
@@ -28,7 +28,9 @@ struct column {
     eight halves[2];
 };
 
-template <nib_dtype dtype> void accumulate(const product &p, const uint8_t *shared, column *sums) {
+template <nib_dtype dtype>
+[[gnu::always_inline]] inline void accumulate(const product &p, const uint8_t *shared,
+                                              column *sums) {
     column a[INPUTS];
     for (int lane = 0; lane < WARP; lane++)
         for (int i = 0; i < 4; i++)
@@ -59,7 +61,8 @@ template <class Move> void for_each_sum(const product &p, column *sums, Move mov
         for (int quad = 0; quad < p.rows / 8; quad++)
             for (int i = 0; i < 4; i++)
                 move(p.sums[lane][4 * quad + i],
-                     sums[8 * quad + lane % 4 * 2 + i % 2].halves[i / 2][lane / 4]);
+                     reinterpret_cast<float *>(sums + 8 * quad + lane % 4 * 2 +
+                                               i % 2)[i / 2 * 8 + lane / 4]);
 }
 
 } // namespace
