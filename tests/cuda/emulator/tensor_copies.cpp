@@ -1,4 +1,4 @@
-// Tensor maps, within the limits of cuTensorMapEncodeTiled, and the copies that use them.
+// Tensor maps, within the limits of cuTensorMapEncodeTiled, and tensor and bulk copies.
 #include "device_memory.h"
 #include "mbarriers.h"
 #include "shared_memory.h"
@@ -104,4 +104,13 @@ void copy_box_2d(void *shared, const tensor_map *map, int column, int row, barri
 void copy_box_5d(void *shared, const tensor_map *map, const int corner[MOST_AXES], barrier *done,
                  bool) {
     copy_box(shared, map, MOST_AXES, corner, done);
+}
+
+void copy_bytes(void *shared, const void *global, int bytes, barrier *done) {
+    if (bytes <= 0 || bytes % CHUNK_BYTES) fault("a bulk copy of %d bytes", bytes);
+    require_alignment(shared, CHUNK_BYTES, "a bulk copy");
+    require_device_memory(global, bytes, CHUNK_BYTES, "a bulk copy");
+    deliver_box(shared, bytes, done);
+    record_device_read(global, bytes, cache::READ_ONLY);
+    memcpy(shared, global, bytes);
 }
