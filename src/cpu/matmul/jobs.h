@@ -3,7 +3,6 @@
 #define NIB_CPU_MATMUL_JOBS_H
 
 #include "cpu/matmul/weight.h"
-#include "runtime/numbers.h"
 
 enum {
     PANEL_VECTORS = 2,
@@ -29,19 +28,23 @@ enum form {
     FORMS
 };
 
-#define ELEMENTS (NIB_ELEMENT_F16 + 1) // those that the kernels decode so far
+// Kernels read a nib_element, or weights that have been widened: decoded ahead into their form.
+// Either has other kernels if it is in sub-blocks.
+enum { WIDENED = ELEMENTS, IN_SUB_BLOCKS, SOURCES = 2 * IN_SUB_BLOCKS };
 
-// Kernels read a nib_element, or weights that have been widened: decoded ahead into their form. An
-// element in sub-blocks has kernels of its own, which read a second header.
 enum {
-    WIDENED = ELEMENTS,
-    IN_SUB_BLOCKS,
+    INT2_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT2,
+    INT3_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT3,
     INT4_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT4,
-    SOURCES = IN_SUB_BLOCKS + ELEMENTS,
+    INT5_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT5,
+    INT6_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_INT6,
+    IQ4_IN_SUB_BLOCKS = IN_SUB_BLOCKS + NIB_ELEMENT_IQ4,
+    WIDENED_IN_SUB_BLOCKS = IN_SUB_BLOCKS + WIDENED,
 };
 
-static inline int source_of(const nib_format *format) {
-    return (has_sub_blocks(format) ? IN_SUB_BLOCKS : 0) + (int)format->element;
+static inline int source_of(const nib_format *format, bool widened) {
+    return (has_sub_blocks(format) ? IN_SUB_BLOCKS : 0) +
+           (widened ? WIDENED : (int)format->element);
 }
 
 static inline int without_sub_blocks(int source) {
@@ -53,8 +56,13 @@ FOLDABLE bool has_integer_values(int element) {
     return is_integer(element) || has_codebook(element);
 }
 
-FOLDABLE bool is_byte_integer(int element) {
-    return is_integer(element) && element_bits(element) == 8;
+FOLDABLE bool comes_in_sub_blocks(int element) {
+    return has_integer_values(element) && element != NIB_ELEMENT_E2M1 && element_bits(element) < 8;
+}
+
+// Whether its integer values take all 8 bits, and so decode as too large by 128.
+FOLDABLE bool fills_byte(int element) {
+    return element == NIB_ELEMENT_IQ4 || (is_integer(element) && element_bits(element) == 8);
 }
 
 static inline bool is_float_form(enum form form) { return form >= FORM_FLOATS; }
@@ -81,31 +89,49 @@ static inline bool has_excess(enum form form) { return form == FORM_WINOGRAD; }
 // The size of a widened segment's header, in steps.
 static inline int header_steps(enum form form) { return has_excess(form) ? 3 : 2; }
 
-// What the integer forms note about each segment of each row: a 32-bit word each.
-enum note { NOTE_SCALE, NOTE_SUM, NOTE_START, NOTE_SECOND_START, NOTES };
+// What the integer forms note about each segment of each row: a 32-bit word each. Only digits have
+// a second start.
+enum note { NOTE_START, NOTE_SECOND_START, NOTE_SUM, NOTE_SCALE, NOTES };
 
-static inline int notes_of(enum form form) {
-    return is_float_form(form) ? 0 : NOTE_START + digits_of(form);
+// How many notes a form has before this one.
+static inline int notes_before(enum form form, enum note note) {
+    if (is_float_form(form)) return 0;
+    return (int)note - (note > NOTE_SECOND_START && digits_of(form) == 1);
 }
 
-// The prepared activations of a tile's rows are one stream. Each segment has [row][note], and then
-// [unit][row][unit_bytes], which input_offset() rearranges for a matrix instruction.
+// A sub-block has notes of its own, up to this one. Its sum is a float, and only minimums need it.
+static inline enum note sub_block_notes_end(nib_zero_kind zero) {
+    return zero == NIB_ZERO_OFFSET ? NOTE_SCALE : NOTE_SUM;
+}
+
+// The prepared activations of a tile's rows are one stream. Each segment has [note][row], and then
+// [unit][row][unit_bytes], which input_offset() rearranges for a matrix instruction. If it has
+// sub-blocks, then each of those is laid out so, and the segment's scales follow the last.
 struct tile_input {
     uint8_t *data;
     int rows;
 };
 
-static inline uint8_t *segment_input(struct tile_input input, enum form form,
-                                     const struct layout *layout, int64_t segment) {
-    int64_t units = layout->segments[segment].first_unit;
-    return input.data + input.rows * (segment * notes_of(form) * 4 + units * unit_bytes(form));
+// What one row takes of that stream.
+static inline int64_t input_bytes(const struct cpu_weight *weight, enum form form, int64_t segments,
+                                  int64_t units) {
+    int64_t notes = segments * notes_before(form, NOTES);
+    if (weight->sub_block_units)
+        notes = segments + sub_blocks_in(weight, units) *
+                               notes_before(form, sub_block_notes_end(weight->common.format.zero));
+    return notes * 4 + units * unit_bytes(form);
+}
+
+static inline uint8_t *segment_input(const struct cpu_weight *weight, struct tile_input input,
+                                     enum form form, const struct layout *layout, int64_t segment) {
+    return input.data +
+           input.rows * input_bytes(weight, form, segment, layout->segments[segment].first_unit);
 }
 
 // Where one input's weights lie in a panel.
 struct input_place {
-    uint32_t word;          // the byte offset of the word that holds it
-    uint32_t codes, header; // as in its segment
-    int32_t shift;
+    uint32_t unit, header;     // byte offsets
+    uint16_t index, sub_block; // within those
 };
 
 // An activation too large to share a scale with its neighbours. It is multiplied on its own.
@@ -163,7 +189,7 @@ typedef void tile_kernel(const struct tile_job *job);
 struct finish_job {
     const struct cpu_weight *weight;
     int64_t expert, panel, rows;
-    const float *sums;
+    float *sums; // which it may change
     const struct row_state *states;
     const nib_matrix *bias; // may be NULL
     nib_dtype dtype;

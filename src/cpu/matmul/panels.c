@@ -63,7 +63,7 @@ static void stream_panels(const struct plan *plan, nib_range turns, float *sums)
         job.panel = panel_of(weight, plan->batch.expert, first);
         job.stream_bytes = (last - first) * weight->panel_bytes;
         job.prefetch = job.panel + PREFETCH_BYTES;
-        tier->multiply[plan->source][plan->form][job.input.rows - 1](&job);
+        plan->kernels[job.input.rows - 1](&job);
         finish_tile(plan, 0, first, sums);
         if (last != first) finish_tile(plan, 0, last, sums + panel_width(tier));
     }
@@ -75,7 +75,7 @@ static nib_range chunk_from(const struct plan *plan, int64_t first) {
     int64_t budget = plan->form == FORM_FLOATS ? FLOAT_CHUNK_BYTES : INPUT_CHUNK_BYTES;
     int64_t units = larger(budget * layout->units / (plan->batch.rows * plan->row_bytes), 1);
     const struct tier *tier = plan->weight->tier;
-    if (plan->source == WIDENED)
+    if (plan->widens)
         units = smaller(units, tier->chunk_bytes / widened_unit_bytes(tier, plan->form));
     int64_t left = layout->units - layout->segments[first].first_unit;
     int64_t last = layout->segments[first].first_unit + divide_up(left, divide_up(left, units)) - 1;
@@ -90,13 +90,13 @@ static void multiply_chunk(const struct plan *plan, int64_t panel, struct tile_j
     int64_t units =
         segments[job->segments.end].first_unit - segments[job->segments.begin].first_unit;
     job->panel = panel_of(plan->weight, plan->batch.expert, panel);
-    if (plan->source == WIDENED) {
+    if (plan->widens) {
         tier->widen[plan->form](job, widened);
         job->panel = widened;
     }
     for (int64_t tile = 0; tile < plan->tiles; tile++) {
         job->input = tile_input(plan, tile);
-        tier->multiply[plan->source][plan->form][job->input.rows - 1](job);
+        plan->kernels[job->input.rows - 1](job);
         // Finishing at once lets the stores drain behind the next tile.
         if (job->segments.end == job->layout->segment_count)
             finish_tile(plan, tile, panel, job->sums);
@@ -127,7 +127,7 @@ static void multiply_strip(const struct plan *plan, nib_range strip, uint8_t *wi
 
 void nib_cpu_multiply_panels(const struct plan *plan, nib_range panels, uint8_t *scratch) {
     float *sums = (float *)(scratch + widened_bytes(plan->weight));
-    if (plan->tiles == 1 && plan->source != WIDENED) {
+    if (plan->tiles == 1 && !plan->widens) {
         stream_panels(plan, panels, sums);
         return;
     }

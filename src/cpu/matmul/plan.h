@@ -6,7 +6,7 @@
 #include "cpu/matmul/product.h"
 
 static inline int64_t prepared_bytes(const struct cpu_weight *weight, enum form form) {
-    return weight->most_units * unit_bytes(form) + weight->most_segments * notes_of(form) * 4;
+    return input_bytes(weight, form, weight->most_segments, weight->most_units);
 }
 
 // Room for one row's prepared activations, in the largest form that the weight takes.
@@ -54,7 +54,8 @@ struct plan {
     const struct layout *layout;
     struct batch batch;
     enum form form;
-    int source; // source_of() the weight's format, or WIDENED
+    bool widens;
+    tile_kernel *const *kernels; // by height, less one
     int64_t tiles, short_rows, tall_tiles;
     uint8_t *prepared;
     int64_t row_bytes;
@@ -75,7 +76,8 @@ static inline struct plan plan_batch(const struct run *run, struct batch batch) 
         .layout = layout_of(weight, batch.expert, run->product->precision),
         .batch = batch,
         .form = form,
-        .source = widens ? WIDENED : source_of(&weight->common.format),
+        .widens = widens,
+        .kernels = tier->multiply[source_of(&weight->common.format, widens)][form],
         .tiles = tiles,
         .short_rows = batch.rows / tiles,
         .tall_tiles = batch.rows % tiles,

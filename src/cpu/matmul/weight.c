@@ -13,13 +13,18 @@
 static int64_t most_segment_units(const struct cpu_weight *weight, nib_precision precision) {
     if (!has_integer_values(weight->common.format.element)) return MOST_SEGMENT_UNITS;
     // In a short row, too few segments average out the one that holds its largest value.
-    return precision == NIB_FAST && weight->common.columns >= 512 ? weight->tier->fast_segment_units
-                                                                  : 4;
+    if (precision == NIB_ACCURATE || weight->common.columns < 512) return 4;
+    return weight->sub_block_units ? MOST_SEGMENT_UNITS : weight->tier->fast_segment_units;
+}
+
+// Groups are padded to a multiple of this many inputs.
+static int64_t grain_of(const nib_format *format) {
+    return has_sub_blocks(format) ? group_columns(format) : UNIT;
 }
 
 // Without a g_idx, padding in front keeps the units aligned with the source's bytes and groups.
 static int64_t lead_of(const struct view *source) {
-    return source->arrays.g_idx ? 0 : source->column_phase % UNIT;
+    return source->arrays.g_idx ? 0 : source->column_phase % grain_of(&source->format);
 }
 
 static void count_positions(const struct view *source, int64_t expert, int32_t *counts) {
@@ -27,8 +32,8 @@ static void count_positions(const struct view *source, int64_t expert, int32_t *
         count_group_inputs(source, expert, counts);
         return;
     }
-    int64_t left = lead_of(source) + source->arrays.columns, width = group_columns(&source->format);
-    for (int64_t group = 0; group < group_count(source); left -= counts[group++]) {
+    int64_t left = lead_of(source) + source->arrays.columns, width = source->format.block_columns;
+    for (int64_t group = 0; group < source->sizes.scale_columns; left -= counts[group++]) {
         int64_t skipped = group == 0 && width ? source->column_phase % width - lead_of(source) : 0;
         counts[group] = (int32_t)(width ? smaller(left, width - skipped) : left);
     }
@@ -39,24 +44,23 @@ static void count_positions(const struct view *source, int64_t expert, int32_t *
 static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision precision,
                               const struct view *source, const int32_t *counts,
                               struct layout *layout) {
-    int64_t width = panel_width(weight->tier), bytes = 0, header = 0;
-    int per_block = groups_per_block(&source->format), skipped = skipped_sub_blocks(source);
+    int64_t width = panel_width(weight->tier), bytes = 0;
     int64_t most = most_segment_units(weight, precision);
     layout->segment_count = layout->units = layout->longest = 0;
-    for (int64_t group = 0; group < group_count(source); group++) {
+    for (int64_t group = 0; group < source->sizes.scale_columns; group++) {
         if (!counts[group]) continue;
-        int64_t end = layout->units + divide_up(counts[group], UNIT);
-        if (per_block == 1 || group == 0 || (skipped + group) % per_block == 0) {
-            header = bytes;
-            bytes += width * (weight->scale_bytes + weight->zero_bytes);
-        }
-        if (has_sub_blocks(&source->format)) bytes += width * SUB_HEADER_ENTRIES;
+        int64_t first = layout->units, header = bytes;
+        int64_t end = first + round_up(counts[group], grain_of(&source->format)) / UNIT;
+        bytes += width * (weight->scale_bytes + weight->zero_bytes);
+        if (weight->sub_block_units)
+            bytes += width * 4 * entry_words(sub_blocks_of(source->format.element));
 
         for (; layout->units < end; layout->segment_count++) {
             int64_t units = smaller(most, end - layout->units);
             if (layout->segments) {
                 layout->segments[layout->segment_count] = (struct segment){
-                    (uint32_t)bytes, (uint32_t)header, (uint32_t)layout->units, (uint32_t)group};
+                    (uint32_t)bytes, (uint32_t)header, (uint32_t)layout->units, (uint32_t)group,
+                    (uint32_t)sub_blocks_in(weight, layout->units - first)};
                 for (int64_t unit = layout->units; unit < layout->units + units; unit++)
                     layout->segment_of_unit[unit] = (uint32_t)layout->segment_count;
             }
@@ -67,7 +71,7 @@ static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision pre
     }
     if (layout->segments)
         layout->segments[layout->segment_count] =
-            (struct segment){(uint32_t)bytes, (uint32_t)bytes, (uint32_t)layout->units, 0};
+            (struct segment){(uint32_t)bytes, (uint32_t)bytes, (uint32_t)layout->units, 0, 0};
     return bytes;
 }
 
@@ -119,14 +123,21 @@ static struct cpu_weight *carve_weight(const struct cpu_weight *plan, struct are
     return weight;
 }
 
-// A sub-block must be one segment, under the one kind of header that kernels/decode.h reads.
+static bool has_known_sub_blocks(const nib_format *format) {
+    struct sub_blocks kind = sub_blocks_of(format->element);
+    nib_plane_format sub_scales = format->planes[NIB_PLANE_SUB_SCALES];
+    return format->scale == NIB_SCALE_F16 &&
+           format->block_columns == (int64_t)DIVIDED_BLOCK_UNITS * UNIT &&
+           sub_scales.block_columns == (int64_t)kind.units * UNIT &&
+           sub_scales.bits == kind.entry_bits &&
+           (sub_scales.entry == NIB_ENTRY_UNSIGNED) == kind.has_minimums &&
+           format->planes[NIB_PLANE_MINIMUMS].bits == (kind.has_minimums ? kind.entry_bits : 0);
+}
+
 static bool has_kernels(const struct tier *tier, const nib_format *format) {
-    if (format->element >= ELEMENTS) return false;
-    if (has_sub_blocks(format) &&
-        (format->scale != NIB_SCALE_F16 || !has_plane(format, NIB_PLANE_MINIMUMS) ||
-         group_columns(format) > 2 * (int64_t)UNIT))
-        return false;
-    return tier->multiply[source_of(format)][tier->form_for(format->element, NIB_ACCURATE, 1)][0];
+    if (has_sub_blocks(format) && !has_known_sub_blocks(format)) return false;
+    return tier
+        ->multiply[source_of(format, false)][tier->form_for(format->element, NIB_ACCURATE, 1)][0];
 }
 
 nib_status nib_cpu_plan_panels(nib_context *context, const struct view *source,
@@ -136,10 +147,11 @@ nib_status nib_cpu_plan_panels(nib_context *context, const struct view *source,
         return FAIL(context, NIB_UNSUPPORTED, "no CPU kernel reads %s", source->arrays.format);
     plan->scale_bytes = source->sizes.scale_bytes;
     plan->zero_bytes = source->sizes.zero_bytes;
+    plan->sub_block_units = has_sub_blocks(&source->format) ? grain_of(&source->format) / UNIT : 0;
     plan->panels = divide_up(plan->common.rows, panel_width(context->tier));
     plan->layout_count = order_count(source);
 
-    int64_t groups = group_count(source);
+    int64_t groups = source->sizes.scale_columns;
     TRY(nib_reserve_scratch(context, (size_t)groups * sizeof(int32_t)));
     for (int64_t expert = 0; expert < plan->layout_count; expert++) {
         struct layout layout = {0};

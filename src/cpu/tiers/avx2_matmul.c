@@ -1,8 +1,8 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
 //
 // vpmaddubsw leaves two 16-bit sums in each lane. They may wrap on the way, but their true values
-// fit: at most 16 * 12 * 127 for E2M1, and 32 * 8 * 127 for int4. On int8 the instruction would
-// saturate, so int8 always takes 16-bit multiplies.
+// fit: at most 32 * 8 * 127 for int4, and as much for the shorter groups of 5 and 6 bits. On
+// weights that fill a byte the instruction would saturate, so those always take 16-bit multiplies.
 #include "cpu/tiers/avx2.h"
 #include "cpu/tiers/x86_matmul.h"
 
@@ -15,7 +15,7 @@ enum {
 
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (!has_integer_values(element)) return FORM_FLOATS;
-    if (is_byte_integer(element)) return FORM_SHORTS;
+    if (fills_byte(element)) return FORM_SHORTS;
     if (precision == NIB_FAST) return FORM_BYTES;
     return rows == 1 ? FORM_DIGITS : FORM_SHORTS; // digits decode faster, shorts finish faster
 }

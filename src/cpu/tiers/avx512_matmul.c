@@ -20,14 +20,20 @@ INLINE bool has_quick_pairs(void) {
 // ports.
 INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
 
+// Whether an element decodes with a shift and a mask at most.
+INLINE bool is_plain_integer(int element) {
+    return element == NIB_ELEMENT_INT4 || element == NIB_ELEMENT_INT8;
+}
+
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST) return FORM_BYTES;
-        // E2M1's look-ups leave no room for Winograd's sums, until it is widened.
-        bool tall = rows > (has_codebook(element) ? WIDENING_ROWS : 6);
+        // Other decoding leaves no room for Winograd's sums, until the weights are widened.
+        bool tall = rows > (is_plain_integer(element) ? 6 : WIDENING_ROWS);
         return tall && has_spare_adders() ? FORM_WINOGRAD : FORM_SHORTS;
     }
-    return precision == NIB_FAST && !is_f16(element) && has_quick_pairs() ? FORM_BF16 : FORM_FLOATS;
+    bool is_exact_as_bf16 = element == NIB_ELEMENT_E4M3 || is_bf16(element);
+    return precision == NIB_FAST && is_exact_as_bf16 && has_quick_pairs() ? FORM_BF16 : FORM_FLOATS;
 }
 
 // Integer segments are short, so their totals stay in registers too, but for Winograd's.
@@ -42,9 +48,10 @@ INLINE int streams_for(enum form form, int rows) {
 }
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
-INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    bool shuffles = has_codebook(element) || (form == FORM_BF16 && !is_bf16(element));
-    return (shuffles || zeros) && rows > WIDENING_ROWS;
+INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
+    bool shuffles = (has_integer_values(element) && !is_plain_integer(element)) ||
+                    (form == FORM_BF16 && !is_bf16(element));
+    return (shuffles || costly_headers) && rows > WIDENING_ROWS;
 }
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {

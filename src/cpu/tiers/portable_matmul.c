@@ -30,10 +30,10 @@ INLINE int streams_for(enum form form, int rows) {
     return 1;
 }
 
-// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least. `zeros`
-// is what absorbs_zeros() says.
-INLINE bool widens(int element, enum form form, int64_t rows, bool zeros) {
-    (void)zeros, (void)element;
+// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least. Headers
+// are costly if they have sub-blocks, or zero points that widening absorbs.
+INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
+    (void)costly_headers, (void)element;
     return rows > tile_rows(form, false);
 }
 

@@ -44,9 +44,12 @@ static inline int64_t panel_width(const struct tier *tier) {
     return (int64_t)PANEL_VECTORS * tier->lanes;
 }
 
-// Floats of room for a row of `count`: UNIT in front for a lead, and whole blocks of windows.
+enum { MOST_LEAD = MOST_SUB_BLOCK_UNITS * UNIT };
+
+// Floats of room for a row of `count`: a lead in front, and then padding in whole blocks of
+// windows.
 static inline int64_t row_room(const struct tier *tier, int64_t count) {
-    return UNIT + round_up(count + UNIT, (int64_t)OUTLIER_WINDOW * tier->lanes);
+    return MOST_LEAD + round_up(count + MOST_LEAD, (int64_t)OUTLIER_WINDOW * tier->lanes);
 }
 
 // The tiers that this machine runs, from the least; NULL past the last.

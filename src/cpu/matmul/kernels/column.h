@@ -2,24 +2,51 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_COLUMN_H
 #define NIB_CPU_MATMUL_KERNELS_COLUMN_H
 
-#include "cpu/matmul/kernels/decode.h"
+#include "cpu/matmul/kernels/sub_blocks.h"
 
-INLINE struct input_place input_place_of(const struct layout *layout, int bits, int64_t input) {
-    int per_word_bits = 5 - __builtin_ctz((unsigned)bits); // log2 of the codes in a word
-    int64_t position = layout->position_of ? layout->position_of[input] : layout->lead + input;
-    const struct segment *segment = &layout->segments[layout->segment_of_unit[position / UNIT]];
-    int64_t within = position - (int64_t)segment->first_unit * UNIT;
+INLINE struct input_place unit_place(const struct cpu_weight *weight, const struct layout *layout,
+                                     int64_t unit) {
+    const struct segment *segment = &layout->segments[layout->segment_of_unit[unit]];
+    uint32_t within = (uint32_t)unit - segment->first_unit;
     return (struct input_place){
-        .word = segment->codes + (uint32_t)(within >> per_word_bits) * PANEL_VECTORS * VECTOR,
-        .codes = segment->codes,
+        .unit = segment->codes + within * (uint32_t)weight->common.format.bits * UNIT * PANEL / 8,
         .header = segment->header,
-        .shift = code_shift(bits, (int)(within & ((1 << per_word_bits) - 1))),
+        .sub_block = (uint16_t)(segment->first_sub_block + sub_blocks_in(weight, within)),
     };
 }
 
+INLINE struct input_place input_place_of(const struct cpu_weight *weight,
+                                         const struct layout *layout, int64_t input) {
+    int64_t position = layout->position_of ? layout->position_of[input] : layout->lead + input;
+    struct input_place place = unit_place(weight, layout, position / UNIT);
+    place.index = (uint16_t)(position % UNIT);
+    return place;
+}
+
 // Of an element with integer values, as unsigned.
-INLINE vint read_code(int element, const uint8_t *words, int shift) {
-    return decode_bytes(element, shift_right(load(words), shift), 0) & 0xFF;
+INLINE vint read_code(int element, const uint8_t *unit, int vector, int index) {
+    return shift_right(decode_step(element, unit, vector, index / 4), index % 4 * 8) & 0xFF;
+}
+
+// That of the group which holds a place, in units of code_worth().
+INLINE struct grid read_grid(const struct cpu_weight *weight, const uint8_t *panel,
+                             struct input_place place, int vector) {
+    const nib_format *format = &weight->common.format;
+    const uint8_t *header = panel + place.header, *zeros = header + weight->scale_bytes * PANEL;
+    struct grid grid = {0};
+    if (weight->sub_block_units) {
+        struct sub_blocks kind = sub_blocks_of(format->element);
+        grid = read_sub_block_grid(kind, read_whole_grid(kind, header, vector), header, vector,
+                                   place.sub_block);
+    } else {
+        grid.scale = load_scale(weight->common.scale_type, header, vector);
+        if (format->zero == NIB_ZERO_OFFSET)
+            grid.offset = load_scale(weight->common.scale_type, zeros, vector);
+    }
+    if (format->zero == NIB_ZERO_POINT) grid.zero = to_float(widen_bytes(zeros + vector * LANES));
+    if (format->zero == NIB_ZERO_NONE && has_integer_values(format->element))
+        grid.zero = splat((float)code_offset(format->element));
+    return grid;
 }
 
 // Each weight is code * code_worth() * scale. Under a float offset, `code` is all of it.
@@ -27,26 +54,23 @@ struct column {
     vfloat code, scale;
 };
 
-INLINE struct column read_column(int element, struct header_type type, const uint8_t *panel,
+INLINE struct column column_of(const struct cpu_weight *weight, vfloat code, struct grid grid) {
+    if (weight->common.format.zero == NIB_ZERO_OFFSET)
+        return (struct column){fused(code, grid.scale, grid.offset), splat(1)};
+    return (struct column){code - grid.zero, grid.scale};
+}
+
+INLINE struct column read_column(const struct cpu_weight *weight, const uint8_t *panel,
                                  struct input_place place, int vector) {
-    const uint8_t *words = panel + place.word + vector * VECTOR;
-    const uint8_t *header = panel + place.header, *zeros = header + type.zeros_at;
-    if (type.has_sub_blocks) {
-        struct grid grid = load_sub_block_grid(header, panel + place.codes, vector);
-        return (struct column){integer_value(true, read_code(element, words, place.shift), grid),
-                               splat(1)};
+    const uint8_t *unit = panel + place.unit;
+    vfloat code = {0};
+    UNROLLED_FOR (element, ELEMENTS) {
+        if (weight->common.format.element != (nib_element)element) continue;
+        code = has_integer_values(element)
+                   ? to_float(read_code(element, unit, vector, place.index))
+                   : as_float(decode(element, FORM_FLOATS, unit, vector, place.index));
     }
-    vfloat scale = load_scale(type.scale, header, vector);
-    if (!has_integer_values(element))
-        return (struct column){decode_floats(element, words, place.shift / element_bits(element)),
-                               scale};
-    vint code = read_code(element, words, place.shift);
-    if (type.zero == NIB_ZERO_OFFSET)
-        return (struct column){fused(to_float(code), scale, load_scale(type.scale, zeros, vector)),
-                               splat(1)};
-    code -= type.zero == NIB_ZERO_POINT ? widen_bytes(zeros + vector * LANES)
-                                        : splat_int(code_offset(element));
-    return (struct column){to_float(code), scale};
+    return column_of(weight, code, read_grid(weight, panel, place, vector));
 }
 
 #endif

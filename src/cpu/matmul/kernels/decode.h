@@ -49,7 +49,7 @@ INLINE int32_t sum_offset(const struct cpu_weight *weight) {
 
 // A tier whose dot products are signed takes the offset off where it must, and where that is free.
 INLINE bool is_centred(int source, enum form form) {
-    return SIGNED_DOTS && !is_float_form(form) && (is_byte_integer(source) || source == WIDENED);
+    return SIGNED_DOTS && !is_float_form(form) && (fills_byte(source) || source == WIDENED);
 }
 
 // What one of decode()'s units is worth. The activations carry this factor.
@@ -69,32 +69,15 @@ INLINE int code_shift(int bits, int index) {
     return bits == 4 ? index % 4 * 8 + index / 4 * 4 : index * bits;
 }
 
-// Four inputs per lane, as unsigned bytes.
-INLINE vint decode_bytes(int element, vint word, int half) {
-    if (has_codebook(element)) return look_up_nibbles(codebook_of(element).bytes, word, half);
-    return element_bits(element) == 8 ? word : nibbles_of(word, half);
-}
-
-// Two inputs per lane: of each four, the first and third, and then the second and fourth.
-INLINE vint decode_shorts(int element, vint word, int step) {
-    if (is_integer(element) && element_bits(element) == 4)
-        return (vint)(((vushort)word >> (step % 2 * 8 + step / 2 * 4)) & 0x0F);
-    vushort bytes = (vushort)decode_bytes(element, word, step / 2);
-    return (vint)(step % 2 ? bytes >> 8 : bytes & 0xFF);
-}
-
-// For f16 and E4M3, packing gathers the words' low halves in front of their high halves.
-INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
-    if (is_f16(element)) return load_f16(words + step * VECTOR / 2);
-    vint word = load(words);
-    if (is_bf16(element)) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
-    // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
-    vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);
-    return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
+// Four inputs per lane, as unsigned bytes, less any high bits.
+INLINE vint decode_bytes(int element, vint word, int part) {
+    if (has_codebook(element)) return look_up_nibbles(codebook_of(element).bytes, word, part);
+    if (low_bits_of(element) == 2) return shift_right(word, 2 * part) & 0x03030303;
+    return element_bits(element) == 8 ? word : nibbles_of(word, part);
 }
 
 INLINE int steps_per_word(int source, enum form form) {
-    return source == WIDENED ? 1 : steps_per_unit(form) * 2 / element_bits(source);
+    return source == WIDENED ? 1 : steps_per_unit(form) * 2 / low_bits_of(source);
 }
 
 // Where the codes of one vector of a panel lie, for one step of a unit.
@@ -103,14 +86,59 @@ INLINE const uint8_t *words_at(int source, enum form form, const uint8_t *unit, 
     return unit + (step / steps_per_word(source, form) * PANEL_VECTORS + vector) * VECTOR;
 }
 
+// Where the high bits of four inputs lie: at `shift` in each byte of a vector. They run through a
+// vector's four steps and then the next's, so single bits of both vectors share one.
+struct high_place {
+    int offset, shift;
+};
+
+INLINE struct high_place high_place_of(int element, int vector, int step) {
+    int bit = (vector * 4 + step) * high_bits_of(element);
+    return (struct high_place){UNIT * PANEL * low_bits_of(element) / 8 + bit / 8 * VECTOR, bit % 8};
+}
+
+// Four inputs of a unit per lane, as unsigned bytes.
+INLINE vint decode_step(int element, const uint8_t *unit, int vector, int step) {
+    vint bytes = decode_bytes(element, load(words_at(element, FORM_BYTES, unit, vector, step)),
+                              step % steps_per_word(element, FORM_BYTES));
+    if (!high_bits_of(element)) return bytes;
+    struct high_place place = high_place_of(element, vector, step);
+    int up = low_bits_of(element) - place.shift;
+    vint high = load(unit + place.offset);
+    high = up < 0 ? shift_right(high, -up) : shift_left(high, up);
+    return bytes |
+           (high & ((1 << element_bits(element)) - (1 << low_bits_of(element))) * 0x01010101);
+}
+
+// Two inputs per lane: of each four, the first and third, and then the second and fourth.
+INLINE vint decode_shorts(int element, const uint8_t *unit, int vector, int step) {
+    if (element == NIB_ELEMENT_INT4) {
+        vushort word = (vushort)load(words_at(element, FORM_SHORTS, unit, vector, step));
+        return (vint)((word >> (step % 2 * 8 + step / 2 % 2 * 4)) & 0x0F);
+    }
+    vushort bytes = (vushort)decode_step(element, unit, vector, step / 2);
+    return (vint)(step % 2 ? bytes >> 8 : bytes & 0xFF);
+}
+
+// For f16 and E4M3, packing gathers the words' low halves in front of their high halves.
+INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
+    if (is_f16(element)) return load_f16(words + step * VECTOR / 2);
+    vint word = load(words);
+    if (element == NIB_ELEMENT_F32) return as_float(word);
+    if (is_bf16(element)) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
+    // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
+    vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);
+    return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
+}
+
 // One vector of a panel's weights, for one step of a unit.
 INLINE vint decode(int source, enum form form, const uint8_t *unit, int vector, int step) {
     const uint8_t *words = words_at(source, form, unit, vector, step);
     if (source == WIDENED) return load(words);
-    step %= steps_per_word(source, form);
-    if (form == FORM_FLOATS) return as_int(decode_floats(source, words, step));
-    if (is_short_form(form)) return decode_shorts(source, load(words), step);
-    vint bytes = decode_bytes(source, load(words), step);
+    if (form == FORM_FLOATS)
+        return as_int(decode_floats(source, words, step % steps_per_word(source, form)));
+    if (is_short_form(form)) return decode_shorts(source, unit, vector, step);
+    vint bytes = decode_step(source, unit, vector, step);
     return is_centred(source, form) ? bytes ^ ~0x7F7F7F7F : bytes;
 }
 
@@ -154,29 +182,19 @@ struct header_type {
     nib_zero_kind zero;
     int64_t zeros_at;
     int32_t sum_offset;
-    bool has_sub_blocks;
 };
 
 INLINE struct header_type header_type_of(int source, enum form form,
                                          const struct cpu_weight *weight) {
     struct header_type type = {weight->common.scale_type, weight->common.format.zero,
-                               weight->scale_bytes * PANEL, sum_offset(weight),
-                               is_integer(source) && has_sub_blocks(&weight->common.format)};
+                               weight->scale_bytes * PANEL, sum_offset(weight)};
     if (source == WIDENED && absorbs_zeros(weight, form)) type.zero = NIB_ZERO_NONE;
     if (has_codebook(source) || is_float_form(form)) type.zero = NIB_ZERO_NONE;
     if (is_plain_float(source)) type.scale = SCALE_NONE;
     return type;
 }
 
-// The grid of the sub-block whose codes begin at `codes`, under its block's header.
-INLINE struct grid load_sub_block_grid(const uint8_t *header, const uint8_t *codes, int vector) {
-    struct grid whole = {.scale = load_scale(SCALE_F16, header, vector),
-                         .offset = load_scale(SCALE_F16, header + 2 * PANEL, vector)};
-    const uint8_t *entries = codes - SUB_HEADER_ENTRIES * PANEL + vector * LANES;
-    return sub_block_grid(whole, widen_bytes(entries), widen_bytes(entries + PANEL));
-}
-
-// A panel's header, decoded. A widened segment begins with one.
+// A panel's header, decoded. A widened segment begins with one, or else each of its sub-blocks.
 struct header {
     vfloat scale[PANEL_VECTORS];
     // What a code of `sum_offset` stands for: in steps under a zero point, or as a float under an
@@ -205,26 +223,14 @@ INLINE void read_header_as(enum scale_type scale, struct header_type type, const
     }
 }
 
-INLINE void read_sub_block_header(int source, const uint8_t *packed, const uint8_t *codes,
-                                  struct header *header) {
-    UNROLLED_FOR (v, PANEL_VECTORS) {
-        struct grid grid = load_sub_block_grid(packed, codes, v);
-        header->scale[v] = grid.scale;
-        header->centre[v] = as_int(integer_value(true, splat_int(code_offset(source)), grid));
-    }
-}
-
-// Branches once on the scale's type, among those that the source can have. `codes` is where the
-// segment's begin.
+// Branches once on the scale's type, among those that the source can have.
 INLINE void read_header(int source, struct header_type type, const uint8_t *packed,
-                        const uint8_t *codes, struct header *header) {
-    if (type.has_sub_blocks)
-        read_sub_block_header(source, packed, codes, header);
-    else if (is_plain_float(source))
+                        struct header *header) {
+    if (is_plain_float(source))
         read_header_as(SCALE_NONE, type, packed, header);
-    else if (!is_integer(source) && type.scale == SCALE_E8M0)
+    else if ((source == NIB_ELEMENT_E2M1 || source == NIB_ELEMENT_E4M3) && type.scale == SCALE_E8M0)
         read_header_as(SCALE_E8M0, type, packed, header);
-    else if (has_codebook(source))
+    else if (source == NIB_ELEMENT_E2M1)
         read_header_as(SCALE_E4M3, type, packed, header);
     else if (type.scale == SCALE_F16)
         read_header_as(SCALE_F16, type, packed, header);

@@ -7,48 +7,38 @@
 enum { OUTPUTS_AHEAD = 256 }; // bytes
 
 // Each weight is decoded whole before it meets its outlier, so that a zero weight adds nothing.
-INLINE void add_outlier(int element, struct header_type type, const uint8_t *panel,
+INLINE void add_outlier(const struct cpu_weight *weight, const uint8_t *panel,
                         struct outlier outlier, vfloat *sums) {
-    vfloat value = splat(outlier.value * code_worth(element));
-    UNROLLED_FOR (v, PANEL_VECTORS) {
-        struct column column = read_column(element, type, panel, outlier.place, v);
-        sums[v] = type.zero == NIB_ZERO_OFFSET ? fused(column.code, value, sums[v])
-                                               : fused(column.code * value, column.scale, sums[v]);
+    vfloat value = splat(outlier.value * code_worth(weight->common.format.element));
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        struct column column = read_column(weight, panel, outlier.place, v);
+        sums[v] = weight->common.format.zero == NIB_ZERO_OFFSET
+                      ? fused(column.code, value, sums[v])
+                      : fused(column.code * value, column.scale, sums[v]);
     }
 }
 
-INLINE void add_outliers(const struct cpu_weight *weight, const uint8_t *panel,
-                         const struct row_state *state, vfloat *sums) {
-    UNROLLED_FOR (element, ELEMENTS) {
-        if (!has_integer_values(element) || weight->common.format.element != (nib_element)element)
-            continue;
-        struct header_type type = header_type_of(element, FORM_SHORTS, weight);
-        for (int64_t i = 0; i < state->outlier_count; i++)
-            add_outlier(element, type, panel, state->outliers[i], sums);
-    }
+__attribute__((noinline)) static void add_outliers(const struct cpu_weight *weight,
+                                                   const uint8_t *panel,
+                                                   const struct row_state *state, vfloat *sums) {
+    for (int64_t i = 0; i < state->outlier_count; i++)
+        add_outlier(weight, panel, state->outliers[i], sums);
 }
 
 static void multiply_floats(const struct cpu_weight *weight, int64_t expert, int64_t panel,
                             const float *floats, float *totals) {
     const struct layout *layout = layout_of(weight, expert, NIB_ACCURATE);
     vfloat sums[PANEL_VECTORS] = {0};
-    UNROLLED_FOR (element, ELEMENTS) {
-        if (!has_integer_values(element) || weight->common.format.element != (nib_element)element)
-            continue;
-        struct header_type type = header_type_of(element, FORM_SHORTS, weight);
-        for (int64_t k = 0; k < weight->common.columns; k++)
-            add_outlier(
-                element, type, panel_of(weight, expert, panel),
-                (struct outlier){input_place_of(layout, element_bits(element), k), floats[k]},
-                sums);
-    }
+    for (int64_t k = 0; k < weight->common.columns; k++)
+        add_outlier(weight, panel_of(weight, expert, panel),
+                    (struct outlier){input_place_of(weight, layout, k), floats[k]}, sums);
     memcpy(totals, sums, sizeof sums);
 }
 
 // `count` outputs of the panel exist. A negative zero is the bias that changes nothing.
 INLINE void finish_as(nib_dtype dtype, const struct finish_job *job, int64_t count) {
     const int64_t panel = job->panel;
-    const vfloat *next = (const vfloat *)job->sums;
+    vfloat *sums = (vfloat *)job->sums;
     const struct cpu_weight *weight = job->weight;
     const float *stored = weight->multipliers + (job->expert * weight->panels + panel) * PANEL;
     vfloat multipliers[PANEL_VECTORS], biases[PANEL_VECTORS];
@@ -60,9 +50,7 @@ INLINE void finish_as(nib_dtype dtype, const struct finish_job *job, int64_t cou
                         : splat(-0.0f);
     }
     const struct row_state *state = job->states, *end = state + job->rows;
-    for (; state < end; state++, next += SUMS_STRIDE) {
-        vfloat sums[PANEL_VECTORS];
-        UNROLLED_FOR (v, PANEL_VECTORS) sums[v] = next[v];
+    for (; state < end; state++, sums += SUMS_STRIDE) {
         if (state->outlier_count)
             add_outliers(weight, panel_of(weight, job->expert, panel), state, sums);
         uint8_t *y = (uint8_t *)state->y + panel * PANEL * dtype_bytes(dtype);

@@ -44,61 +44,93 @@ INLINE void TILE(pass_unit)(struct shape shape, int unit, struct invariants fixe
     at->codes += source_unit_bytes(shape.source, shape.form);
 }
 
-INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants fixed,
-                               struct cursor *at, vfloat *totals) {
+// Forms the exact sums of a segment or a sub-block, whose notes end at `notes_end`, and adds them
+// to the totals.
+INLINE void TILE(pass_sums)(struct shape shape, int units, enum note notes_end,
+                            struct headers headers, struct invariants fixed, struct cursor *at,
+                            vfloat *totals) {
     shape.units = units;
     const uint8_t *notes = at->inputs;
-    at->inputs += shape.rows * notes_of(shape.form) * 4;
-    struct headers headers = {at->codes, fixed.stream_bytes, fixed.type, NULL};
+    at->inputs += note_offset(shape.form, shape.rows, 0, notes_end);
     if (shape.source == WIDENED) {
+        headers.first = at->codes;
         at->codes += TILE_HEADER_BYTES(shape.form);
-    } else {
-        headers.first = fixed.panel + at->segment->header;
-        headers.codes = at->codes = fixed.panel + at->segment->codes;
     }
 
     tile_sums sums;
     TILE_START(shape, sums, headers, notes);
     UNROLLED_FOR (unit, units) TILE(pass_unit)(shape, unit, fixed, at, sums);
     if (units == ANY_UNITS) {
-        int64_t left = units_in(at->segment);
+        int64_t left = summed_units(shape, fixed, *at);
         do TILE(pass_unit)(shape, 0, fixed, at, sums);
         while (--left);
     }
     TILE_END(shape, sums, headers, notes, totals);
+}
+
+INLINE void TILE(pass_sub_blocks)(struct shape shape, int units, struct invariants fixed,
+                                  block_headers *decoded, struct cursor *at, vfloat *totals) {
+    vfloat room[MOST_TILE_ROWS * SUMS_STRIDE];
+    vfloat *subtotals = TILE_HOLDS_TOTALS(shape) ? room : in_memory(room);
+    clear_totals(shape, subtotals);
+    struct headers headers = {(const uint8_t *)&decoded[0][at->segment->first_sub_block],
+                              sizeof decoded[0], fixed.type};
+    for (int64_t left = units_in(at->segment); left > 0; left -= fixed.sub_block_units) {
+        TILE(pass_sums)(shape, units, sub_block_notes_end(fixed.type.zero), headers, fixed, at,
+                        subtotals);
+        headers.first += sizeof(struct header);
+    }
+    add_subtotals(shape, subtotals, at->inputs, totals);
+    at->inputs += shape.rows * sizeof(float);
+}
+
+INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants fixed,
+                               block_headers *decoded, struct cursor *at, vfloat *totals) {
+    struct headers headers = {fixed.panel + at->segment->header, fixed.stream_bytes, fixed.type};
+    if (shape.source != WIDENED) at->codes = fixed.panel + at->segment->codes;
+    if (shape.has_sub_blocks)
+        TILE(pass_sub_blocks)(shape, units, fixed, decoded, at, totals);
+    else
+        TILE(pass_sums)(shape, units, NOTES, headers, fixed, at, totals);
     at->segment++;
 }
 
 INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) {
-    const struct invariants fixed = {header_type_in(shape, job->weight), job->panel,
-                                     job->stream_bytes, job->prefetch_pace};
+    const struct invariants fixed = invariants_of(shape, job);
+    const struct segment *first = job->layout->segments + job->segments.begin;
     const struct segment *end = job->layout->segments + job->segments.end;
     struct cursor at = {
-        .segment = job->layout->segments + job->segments.begin,
+        .segment = first,
         .codes = job->panel,
-        .inputs = segment_input(job->input, shape.form, job->layout, job->segments.begin),
+        .inputs =
+            segment_input(job->weight, job->input, shape.form, job->layout, job->segments.begin),
         .prefetch = job->prefetch,
     };
 
     const int vectors = shape.streams * PANEL_VECTORS;
-    const int held_rows = TILE_HOLDS_TOTALS(shape) ? shape.rows : 0;
+    const int held_rows = TILE_HOLDS_TOTALS(shape) && !shape.has_sub_blocks ? shape.rows : 0;
     vfloat held[MOST_TILE_ROWS * SUMS_STRIDE], *stored = (vfloat *)job->sums;
     vfloat *totals = held_rows ? held : stored;
     if (job->segments.begin == 0) {
-        UNROLLED_FOR (r, shape.rows)
-            UNROLLED_FOR (v, vectors) totals[r * SUMS_STRIDE + v] = splat(0);
+        clear_totals(shape, totals);
     } else {
         UNROLLED_FOR (r, held_rows)
             UNROLLED_FOR (v, vectors) held[r * SUMS_STRIDE + v] = stored[r * SUMS_STRIDE + v];
     }
 
+    block_headers decoded[MOST_STREAMS];
     do {
-        if (TILE_UNROLLS(shape, fixed.type.zero, units_in(at.segment), 2))
-            TILE(pass_segment)(shape, 2, fixed, &at, totals);
-        else if (TILE_UNROLLS(shape, fixed.type.zero, units_in(at.segment), 1))
-            TILE(pass_segment)(shape, 1, fixed, &at, totals);
+        if (shape.has_sub_blocks && shape.source != WIDENED && begins_block(at.segment, first)) {
+            UNROLLED_FOR (s, shape.streams)
+                read_block(shape.source, fixed.panel + at.segment->header + s * fixed.stream_bytes,
+                           decoded[s]);
+        }
+        if (TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 2))
+            TILE(pass_segment)(shape, 2, fixed, decoded, &at, totals);
+        else if (TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 1))
+            TILE(pass_segment)(shape, 1, fixed, decoded, &at, totals);
         else
-            TILE(pass_segment)(shape, ANY_UNITS, fixed, &at, totals);
+            TILE(pass_segment)(shape, ANY_UNITS, fixed, decoded, &at, totals);
     } while (at.segment < end);
 
     UNROLLED_FOR (r, held_rows)
@@ -107,13 +139,13 @@ INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) 
 
 // The loop stands twice, so that its shape is a constant in each.
 INLINE void TILE(multiply)(int source, enum form form, int rows, const struct tile_job *job) {
-    int streams = source == WIDENED ? 1 : streams_for(form, rows);
+    int streams = without_sub_blocks(source) == WIDENED ? 1 : streams_for(form, rows);
     struct shape shape = {.source = without_sub_blocks(source),
                           .form = form,
                           .rows = rows,
                           .streams = streams,
                           .has_sub_blocks = source >= IN_SUB_BLOCKS};
-    if ((has_codebook(source) || source == WIDENED) && folds_scales(job->weight, form)) {
+    if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) && folds_scales(job->weight, form)) {
         shape.folded = true;
         TILE(pass_segments)(shape, job);
     } else {
@@ -121,30 +153,47 @@ INLINE void TILE(multiply)(int source, enum form form, int rows, const struct ti
     }
 }
 
+// Widens the units of a segment or a sub-block, after their header. Returns where they end.
+INLINE uint8_t *TILE(widen_units)(int element, enum form form, const struct cpu_weight *weight,
+                                  const uint8_t *codes, int64_t units, uint8_t *widened) {
+    struct header *header = (struct header *)widened;
+    vint shifts[PANEL_VECTORS], excess[PANEL_VECTORS] = {0};
+    UNROLLED_FOR (v, PANEL_VECTORS) shifts[v] = code_shifts(form, weight, header->centre[v]);
+    for (widened += widened_header_bytes(form); units > 0; units--) {
+        TILE_WIDEN_UNIT(element, form, codes, shifts, excess, widened);
+        codes += source_unit_bytes(element, form);
+        widened += source_unit_bytes(WIDENED, form);
+    }
+    UNROLLED_FOR (v, PANEL_VECTORS)
+        if (has_excess(form)) header->start[v] = -excess[v];
+    return widened;
+}
+
 INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job, uint8_t *widened) {
     const struct cpu_weight weight = *job->weight; // which the stores below cannot alias
     struct header_type type = header_type_of(element, form, &weight);
-    const struct segment *segment = job->layout->segments + job->segments.begin;
+    const struct segment *first = job->layout->segments + job->segments.begin;
     const struct segment *end = job->layout->segments + job->segments.end;
     const uint8_t *panel = job->panel;
-    for (; segment < end; segment++) {
-        struct header *header = (struct header *)widened;
-        read_header(element, type, panel + segment->header, panel + segment->codes, header);
-        vint shifts[PANEL_VECTORS], excess[PANEL_VECTORS] = {0};
-        UNROLLED_FOR (v, PANEL_VECTORS) {
-            shifts[v] = code_shifts(form, &weight, header->centre[v]);
-            if (folds_scales(&weight, form))
-                header->centre[v] = folded_start(panel + segment->header, v);
+    const int64_t sub_block_units =
+        comes_in_sub_blocks(element) && weight.sub_block_units ? sub_blocks_of(element).units : 0;
+    block_headers decoded;
+    for (const struct segment *segment = first; segment < end; segment++) {
+        const uint8_t *packed = panel + segment->header, *codes = panel + segment->codes;
+        if (sub_block_units && begins_block(segment, first)) read_block(element, packed, decoded);
+        const struct header *next = &decoded[segment->first_sub_block];
+        int64_t left = units_in(segment), units = sub_block_units ? sub_block_units : left;
+        for (; left > 0; left -= units, codes += units * source_unit_bytes(element, form)) {
+            struct header *header = (struct header *)widened;
+            if (sub_block_units)
+                copy_header(type.zero, next++, header);
+            else
+                read_header(element, type, packed, header);
+            widened = TILE(widen_units)(element, form, &weight, codes, units, widened);
+            UNROLLED_FOR (v, PANEL_VECTORS)
+                if (element == NIB_ELEMENT_E2M1 && folds_scales(&weight, form))
+                    header->centre[v] = folded_start(packed, v);
         }
-        widened += widened_header_bytes(form);
-        const uint8_t *codes = panel + segment->codes;
-        for (int64_t units = units_in(segment); units > 0; units--) {
-            TILE_WIDEN_UNIT(element, form, codes, shifts, excess, widened);
-            codes += source_unit_bytes(element, form);
-            widened += source_unit_bytes(WIDENED, form);
-        }
-        UNROLLED_FOR (v, PANEL_VECTORS)
-            if (has_excess(form)) header->start[v] = -excess[v];
     }
 }
 

@@ -33,14 +33,19 @@ INLINE void prefetch_inputs(struct shape shape, const uint8_t *inputs) {
 struct invariants {
     struct header_type type;
     const uint8_t *panel;
-    int64_t stream_bytes, prefetch_pace;
+    int64_t stream_bytes, prefetch_pace, sub_block_units;
 };
 
-INLINE struct header_type header_type_in(struct shape shape, const struct cpu_weight *weight) {
-    struct header_type type = header_type_of(shape.source, shape.form, weight);
-    type.has_sub_blocks = shape.has_sub_blocks;
-    if (shape.has_sub_blocks) type.zero = NIB_ZERO_OFFSET;
-    return type;
+// Where the source settles one, it is a constant.
+INLINE struct invariants invariants_of(struct shape shape, const struct tile_job *job) {
+    struct invariants fixed = {header_type_of(shape.source, shape.form, job->weight), job->panel,
+                               job->stream_bytes, job->prefetch_pace, job->weight->sub_block_units};
+    if (shape.has_sub_blocks && shape.source != WIDENED) {
+        struct sub_blocks kind = sub_blocks_of(shape.source);
+        fixed.type.zero = kind.has_minimums ? NIB_ZERO_OFFSET : NIB_ZERO_NONE;
+        fixed.sub_block_units = kind.units;
+    }
+    return fixed;
 }
 
 // How far a kernel has come.
@@ -49,17 +54,29 @@ struct cursor {
     const uint8_t *codes, *inputs, *prefetch;
 };
 
+// How many units go into each exact sum of the segment in hand.
+INLINE int64_t summed_units(struct shape shape, struct invariants fixed, struct cursor at) {
+    return shape.has_sub_blocks ? fixed.sub_block_units : units_in(at.segment);
+}
+
 // Whether the totals fit in registers beside the sums.
 INLINE bool holds_totals(struct shape shape) {
     int totals = shape.rows * shape.streams * PANEL_VECTORS;
     return totals * (digits_of(shape.form) + 1) <= SUM_REGISTERS;
 }
 
-// Whether a segment of `units` takes the code that is unrolled for `length`, which is 2 or 1. A
-// tile that fills the registers would spend a tenth of a short segment on its loop.
+// Whether a segment or sub-block of `units` takes the code that is unrolled for `length`, which is
+// 2 or 1. A tile that fills the registers would spend a tenth of a short segment on its loop.
 INLINE bool unrolls(struct shape shape, nib_zero_kind zero, int64_t units, int length) {
+    if (shape.has_sub_blocks) return shape.source == WIDENED && (length == 1 || units == 2);
     return shape.source == WIDENED && !holds_totals(shape) && zero == NIB_ZERO_NONE &&
            !is_float_form(shape.form) && !(shape.folded && length == 1) && units == length;
+}
+
+// Keeps an array that would not fit in registers out of them, where it would displace the sums.
+INLINE vfloat *in_memory(vfloat *array) {
+    __asm__("" : "+r"(array));
+    return array;
 }
 
 #endif

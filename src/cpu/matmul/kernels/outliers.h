@@ -61,8 +61,7 @@ static void take_out_outliers(const struct row_job *job, float *values) {
             for (; found; found &= found - 1) {
                 int64_t input = start + __builtin_ctz(found);
                 state->outliers[state->outlier_count++] = (struct outlier){
-                    input_place_of(job->layout, job->weight->common.format.bits, input),
-                    values[input]};
+                    input_place_of(job->weight, job->layout, input), values[input]};
                 values[input] = 0;
             }
         }

@@ -20,7 +20,7 @@ static void load_words(const nib_plane *plane, int64_t expert, const int64_t row
     const uint8_t *starts[LANES];
     for (int i = 0; i < LANES; i++) starts[i] = plane_row(plane, expert, rows[i]);
     int64_t next_rows = LANES * plane->row_bytes;
-    int64_t end = round_up(lead + bytes, 2 * UNIT) - lead;
+    int64_t end = round_up(lead + bytes, UNIT * sizeof(float)) - lead;
     for (int64_t at = -lead; at < end; at += VECTOR, words += LANES) {
         vint block[LANES];
         if (at >= 0 && at + VECTOR <= bytes) {
@@ -57,12 +57,20 @@ INLINE void store_lanes(const struct vector_source *source, uint8_t *target, int
            (size_t)((source->end_lane - source->first_lane) * bytes));
 }
 
-// From nibbles in order to the order of code_shift().
-INLINE vint interleave_nibbles(vint word) {
-    vint moved = (word ^ shift_right(word, 8)) & 0x0000FF00;
-    word ^= moved | shift_left(moved, 8);
-    moved = (word ^ shift_right(word, 4)) & 0x00F000F0;
-    return word ^ (moved | shift_left(moved, 4));
+// Swaps the bits of `mask` with those `distance` above them.
+INLINE vint swap_bits(vint word, int32_t mask, int distance) {
+    vint moved = (word ^ shift_right(word, distance)) & mask;
+    return word ^ (moved | shift_left(moved, distance));
+}
+
+// From entries in order, to input k in byte k % 4 of the word. Single bits fill only half of one.
+INLINE vint interleave(int bits, vint word) {
+    if (bits == 4) return swap_bits(swap_bits(word, 0x0000FF00, 8), 0x00F000F0, 4);
+    if (bits == 2) return swap_bits(swap_bits(word, 0x00CC00CC, 6), 0x0000F0F0, 12);
+    if (bits > 4) return word;
+    word = swap_bits(swap_bits(word, 0x0A0A, 3), 0x00CC, 6);
+    word = (word | shift_left(word, 8)) & 0x00FF00FF;
+    return (word | shift_left(word, 4)) & 0x0F0F0F0F;
 }
 
 // A word of codes from the inputs that act-order puts in it. Padding takes any code.
@@ -89,7 +97,7 @@ static void lower_weights_least(struct cpu_weight *weight, float least) {
 INLINE vint pack_codes(int element, const struct vector_source *source, struct cpu_weight *weight,
                        const struct layout *layout, uint8_t *panel, vint *words) {
     const struct view *piece = source->piece;
-    int bits = element_bits(element), per_word = 32 / bits;
+    int bits = low_bits_of(element), per_word = 32 / bits;
     load_words(&piece->arrays.codes, source->expert, source->rows, layout->lead * bits / 8,
                piece->sizes.code_row_bytes, words);
     vint nan_bits = {0}, least = no_least();
@@ -99,19 +107,21 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
         int64_t end = (int64_t)segment[1].first_unit * (UNIT / per_word);
         for (int64_t w = (int64_t)segment->first_unit * (UNIT / per_word); w < end; w++) {
             vint word;
-            if (is_integer(element) && layout->input_at)
+            if (is_integer(element) && element_bits(element) % 4 == 0 && layout->input_at)
                 word = gather_word(bits, piece, words, layout->input_at + w * per_word);
             else
-                word = bits == 4 ? interleave_nibbles(words[w]) : words[w];
+                word = interleave(bits, words[w]);
             if (has_nan(element)) nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
             if (is_bf16(element))
                 least = lower_least(lower_least(least, word & ~0xFFFF), shift_left(word, 16));
-            if (!has_integer_values(element) && !is_bf16(element)) {
+            if (is_f16(element) || element == NIB_ELEMENT_E4M3) {
                 store_lanes(source, target, 2, word);
                 store_lanes(source, target + VECTOR / 2, 2, shift_right(word, 16));
             } else
                 store_lanes(source, target, 4, word);
             target += PANEL_VECTORS * VECTOR;
+            if ((w + 1) % (UNIT / per_word) == 0)
+                target += UNIT * PANEL * high_bits_of(element) / 8;
         }
     }
     if (is_bf16(element) && takes_form(element, FORM_BF16))
@@ -119,8 +129,62 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
     return (nan_bits & ~0x7F7F7F7F) != 0;
 }
 
-// Copies a plane to offset `at` of each header, or if it serves sub-blocks, from where their codes
-// begin. Returns the lanes in which some entry is NaN.
+INLINE void pack_high_bits(int element, const struct vector_source *source,
+                           const struct layout *layout, uint8_t *panel, vint *words) {
+    const struct view *piece = source->piece;
+    const int bits = high_bits_of(element);
+    const struct high_place place = high_place_of(element, source->vector, 0);
+    load_words(&piece->arrays.high_bits, source->expert, source->rows, layout->lead * bits / 8,
+               piece->sizes.planes[NIB_PLANE_HIGH_BITS].row_bytes, words);
+    for (int64_t s = 0; s < layout->segment_count; s++) {
+        const struct segment *segment = &layout->segments[s];
+        uint8_t *target = panel + segment->codes + place.offset;
+        for (int64_t unit = segment->first_unit; unit < segment[1].first_unit; unit++) {
+            vint word = interleave(bits, field(words, unit, UNIT * bits));
+            // The panel's other vector has the other nibbles.
+            if (bits == 1)
+                word = pick(shift_left(splat_int(0x0F0F0F0F), place.shift),
+                            shift_left(word, place.shift), load(target));
+            store_lanes(source, target, 4, word);
+            target += source_unit_bytes(element, FORM_BYTES);
+        }
+    }
+}
+
+// Strings each block's sub-scales and minimums together, from offset `at` of its header.
+static void pack_sub_headers(const struct vector_source *source, const struct layout *layout,
+                             uint8_t *at, vint *words) {
+    const struct view *piece = source->piece;
+    const struct sub_blocks kind = sub_blocks_of(piece->format.element);
+    const int bits = kind.entry_bits, planes = 1 + kind.has_minimums;
+    const int per_block = groups_per_block(&piece->format), count = (int)entry_words(kind);
+    const int64_t groups = group_count(piece);
+    vint *entries[] = {words, words + round_up(groups, UNIT * sizeof(float)) / 4};
+    for (int i = 0; i < planes; i++)
+        load_words(i ? &piece->arrays.minimums : &piece->arrays.sub_scales, source->expert,
+                   source->scale_rows, 0, groups, entries[i]);
+    int64_t group = 0, end = -skipped_sub_blocks(piece);
+    for (int64_t s = 0; s < layout->segment_count; s++) {
+        if (layout->segments[s].first_sub_block) continue;
+        uint8_t *target = at + layout->segments[s].header + source->vector * VECTOR;
+        vint word = {0};
+        int filled = 0, stored = 0;
+        for (end = smaller(end + per_block, groups); group < end; group++) {
+            for (int i = 0; i < planes; i++) {
+                vint entry = field(entries[i], group, 8) & ((1 << bits) - 1);
+                word |= shift_left(entry, filled);
+                if ((filled += bits) < 32) continue;
+                store_lanes(source, target + stored++ * PANEL_VECTORS * VECTOR, 4, word);
+                filled -= 32;
+                word = shift_right(entry, bits - filled);
+            }
+        }
+        for (; stored < count; word = splat_int(0))
+            store_lanes(source, target + stored++ * PANEL_VECTORS * VECTOR, 4, word);
+    }
+}
+
+// Copies a plane to offset `at` of each header. Returns the lanes in which some entry is NaN.
 static vint pack_header_plane(const struct vector_source *source, nib_plane_role role,
                               const struct layout *layout, uint8_t *at, vint *words) {
     const struct view *piece = source->piece;
@@ -130,20 +194,14 @@ static vint pack_header_plane(const struct vector_source *source, nib_plane_role
                extent.row_bytes, words);
     int bytes = entry_bytes(piece, role);
     at += source->vector * LANES * bytes;
-    if (piece->format.planes[role].block_columns != piece->format.block_columns) {
-        for (int64_t s = 0; s < layout->segment_count; s++)
-            store_lanes(source, at + layout->segments[s].codes, 1, field(words, s, 8));
-        return splat_int(0);
-    }
     int32_t nan_bits = extent.entry == NIB_ENTRY_E8M0   ? E8M0_NAN
                        : extent.entry == NIB_ENTRY_E4M3 ? E4M3_NAN
                                                         : 0;
-    bool is_divided = has_sub_blocks(&piece->format);
     vint nan = {0};
-    for (int64_t s = 0, blocks = 0; s < layout->segment_count; s++) {
+    for (int64_t s = 0; s < layout->segment_count; s++) {
         const struct segment *segment = &layout->segments[s];
         if (s > 0 && segment->header == segment[-1].header) continue;
-        vint entries = field(words, is_divided ? blocks++ : segment->group, 8 * bytes);
+        vint entries = field(words, segment->group, 8 * bytes);
         nan |= (entries & nan_bits) == nan_bits;
         store_lanes(source, at + segment->header, bytes, entries);
     }
@@ -155,13 +213,15 @@ static void pack_vector(const struct vector_source *source, struct cpu_weight *w
                         vint *words) {
     vint nan = {0};
     UNROLLED_FOR (element, ELEMENTS) {
-        if (weight->common.format.element == (nib_element)element)
-            nan = pack_codes(element, source, weight, layout, panel, words);
+        if (weight->common.format.element != (nib_element)element) continue;
+        nan = pack_codes(element, source, weight, layout, panel, words);
+        if (high_bits_of(element)) pack_high_bits(element, source, layout, panel, words);
     }
     nan |= pack_header_plane(source, NIB_PLANE_SCALES, layout, panel, words);
     pack_header_plane(source, NIB_PLANE_ZEROS, layout, panel + weight->scale_bytes * PANEL, words);
-    pack_header_plane(source, NIB_PLANE_SUB_SCALES, layout, panel - 2 * PANEL, words);
-    pack_header_plane(source, NIB_PLANE_MINIMUMS, layout, panel - PANEL, words);
+    if (weight->sub_block_units)
+        pack_sub_headers(source, layout, panel + (weight->scale_bytes + weight->zero_bytes) * PANEL,
+                         words);
     vfloat multiplier = splat(global_scale(source->piece, source->expert));
     store_lanes(source, (uint8_t *)(multipliers + source->vector * LANES), sizeof(float),
                 as_int(pick_float(nan, not_a_number(), multiplier)));

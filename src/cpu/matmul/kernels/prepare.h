@@ -23,6 +23,10 @@ _Static_assert(!(FORMS_TAKEN >> FORM_WINOGRAD & 1), "include the override before
 #define input_excess(whole, first) splat_int(0)
 #endif
 
+INLINE int note_offset(enum form form, int rows, int row, enum note note) {
+    return (notes_before(form, note) * rows + row) * 4;
+}
+
 // Returns the largest magnitude.
 INLINE float load_row_as(nib_dtype dtype, const uint8_t *x, float *values, int64_t count) {
     enum { AT_ONCE = 2 * LANES };
@@ -109,17 +113,73 @@ INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint 
     }
 }
 
-// Scales each of up to LANES segments to fill the form's integers. If all of LANES have the same
-// number of units, that is `each`, a constant; if not, it is 0.
-INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
-                              const float *values, float worth, int64_t first) {
+// The activations of up to LANES segments or sub-blocks, whose notes are finished together.
+struct unnoted {
+    vint sums[2][LANES];
+    uint8_t *notes[LANES];
+};
+
+// Writes the notes before `end`. Those of sub-blocks have no scales.
+INLINE void write_notes(enum form form, const struct row_job *job, struct unnoted *unnoted,
+                        int count, enum note end, vfloat scales) {
+    vint notes[NOTES] = {[NOTE_SCALE] = as_int(scales)};
+    for (int i = count; i < LANES; i++) unnoted->sums[0][i] = unnoted->sums[1][i] = splat_int(0);
+    note_sums(form, sum_offset(job->weight), unnoted->sums, notes);
+    if (end != NOTES) notes[NOTE_SUM] = as_int(to_float(notes[NOTE_SUM]));
+    UNROLLED_FOR (note, NOTES) {
+        if (note >= (int)end || (note == NOTE_SECOND_START && digits_of(form) == 1)) continue;
+        int offset = note_offset(form, job->tile.rows, job->row, (enum note)note);
+        for (int i = 0; i < count; i++) *(int32_t *)(unnoted->notes[i] + offset) = notes[note][i];
+    }
+}
+
+// How far a row has been quantized.
+struct row_cursor {
+    const float *values;
+    uint8_t *target;
+    const uint8_t *ahead; // in the next row
+    int64_t pace;         // its bytes per unit
+    int rows, row;
+};
+
+// Quantizes a segment or a sub-block, and leaves room for its notes, which end at `end`.
+INLINE void quantize_units(enum form form, int64_t units, float reciprocal, enum note end,
+                           struct row_cursor *at, struct unnoted *unnoted, int index) {
+    vint sum[2] = {0};
+    unnoted->notes[index] = at->target;
+    at->target += note_offset(form, at->rows, 0, end);
+    for (; units > 0; units--) {
+        UNROLLED_FOR (part, UNIT_VECTORS) {
+            vfloat value = as_float(load(at->values + part * LANES));
+            vint whole =
+                as_int(fused(value, splat(reciprocal), splat(ROUNDER))) - as_int(splat(ROUNDER));
+            store_integers(form, at->target, at->rows, at->row, part, whole, sum);
+        }
+        __builtin_prefetch(at->ahead);
+        at->ahead += at->pace;
+        at->values += UNIT;
+        at->target += at->rows * unit_bytes(form);
+    }
+    UNROLLED_FOR (d, 2) unnoted->sums[d][index] = sum[d];
+}
+
+// Up to LANES segments, each scaled to fill the form's integers.
+struct scaled_segments {
+    const struct segment *segments;
+    int count;
+    vfloat scales, reciprocals;
+    struct row_cursor at;
+};
+
+// If all of LANES have the same number of units, that is `each`, a constant; if not, it is 0.
+INLINE struct scaled_segments scale_segments(enum form form, int each, const struct row_job *job,
+                                             const float *values, float worth, int64_t first) {
     const struct segment *segments = job->layout->segments + first;
     const int count = each ? LANES : (int)smaller(LANES, job->layout->segment_count - first);
-    const int rows = job->tile.rows, row = job->row, note_bytes = notes_of(form) * 4;
     values += (int64_t)segments->first_unit * UNIT;
 
-    vint notes[NOTES], maxima[LANES], sums[2][LANES];
-    for (int i = count; i < LANES; i++) maxima[i] = sums[0][i] = sums[1][i] = splat_int(0);
+    vint maxima[LANES];
+    for (int i = count; i < LANES; i++) maxima[i] = splat_int(0);
     const float *next = values;
     for (int i = 0; i < count; i++) {
         vint largest = as_int(splat(0x1p-110f)); // keeps the scale and its reciprocal normal
@@ -129,35 +189,48 @@ INLINE void quantize_segments(enum form form, int each, const struct row_job *jo
         maxima[i] = largest;
     }
     float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
-    vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima)), reciprocals = limit / largest;
+    vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima));
     if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
-    notes[NOTE_SCALE] = as_int(largest * worth / limit);
 
     int64_t pace = UNIT * dtype_bytes(job->dtype);
-    const uint8_t *ahead = (const uint8_t *)job->next_x + segments->first_unit * pace;
-    uint8_t *noted[LANES], *target = segment_input(job->tile, form, job->layout, first);
-    for (int i = 0; i < count; i++) {
-        vfloat reciprocal = splat(reciprocals[i]);
-        vint sum[2] = {0};
-        noted[i] = target + row * note_bytes;
-        target += rows * note_bytes;
-        for (int64_t units = each ? each : units_in(&segments[i]); units > 0; units--) {
-            UNROLLED_FOR (part, UNIT_VECTORS) {
-                vfloat value = as_float(load(values + part * LANES));
-                vint whole =
-                    as_int(fused(value, reciprocal, splat(ROUNDER))) - as_int(splat(ROUNDER));
-                store_integers(form, target, rows, row, part, whole, sum);
-            }
-            __builtin_prefetch(ahead);
-            ahead += pace;
-            values += UNIT;
-            target += rows * unit_bytes(form);
+    struct row_cursor at = {
+        .values = values,
+        .target = segment_input(job->weight, job->tile, form, job->layout, first),
+        .ahead = (const uint8_t *)job->next_x + segments->first_unit * pace,
+        .pace = pace,
+        .rows = job->tile.rows,
+        .row = job->row,
+    };
+    return (struct scaled_segments){segments, count, largest * worth / limit, limit / largest, at};
+}
+
+INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
+                              const float *values, float worth, int64_t first) {
+    struct scaled_segments scaled = scale_segments(form, each, job, values, worth, first);
+    struct unnoted unnoted;
+    for (int i = 0; i < scaled.count; i++)
+        quantize_units(form, each ? each : units_in(&scaled.segments[i]), scaled.reciprocals[i],
+                       NOTES, &scaled.at, &unnoted, i);
+    write_notes(form, job, &unnoted, scaled.count, NOTES, scaled.scales);
+}
+
+// Each sub-block has `units`, a constant.
+INLINE void quantize_sub_blocks(enum form form, int units, const struct row_job *job,
+                                const float *values, float worth, int64_t first) {
+    const enum note end = sub_block_notes_end(job->weight->common.format.zero);
+    struct scaled_segments scaled = scale_segments(form, 0, job, values, worth, first);
+    struct unnoted unnoted;
+    int count = 0;
+    for (int i = 0; i < scaled.count; i++) {
+        for (int64_t left = units_in(&scaled.segments[i]); left > 0; left -= units) {
+            quantize_units(form, units, scaled.reciprocals[i], end, &scaled.at, &unnoted, count++);
+            if (count < LANES && (left > units || i + 1 < scaled.count)) continue;
+            write_notes(form, job, &unnoted, count, end, splat(0));
+            count = 0;
         }
-        UNROLLED_FOR (d, 2) sums[d][i] = sum[d];
+        ((float *)scaled.at.target)[scaled.at.row] = scaled.scales[i];
+        scaled.at.target += scaled.at.rows * sizeof(float);
     }
-    note_sums(form, sum_offset(job->weight), sums, notes);
-    for (int i = 0; i < count; i++)
-        UNROLLED_FOR (which, notes_of(form)) ((int32_t *)noted[i])[which] = notes[which][i];
 }
 
 // Short segments are mostly loop overhead, unless their length is a constant.
@@ -168,7 +241,11 @@ INLINE void quantize_row(enum form form, const struct row_job *job, const float 
         const struct segment *segments = layout->segments + first;
         bool even = first + LANES <= layout->segment_count &&
                     segments[LANES].first_unit - segments->first_unit == LANES * layout->longest;
-        if (even && layout->longest == 1)
+        if (job->weight->sub_block_units == 1)
+            quantize_sub_blocks(form, 1, job, values, worth, first);
+        else if (job->weight->sub_block_units)
+            quantize_sub_blocks(form, MOST_SUB_BLOCK_UNITS, job, values, worth, first);
+        else if (even && layout->longest == 1)
             quantize_segments(form, 1, job, values, worth, first);
         else if (even && layout->longest == 2)
             quantize_segments(form, 2, job, values, worth, first);
@@ -203,10 +280,10 @@ INLINE void interleave_floats(enum form form, const struct row_job *job, const f
 INLINE float *order_row(const struct row_job *job) {
     const struct layout *layout = job->layout;
     int64_t columns = job->weight->common.columns;
-    float *values = job->values + UNIT;
-    memset(job->values, 0, UNIT * sizeof *values);
+    float *values = job->values + MOST_LEAD;
+    memset(job->values, 0, MOST_LEAD * sizeof *values);
     memset(values + columns, 0,
-           (size_t)(row_room(job->weight->tier, columns) - UNIT - columns) * sizeof *values);
+           (size_t)(row_room(job->weight->tier, columns) - MOST_LEAD - columns) * sizeof *values);
 
     float largest = load_row(job, values);
     job->state->outlier_count = 0;

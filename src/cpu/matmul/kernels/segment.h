@@ -16,7 +16,7 @@ struct shape {
     int rows, streams;
     bool has_sub_blocks;
     bool folded; // see folds_scales()
-    int units;   // of the segment in hand, or ANY_UNITS
+    int units;   // of the segment or sub-block in hand, or ANY_UNITS
 };
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
@@ -26,8 +26,13 @@ INLINE void pin_sums(struct shape shape, tile_sums sums) {
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) PIN(sums[r][v]);
 }
 
-INLINE vint note(enum form form, const uint8_t *notes, int row, int which) {
-    return broadcast(notes + (row * notes_of(form) + which) * 4);
+INLINE void clear_totals(struct shape shape, vfloat *totals) {
+    UNROLLED_FOR (r, shape.rows)
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) totals[r * SUMS_STRIDE + v] = splat(0);
+}
+
+INLINE vint note(struct shape shape, const uint8_t *notes, int row, int which) {
+    return broadcast(notes + note_offset(shape.form, shape.rows, row, (enum note)which));
 }
 
 // Arm subtracts faster than it converts, and a sum below 2^22 can be kept in a float's last places.
@@ -35,12 +40,12 @@ INLINE bool sums_within_float(struct shape shape) {
     return is_centred(shape.source, shape.form) && shape.form == FORM_BYTES && !shape.folded;
 }
 
-// A segment's header in each stream: packed, or a `struct header` if the source is widened.
+// A segment's header in each stream. It is a `struct header` already if the source is widened, and
+// so is a sub-block's.
 struct headers {
     const uint8_t *first;
     int64_t stream_bytes;
     struct header_type type;
-    const uint8_t *codes; // where the segment's begin, if it is packed
 };
 
 INLINE const struct header *widened_header(struct headers headers) {
@@ -59,7 +64,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
             sums[r][v] = is_float_form(shape.form) || is_centred(shape.source, shape.form)
                              ? splat_int(0)
-                             : note(shape.form, notes, r / digits, NOTE_START + r % digits);
+                             : note(shape, notes, r / digits, NOTE_START + r % digits);
             if (shape.folded) sums[r][v] += folded_start_in(shape, headers, v);
             if (sums_within_float(shape)) sums[r][v] = as_int(splat(ROUNDER));
         }
@@ -79,35 +84,52 @@ INLINE vint add_product(enum form form, vint sum, vint centre, vint input_sum) {
     return sum + centre * input_sum;
 }
 
+INLINE vfloat sum_as_float(struct shape shape, vint sum) {
+    return sums_within_float(shape) ? as_float(sum) - ROUNDER : to_float(sum);
+}
+
 // The only rounding steps of a segment. The activations' scale comes first, so that no product
 // overflows or vanishes unless its true value does.
 INLINE vfloat add_sum(struct shape shape, nib_zero_kind zero, vfloat total, vint sum, vfloat scale,
                       vint centre, vfloat input_scale, vint input_sum) {
     if (zero == NIB_ZERO_POINT) sum = add_product(shape.form, sum, centre, input_sum);
-    vfloat value = sums_within_float(shape) ? as_float(sum) - ROUNDER : to_float(sum);
-    total = fused(value * input_scale, scale, total);
+    total = fused(sum_as_float(shape, sum) * input_scale, scale, total);
     if (zero != NIB_ZERO_OFFSET) return total;
     return fused(to_float(input_sum) * input_scale, as_float(centre), total);
 }
 
+// A sub-block's sum joins those before it in its segment, which is then scaled as a whole. With f16
+// scales, nothing overflows or vanishes meanwhile.
+INLINE vfloat add_sub_block_sum(struct shape shape, nib_zero_kind zero, vfloat subtotal, vint sum,
+                                vfloat scale, vint centre, vint input_sum) {
+    if (zero == NIB_ZERO_OFFSET) subtotal = fused(as_float(input_sum), as_float(centre), subtotal);
+    return fused(sum_as_float(shape, sum), scale, subtotal);
+}
+
 INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
-                        const struct header *headers, const uint8_t *notes, vfloat *totals) {
+                        const struct header *headers[], const uint8_t *notes, vfloat *totals) {
     vfloat scales[MOST_VECTORS];
     KEEP_LOADS_BELOW();
     UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
-        scales[v] = headers[v / PANEL_VECTORS].scale[v % PANEL_VECTORS];
+        scales[v] = headers[v / PANEL_VECTORS]->scale[v % PANEL_VECTORS];
     UNROLLED_FOR (r, shape.rows) {
         KEEP_LOADS_BELOW(); // or gcc hoists them all above the branch on `zero`, and spills
         vfloat row[MOST_VECTORS];
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
-            const struct header *header = &headers[v / PANEL_VECTORS];
             vfloat total = totals[r * SUMS_STRIDE + v], scale = scales[v];
-            row[v] = is_float_form(shape.form)
-                         ? fused(as_float(sums[r][v]), scale, total)
-                         : add_sum(shape, zero, total, exact_sum(shape.form, sums, r, v), scale,
-                                   header->centre[v % PANEL_VECTORS],
-                                   as_float(note(shape.form, notes, r, NOTE_SCALE)),
-                                   note(shape.form, notes, r, NOTE_SUM));
+            if (is_float_form(shape.form)) {
+                row[v] = fused(as_float(sums[r][v]), scale, total);
+                continue;
+            }
+            vint sum = exact_sum(shape.form, sums, r, v), centre = {0}, input_sum = {0};
+            if (zero != NIB_ZERO_NONE) {
+                centre = headers[v / PANEL_VECTORS]->centre[v % PANEL_VECTORS];
+                input_sum = note(shape, notes, r, NOTE_SUM);
+            }
+            row[v] = shape.has_sub_blocks
+                         ? add_sub_block_sum(shape, zero, total, sum, scale, centre, input_sum)
+                         : add_sum(shape, zero, total, sum, scale, centre,
+                                   as_float(note(shape, notes, r, NOTE_SCALE)), input_sum);
         }
         UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) totals[r * SUMS_STRIDE + v] = row[v];
     }
@@ -127,7 +149,7 @@ INLINE void add_folded_segment(struct shape shape, tile_sums sums, struct header
             KEEP_LOADS_BELOW();
             vfloat row[PANEL_VECTORS];
             UNROLLED_FOR (v, PANEL_VECTORS) {
-                vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
+                vfloat scale = as_float(note(shape, notes, r, NOTE_SCALE));
                 if (halving) scale = pick_float(starts[v] == subnormal, scale * 0.5f, scale);
                 row[v] = fused(as_float(sums[r][v]) - as_float(starts[v]), scale,
                                totals[r * SUMS_STRIDE + v]);
@@ -144,14 +166,16 @@ INLINE void add_to_totals(struct shape shape, tile_sums sums, struct headers hea
         return;
     }
     struct header read[MOST_STREAMS];
-    UNROLLED_FOR (i, shape.streams)
-        if (shape.source != WIDENED)
-            read_header(shape.source, headers.type, headers.first + i * headers.stream_bytes,
-                        headers.codes + i * headers.stream_bytes, &read[i]);
-    const struct header *decoded = shape.source == WIDENED ? widened_header(headers) : read;
+    const struct header *decoded[MOST_STREAMS];
+    UNROLLED_FOR (i, shape.streams) {
+        const uint8_t *header = headers.first + i * headers.stream_bytes;
+        bool is_packed = shape.source != WIDENED && !shape.has_sub_blocks;
+        if (is_packed) read_header(shape.source, headers.type, header, &read[i]);
+        decoded[i] = is_packed ? &read[i] : (const struct header *)header;
+    }
     if (headers.type.zero == NIB_ZERO_NONE)
         add_segment(shape, NIB_ZERO_NONE, sums, decoded, notes, totals);
-    else if (headers.type.zero == NIB_ZERO_POINT)
+    else if (headers.type.zero == NIB_ZERO_POINT && !shape.has_sub_blocks)
         add_segment(shape, NIB_ZERO_POINT, sums, decoded, notes, totals);
     else
         add_segment(shape, NIB_ZERO_OFFSET, sums, decoded, notes, totals);
@@ -161,6 +185,18 @@ INLINE void end_segment(struct shape shape, tile_sums sums, struct headers heade
                         const uint8_t *notes, vfloat *totals) {
     pin_sums(shape, sums);
     add_to_totals(shape, sums, headers, notes, totals);
+}
+
+// Ends a segment of sub-blocks. `scales` has that of each row's activations.
+INLINE void add_subtotals(struct shape shape, const vfloat *subtotals, const uint8_t *scales,
+                          vfloat *totals) {
+    UNROLLED_FOR (r, shape.rows) {
+        vfloat scale = as_float(broadcast(scales + r * 4));
+        UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
+            int at = r * SUMS_STRIDE + v;
+            totals[at] = fused(subtotals[at], scale, totals[at]);
+        }
+    }
 }
 
 #endif

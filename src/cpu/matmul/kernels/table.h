@@ -16,13 +16,14 @@ _Static_assert(!(FOLDS_SCALES && SPLIT_SUMS), "folding takes 32-bit sums");
 
 // Whether the tier ever multiplies this source in this form. Other kernels compile to nothing.
 INLINE bool uses(int source, enum form form) {
-    if (source != WIDENED) return takes_form(without_sub_blocks(source), form);
+    if (source != WIDENED) return takes_form(source, form);
     bool used = false;
     UNROLLED_FOR (element, ELEMENTS) used |= ever_widens(element, form);
     return used;
 }
 
 INLINE bool uses_height(int source, enum form form, int rows) {
+    source = without_sub_blocks(source);
     int tallest = tile_rows(form, source == WIDENED);
     return uses(source, form) && rows <= tallest && (source != WIDENED || 2 * rows >= tallest);
 }
@@ -59,8 +60,12 @@ INLINE bool uses_height(int source, enum form form, int rows) {
 
 #define EACH_INTEGER_SOURCE(EACH, X, tile, form)                                                   \
     EACH(X, tile, NIB_ELEMENT_E2M1, form) EACH(X, tile, NIB_ELEMENT_INT4, form)                    \
-    EACH(X, tile, NIB_ELEMENT_INT8, form) EACH(X, tile, INT4_IN_SUB_BLOCKS, form)                   \
-    EACH(X, tile, WIDENED, form)
+    EACH(X, tile, NIB_ELEMENT_INT5, form) EACH(X, tile, NIB_ELEMENT_INT8, form)                    \
+    EACH(X, tile, NIB_ELEMENT_IQ4, form) EACH(X, tile, WIDENED, form)                              \
+    EACH(X, tile, INT2_IN_SUB_BLOCKS, form) EACH(X, tile, INT3_IN_SUB_BLOCKS, form)                \
+    EACH(X, tile, INT4_IN_SUB_BLOCKS, form) EACH(X, tile, INT5_IN_SUB_BLOCKS, form)                \
+    EACH(X, tile, INT6_IN_SUB_BLOCKS, form) EACH(X, tile, IQ4_IN_SUB_BLOCKS, form)                 \
+    EACH(X, tile, WIDENED_IN_SUB_BLOCKS, form)
 #define EACH_KERNEL(X)                                                                             \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_BYTES)                                         \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_DIGITS)                                        \
@@ -68,6 +73,7 @@ INLINE bool uses_height(int source, enum form form, int rows) {
     EACH_HEIGHT(X, plain, NIB_ELEMENT_E4M3, FORM_FLOATS)                                           \
     EACH_HEIGHT(X, plain, NIB_ELEMENT_BF16, FORM_FLOATS)                                           \
     EACH_HEIGHT(X, plain, NIB_ELEMENT_F16, FORM_FLOATS)                                            \
+    EACH_HEIGHT(X, plain, NIB_ELEMENT_F32, FORM_FLOATS)                                            \
     EACH_HEIGHT(X, plain, WIDENED, FORM_FLOATS)
 #define EACH_WIDEN(X)                                                                              \
     X(plain, FORM_BYTES) X(plain, FORM_DIGITS) X(plain, FORM_SHORTS) X(plain, FORM_FLOATS)

@@ -4,29 +4,23 @@
 
 #include "cpu/matmul/kernels/column.h"
 
-INLINE void unpack_as(int element, const struct unpack_job *job, int64_t panel) {
+static void unpack_panel(const struct unpack_job *job, int64_t panel) {
     const struct cpu_weight *weight = cpu_weight_of(job->weight);
     const struct layout *layout = layout_of(weight, 0, NIB_ACCURATE);
-    const struct header_type type = header_type_of(element, FORM_SHORTS, weight);
+    const float worth = code_worth(weight->common.format.element);
     const uint8_t *data = panel_of(weight, 0, panel);
     for (int64_t row = 0; row < job->to.rows; row++) {
-        struct input_place place =
-            input_place_of(layout, element_bits(element), job->first_input + row);
-        UNROLLED_FOR (v, PANEL_VECTORS) {
+        struct input_place place = input_place_of(weight, layout, job->first_input + row);
+        for (int v = 0; v < PANEL_VECTORS; v++) {
             int64_t output = panel * PANEL + v * LANES;
             if (output >= weight->common.rows) continue;
-            struct column column = read_column(element, type, data, place, v);
-            vfloat values = column.code * code_worth(element) * column.scale;
+            struct column column = read_column(weight, data, place, v);
+            vfloat values = column.code * worth * column.scale;
             store_floats(matrix_at(&job->to, row, output), job->to.dtype,
                          weight->common.rows - output,
                          values * as_float(load(weight->multipliers + output)));
         }
     }
-}
-
-static void unpack_panel(const struct unpack_job *job, int64_t panel) {
-    UNROLLED_FOR (element, ELEMENTS)
-        if (job->weight->format.element == (nib_element)element) unpack_as(element, job, panel);
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_WIDEN_H
 #define NIB_CPU_MATMUL_KERNELS_WIDEN_H
 
-#include "cpu/matmul/kernels/decode.h"
+#include "cpu/matmul/kernels/sub_blocks.h"
 
 INLINE bool ever_widens(int element, enum form form) {
     return takes_form(element, form) &&
@@ -10,7 +10,15 @@ INLINE bool ever_widens(int element, enum form form) {
 }
 
 static bool widens_weight(const struct cpu_weight *weight, enum form form, int64_t rows) {
-    return widens(weight->common.format.element, form, rows, absorbs_zeros(weight, form));
+    return widens(weight->common.format.element, form, rows,
+                  absorbs_zeros(weight, form) || weight->sub_block_units);
+}
+
+INLINE void copy_header(nib_zero_kind zero, const struct header *from, struct header *to) {
+    UNROLLED_FOR (v, PANEL_VECTORS) {
+        to->scale[v] = from->scale[v];
+        if (zero != NIB_ZERO_NONE) to->centre[v] = from->centre[v];
+    }
 }
 
 // What widening adds to each of a lane's codes, repeated in every byte or half word.

@@ -104,7 +104,7 @@ INLINE void add_pair_to_totals(struct shape shape, tile_sums sums, struct header
     UNROLLED_FOR (way, 2) { // makes `by_factors` a constant
         if (way != by_factors) continue;
         UNROLLED_FOR (r, shape.rows) {
-            vfloat scale = as_float(note(shape.form, notes, r, NOTE_SCALE));
+            vfloat scale = as_float(note(shape, notes, r, NOTE_SCALE));
             UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
                 vfloat *total = &totals[r * SUMS_STRIDE + v];
                 *total =

@@ -101,12 +101,13 @@ INLINE void winograd_widen_unit(int element, enum form form, const uint8_t *code
 #define TILE_WIDEN_UNIT winograd_widen_unit
 #include "cpu/matmul/kernels/loop.h"
 
-// Only batches of tall tiles take this form, and E2M1 only once it is widened.
+// Only batches of tall tiles take this form, and most elements only once they are widened.
 #define EACH_WINOGRAD_KERNEL(X)                                                                    \
     HEIGHTS_FROM_5(X, winograd, NIB_ELEMENT_INT4, FORM_WINOGRAD)                                   \
     HEIGHTS_FROM_5(X, winograd, INT4_IN_SUB_BLOCKS, FORM_WINOGRAD)                                 \
     HEIGHTS_FROM_5(X, winograd, NIB_ELEMENT_INT8, FORM_WINOGRAD)                                   \
-    HEIGHTS_FROM_5(X, winograd, WIDENED, FORM_WINOGRAD)
+    HEIGHTS_FROM_5(X, winograd, WIDENED, FORM_WINOGRAD)                                            \
+    HEIGHTS_FROM_5(X, winograd, WIDENED_IN_SUB_BLOCKS, FORM_WINOGRAD)
 
 EACH_WINOGRAD_KERNEL(DEFINE_KERNEL)
 DEFINE_WIDEN(winograd, FORM_WINOGRAD)
