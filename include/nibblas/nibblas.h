@@ -286,6 +286,18 @@ typedef struct nib_matmul_options {
 NIB_API nib_status nib_matmul(nib_context *context, const nib_weight *weight, const nib_matrix *x,
                               const nib_matrix *y, const nib_matmul_options *options);
 
+// One of several dense products of the same x, such as attention's queries, keys and values.
+typedef struct nib_projection {
+    const nib_weight *weight;
+    const nib_matrix *bias; // [1, N], or NULL
+    nib_matrix y;           // [M, N]
+} nib_projection;
+
+// Gives the bits of nib_matmul for each projection, and takes no more scratch than the largest. On
+// the CPU, weights of one format prepare x once and share one turn of the threads.
+NIB_API nib_status nib_matmul_shared(nib_context *context, const nib_projection *projections,
+                                     size_t count, const nib_matrix *x, nib_precision precision);
+
 // ---- Mixture of experts ----------------------------------------------------------------------
 
 // Each token has `top_k` slots, each with a chosen expert. An id that names none skips its slot.
@@ -348,6 +360,48 @@ typedef struct nib_moe_options {
 NIB_API nib_status nib_moe(nib_context *context, const nib_weight *gate_up, const nib_weight *down,
                            const nib_matrix *x, const nib_routing *routing, const nib_matrix *y,
                            const nib_moe_options *options);
+
+typedef struct nib_mlp_options {
+    size_t size;
+    nib_precision precision;
+    nib_activation activation;
+    const nib_swiglu *swiglu;
+    const nib_matrix *gate_bias, *up_bias, *down_bias; // [experts, N], each for its weight
+} nib_mlp_options;
+
+// As nib_moe, for gate and up that were packed apart, in any formats: both are [experts, I, H]. If
+// `gate` is NULL, `up` is nib_moe's gate_up. If `routing` is NULL, the layer is dense. CPU only.
+NIB_API nib_status nib_mlp(nib_context *context, const nib_weight *gate, const nib_weight *up,
+                           const nib_weight *down, const nib_matrix *x, const nib_routing *routing,
+                           const nib_matrix *y, const nib_mlp_options *options);
+
+// ---- Attention -------------------------------------------------------------------------------
+
+// A borrowed array [tokens, heads, size].
+typedef struct nib_head_vectors {
+    void *data;
+    nib_dtype dtype;
+    int64_t tokens, heads, size;
+    int64_t token_stride, head_stride; // in elements; 0 means that of a compact array
+} nib_head_vectors;
+
+typedef struct nib_attention_options {
+    size_t size;
+    float scale;            // of the scores; default: 1 / sqrt(q's size)
+    float softcap;          // a score s becomes softcap * tanh(s / softcap); default: none
+    const nib_matrix *mask; // [q's tokens, keys], added to the scores; -infinity hides a key
+    const float *sinks;     // [q's heads]: one more score for each softmax, with no value
+
+    // With a mask, key i is token key_tokens[i] of k and v. One that names none is hidden.
+    const int32_t *key_tokens;
+} nib_attention_options;
+
+// y = softmax(q k^T) v, in f32. q and y have a multiple of the heads of k and v, and share them as
+// in NIB_INTERLEAVED. A query that sees no key gives zeros. It is made for prompts: it needs 16
+// queries for each head of k to fill its vectors. CPU only.
+NIB_API nib_status nib_attention(nib_context *context, const nib_head_vectors *q,
+                                 const nib_head_vectors *k, const nib_head_vectors *v,
+                                 const nib_head_vectors *y, const nib_attention_options *options);
 
 // ---- Head repetition -------------------------------------------------------------------------
 

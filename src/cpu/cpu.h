@@ -24,6 +24,8 @@ nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job);
 void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
 
 nib_status nib_cpu_matmul(nib_context *context, const struct product *product);
+nib_status nib_cpu_matmul_shared(nib_context *context, const struct product *products, int count);
+nib_status nib_cpu_mlp(nib_context *context, const struct moe *layer);
 size_t nib_cpu_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows);
 
 nib_status nib_cpu_route(nib_context *context, const nib_matrix *logits, const nib_routing *routing,
@@ -37,6 +39,8 @@ size_t nib_cpu_experts_scratch(const nib_context *context, const nib_weight *wei
 nib_status nib_cpu_moe(nib_context *context, const struct moe *moe);
 size_t nib_cpu_moe_scratch(const nib_context *context, const nib_weight *gate_up,
                            const nib_weight *down, int64_t tokens, int64_t top_k);
+
+nib_status nib_cpu_attention(nib_context *context, const struct attention *attention);
 
 nib_status nib_cpu_repeat_heads(nib_context *context, const nib_heads *x, const nib_heads *y,
                                 nib_head_order order);

@@ -53,12 +53,24 @@ struct product {
     const float *gate_factors;   // by row of the row block, applied before gating; may be NULL
 };
 
+enum { MOST_SHARED = 4 }; // products of one x that a back end is handed at once
+
 struct moe {
     struct product gate_up, down; // gate_up.x is the layer's input, and down.y its output
-    nib_routing routing;
+    struct product up;            // if this has a weight, gate_up holds only the gate
+    nib_routing routing;          // top_k is 0 in a dense layer
     bool weight_on_input;
     const int32_t *expert_map; // may be NULL
     int64_t global_experts;
+};
+
+struct attention {
+    nib_head_vectors q, k, v, y;
+    int64_t keys;
+    const nib_matrix *mask;    // these three may be NULL
+    const int32_t *key_tokens; // not checked
+    const float *sinks;
+    float scale, softcap;
 };
 
 // `experts` for a slot to skip.
@@ -131,6 +143,9 @@ struct backend {
                             const int32_t *order, uint8_t *scratch);
 
     // These may be NULL.
+    nib_status (*matmul_shared)(nib_context *context, const struct product *products, int count);
+    nib_status (*mlp)(nib_context *context, const struct moe *layer); // only this reads `up`
+    nib_status (*attention)(nib_context *context, const struct attention *attention);
     // Makes the handle of a weight whose plan has sections, in the first `joined_bytes` of its
     // memory.
     nib_weight *(*join_sections)(const nib_weight *plan);

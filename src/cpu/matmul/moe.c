@@ -1,6 +1,7 @@
 // The fused layer. A row block of slots goes through both products while its values are in cache,
 // and is then added to its tokens. So a token's slots are added in order of expert, in any batch.
 #include "cpu/cpu.h"
+#include "cpu/matmul/gated.h"
 #include "cpu/matmul/slots.h"
 #include "runtime/parallel.h"
 
@@ -10,39 +11,32 @@ enum { LEAST_ADDED = 16 << 10 }; // values that are worth a thread
 
 struct scratch {
     struct slots slots;
-    struct workspace gate_up_space, down_space;
-    nib_matrix gate_ups, downs; // by row of the row block
-    float *weights;             // likewise
-    nib_matrix totals;          // by token of the chunk
+    struct gated_products products;
+    nib_matrix downs;  // by row of the row block
+    float *weights;    // likewise
+    nib_matrix totals; // by token of the chunk
 };
 
-// Rows are padded for whole vectors, and do not lie a power of two apart.
-static nib_matrix take_floats(struct arena *arena, int64_t rows, int64_t columns) {
-    int64_t stride = round_up(columns, 2 * (int64_t)UNIT) + UNIT;
-    return (nib_matrix){take(arena, rows * stride, sizeof(float)), NIB_F32, rows, columns, stride};
-}
-
 static struct scratch take_scratch(const nib_context *context, struct arena *arena,
-                                   const nib_weight *gate_up, const nib_weight *down,
-                                   int64_t tokens, int64_t top_k) {
-    struct scratch scratch = {
-        .slots = nib_cpu_take_slots(context, arena, gate_up->experts, tokens, top_k)};
+                                   const struct moe *moe) {
+    const nib_weight *down = moe->down.weight;
+    struct scratch scratch = {.slots = nib_cpu_take_slots(context, arena, down->experts,
+                                                          moe->routing.tokens, moe->routing.top_k)};
     int64_t rows = scratch.slots.empty_block.room;
-    scratch.gate_ups = take_floats(arena, rows, gate_up->rows);
     scratch.downs = take_floats(arena, rows, down->rows);
     scratch.weights = take(arena, rows, sizeof *scratch.weights);
     scratch.totals = take_floats(arena, scratch.slots.chunk_tokens, down->rows);
-    struct arena shared = *arena; // the products take turns
-    scratch.gate_up_space = nib_cpu_take_workspace(context, arena, cpu_weight_of(gate_up), rows);
-    scratch.down_space = nib_cpu_take_workspace(context, &shared, cpu_weight_of(down), rows);
-    if (shared.used > arena->used) *arena = shared;
+    scratch.products = take_gated_products(context, arena, moe, rows);
     return scratch;
 }
 
 size_t nib_cpu_moe_scratch(const nib_context *context, const nib_weight *gate_up,
                            const nib_weight *down, int64_t tokens, int64_t top_k) {
+    struct moe moe = {.gate_up.weight = gate_up,
+                      .down.weight = down,
+                      .routing = {.tokens = tokens, .top_k = top_k}};
     struct arena arena = {0};
-    take_scratch(context, &arena, gate_up, down, tokens, top_k);
+    take_scratch(context, &arena, &moe);
     return arena.used;
 }
 
@@ -99,24 +93,25 @@ static void run_row_block(const nib_context *context, const struct chunk *chunk)
     for (int64_t row = 0; row < block.rows; row++)
         scratch->weights[row] = chunk->routing.weights[block.y_rows[row]];
 
-    struct product gate_up = chunk->moe->gate_up, down = chunk->moe->down;
-    gate_up.x = chunk->x;
-    gate_up.y = down.x = scratch->gate_ups;
-    down.y = scratch->downs;
-    down.gate_factors = chunk->moe->weight_on_input ? scratch->weights : NULL;
+    struct gated_products products = scratch->products;
+    for (int i = 0; i < products.down; i++) products.of[i].x = chunk->x;
+    struct product *down = &products.of[products.down];
+    down->y = scratch->downs;
+    down->gate_factors = chunk->moe->weight_on_input ? scratch->weights : NULL;
     block.y_rows = NULL;
-    nib_cpu_multiply(context, &gate_up, &block, &scratch->gate_up_space);
+    nib_cpu_multiply_shared(context, products.of, products.down, &block, products.workspaces);
     block.x_rows = NULL;
-    nib_cpu_multiply(context, &down, &block, &scratch->down_space);
+    nib_cpu_multiply(context, down, &block, &products.workspaces[products.down]);
     for_tokens(context, chunk, block.rows, add_row_block);
 }
 
 nib_status nib_cpu_moe(nib_context *context, const struct moe *moe) {
-    const nib_weight *gate_up = moe->gate_up.weight, *down = moe->down.weight;
-    int64_t tokens = moe->routing.tokens, top_k = moe->routing.top_k;
-    struct arena arena = {.used = nib_cpu_moe_scratch(context, gate_up, down, tokens, top_k)};
+    const nib_weight *gate_up = moe->gate_up.weight;
+    int64_t tokens = moe->routing.tokens;
+    struct arena arena = {0};
+    take_scratch(context, &arena, moe);
     TRY(move_to_scratch(context, &arena));
-    struct scratch scratch = take_scratch(context, &arena, gate_up, down, tokens, top_k);
+    struct scratch scratch = take_scratch(context, &arena, moe);
 
     for (int64_t first = 0; first < tokens; first += scratch.slots.chunk_tokens) {
         struct chunk chunk = {.moe = moe, .scratch = &scratch};

@@ -21,7 +21,7 @@ struct row_block {
 // Scratch for any row block of up to so many rows.
 struct workspace {
     uint8_t *prepared;
-    struct row_state *states;
+    struct row_state *states; // with room for each product that shares the rows
     float *outliers;
     uint8_t *workers;
     int64_t worker_bytes;
@@ -40,5 +40,14 @@ struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena
 
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct row_block *block, const struct workspace *workspace);
+
+// Workspaces for products that take turns, and so lie in the same memory.
+void nib_cpu_take_workspaces(const nib_context *context, struct arena *arena,
+                             const struct product *products, int count, int64_t rows,
+                             struct workspace *workspaces);
+
+// For up to MOST_SHARED products of one x. Those that would prepare it alike prepare it once.
+void nib_cpu_multiply_shared(const nib_context *context, const struct product *products, int count,
+                             const struct row_block *block, const struct workspace *workspaces);
 
 #endif

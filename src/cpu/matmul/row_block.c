@@ -50,7 +50,7 @@ struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena
         widened_bytes(weight) + smaller(rows, BATCH_ROWS) * sums_stride(weight->tier) * 4;
     struct workspace workspace = {.worker_bytes = worker_stride(larger(preparing, multiplying))};
     workspace.prepared = take(arena, rows, (size_t)prepared_room(weight));
-    workspace.states = take(arena, rows, sizeof(struct row_state));
+    workspace.states = take(arena, rows * MOST_SHARED, sizeof(struct row_state));
     workspace.workers = take(arena, context->threads, (size_t)workspace.worker_bytes);
     workspace.outliers = take(arena, rows * outlier_room(weight), sizeof(float));
     return workspace;

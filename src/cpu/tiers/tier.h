@@ -3,6 +3,7 @@
 #ifndef NIB_CPU_TIERS_TIER_H
 #define NIB_CPU_TIERS_TIER_H
 
+#include "cpu/attention/jobs.h"
 #include "cpu/matmul/jobs.h"
 #include "cpu/quantize/jobs.h"
 #include "cpu/shuffle/jobs.h"
@@ -38,6 +39,7 @@ struct tier {
                      int64_t count);
     void (*add_scaled)(float *sums, const float *values, float factor, int64_t count);
     void (*score)(nib_scoring scoring, const float *logits, float *scores, int64_t count);
+    void (*attend)(const struct query_block *block);
 };
 
 static inline int64_t panel_width(const struct tier *tier) {

@@ -3,6 +3,7 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_TABLE_H
 #define NIB_CPU_MATMUL_KERNELS_TABLE_H
 
+#include "cpu/attention/kernels/attend.h"
 #include "cpu/matmul/kernels/activations.h"
 #include "cpu/matmul/kernels/finish.h"
 #include "cpu/matmul/kernels/pack.h"
@@ -107,6 +108,7 @@ extern const struct shuffle_kernels SHUFFLE_KERNELS;
     .pack_panel = pack_panel,                                                                      \
     .activate = activate,                                                                          \
     .add_scaled = add_scaled,                                                                      \
+    .attend = attend,                                                                              \
     .score = score,                                                                                \
     EACH_WIDEN(LIST_WIDEN) EACH_KERNEL(LIST_KERNEL)
 // clang-format on
