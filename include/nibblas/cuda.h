@@ -46,7 +46,8 @@ NIB_API nib_status nib_cuda_set_stream(nib_context *context, void *stream);
 
 // ---- For benchmarks and tests ----------------------------------------------------------------
 
-// Overrides launch choices. A zero field leaves the choice to the library.
+// Overrides launch choices. A zero field leaves the choice to the library, and so does a family or
+// tile that the card cannot run.
 typedef struct nib_cuda_tuning {
     size_t size;
     const char *tile;      // from nib_cuda_tile_at; a format that lacks it takes the one before
@@ -54,12 +55,13 @@ typedef struct nib_cuda_tuning {
     int64_t cublas_rows;   // the fewest rows that go to cuBLASLt
     int64_t strip_outputs; // the most outputs expanded for cuBLASLt at a time
     int64_t chunk_rows;    // the most rows or slots that go through the scratch at a time
+    const char *family;    // of kernels: "sm80" or "sm90"; default: the tile's, or the card's own
 } nib_cuda_tuning;
 
 // NULL restores the defaults. Scratch sizes depend on the tuning.
 NIB_API nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuning);
 
-// The kernels' tiles, as rows by outputs, such as "16x128"; NULL past the last.
+// The kernels' tiles, as rows by outputs, such as "16x128" or "16x128 sm90"; NULL past the last.
 NIB_API const char *nib_cuda_tile_at(size_t index);
 
 #ifdef __cplusplus

@@ -43,12 +43,16 @@ INLINE vfloat normal_distribution(vfloat x) {
     return pick_float(x < 0, tail, 1 - tail);
 }
 
+// Of GELU's tanh form, doubled, since (1 + tanh(u)) / 2 is sigmoid(2u).
+#define GELU_TANH_LINEAR 1.59576912f
+#define GELU_TANH_CUBIC 0.0713548163f
+
 INLINE vfloat gated(const struct gating *gating, vfloat gate, vfloat up) {
     switch (gating->activation) {
     case NIB_GELU: return gate * normal_distribution(gate) * up;
-    case NIB_GELU_TANH: // (1 + tanh(u)) / 2 is sigmoid(2u)
-        return times_sigmoid(gate,
-                             gate * fused(gate * gate, splat(0.0713548163f), splat(1.59576912f))) *
+    case NIB_GELU_TANH:
+        return times_sigmoid(gate, gate * fused(gate * gate, splat(GELU_TANH_CUBIC),
+                                                splat(GELU_TANH_LINEAR))) *
                up;
     case NIB_CLAMPED_SWIGLU: {
         vfloat limit = splat(gating->swiglu.limit);

@@ -1,4 +1,4 @@
-// The launch choices that hold for every family of kernels. They have not been tuned on a card.
+// The launch choices that hold for every family of kernels.
 #ifndef NIB_CUDA_COMMON_CHOICES_H
 #define NIB_CUDA_COMMON_CHOICES_H
 
@@ -6,7 +6,6 @@
 
 constexpr int MOST_SPLITS = 16;
 
-constexpr int CUBLAS_ROWS = 512;
 constexpr int STRIP_BYTES = 32 << 20; // of expanded weights, which then stay in L2
 constexpr int STRIP_MULTIPLE = 256;   // outputs
 constexpr int CUBLAS_WORKSPACE_BYTES = 32 << 20;
@@ -15,15 +14,14 @@ constexpr int GATHERED_BYTES = 128 << 20;
 constexpr int CHUNK_ROWS = 1 << 18;
 constexpr int CHUNK_SLOTS = 1 << 14;
 
+// Up to here, each block looks through all slots sooner than a launch could sort them.
+constexpr int UNSORTED_SLOTS = 64;
+
 static inline int64_t tuned(int64_t forced, int64_t usual) { return forced ? forced : usual; }
 
 // Routing is uneven, so a tile is chosen for half as many rows again as an expert has on average.
 static inline int64_t expected_rows(int64_t tokens, int64_t top_k, int64_t experts) {
     return smaller(divide_up(3 * tokens * top_k, 2 * experts), tokens);
-}
-
-static inline bool is_for_cublas(const gpu *state, int64_t rows) {
-    return state->cublas && rows >= tuned(state->tuning.cublas_rows, CUBLAS_ROWS);
 }
 
 static inline int64_t strip_panels(const gpu *state, const packed &weight) {

@@ -73,4 +73,11 @@ static constexpr codec_list list_codecs() {
 static constexpr codec_list CODEC = list_codecs();
 constexpr int CODECS = CODEC.count;
 
+// While working on a kernel, define this as a mask of the codecs to compile it for.
+#ifndef NIB_COMPILED_CODECS
+#define NIB_COMPILED_CODECS UINT64_MAX
+#endif
+
+static constexpr bool is_compiled(int codec) { return (uint64_t)NIB_COMPILED_CODECS >> codec & 1; }
+
 #endif

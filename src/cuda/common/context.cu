@@ -6,6 +6,23 @@
 
 constexpr int LEAST_CAPABILITY = 80;
 
+// The first that suits a card is its default.
+static const kernel_family *family_at(size_t index) {
+    return index == 0 ? nib_cuda_sm80_family() : index == 1 ? nib_cuda_sm90_family() : nullptr;
+}
+
+static bool suits(const kernel_family *family, const device_traits &traits) {
+    return traits.capability >= family->least_capability &&
+           traits.capability <= family->most_capability;
+}
+
+static const kernel_family *default_family(const device_traits &traits) {
+    const kernel_family *chosen = nullptr;
+    for (size_t i = 0; const kernel_family *family = family_at(i); i++)
+        if (!chosen && suits(family, traits)) chosen = family;
+    return chosen;
+}
+
 static void close_gpu(nib_context *context) {
     queue work = open_queue(context);
     if (context->gpu->cublas) nib_cublas_close(context->gpu->cublas);
@@ -101,7 +118,7 @@ static nib_status move_to_gpu(nib_context *context, const nib_cuda_options *give
     if (!moved.gpu) return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate a CUDA context");
     *moved.gpu = {.stream = options.stream,
                   .traits = traits,
-                  .family = nib_cuda_sm80_family(),
+                  .family = default_family(traits),
                   .forced_tile = -1};
     nib_status status = start_gpu(&moved, !options.without_cublas);
     if (status == NIB_OK) {
@@ -132,15 +149,26 @@ nib_status nib_cuda_set_stream(nib_context *context, void *stream) {
     return NIB_OK;
 }
 
-const char *nib_cuda_tile_at(size_t index) { return nib_cuda_sm80_family()->tile_name(index); }
+const char *nib_cuda_tile_at(size_t index) {
+    for (size_t i = 0; const kernel_family *family = family_at(i); i++)
+        for (size_t tile = 0; const char *name = family->tile_at(tile).name; tile++)
+            if (index-- == 0) return name;
+    return nullptr;
+}
 
 nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuning) {
     TRY(check_on_gpu(context));
     nib_cuda_tuning chosen;
     TRY(read_options(context, tuning, &chosen, sizeof chosen));
     int tile = -1;
-    for (int i = 0; const char *name = context->gpu->family->tile_name(i); i++)
-        if (chosen.tile && strcmp(chosen.tile, name) == 0) tile = i;
+    const kernel_family *named = nullptr, *of_tile = nullptr;
+    for (size_t i = 0; const kernel_family *family = family_at(i); i++) {
+        if (chosen.family && strcmp(chosen.family, family->name) == 0) named = family;
+        for (int t = 0; const char *name = family->tile_at(t).name; t++)
+            if (chosen.tile && strcmp(chosen.tile, name) == 0) tile = t, of_tile = family;
+    }
+    REQUIRE(context, named || !chosen.family, "unknown family \"%.64s\"; expected sm80 or sm90",
+            chosen.family);
     REQUIRE(context, tile >= 0 || !chosen.tile, "unknown tile \"%.64s\"; see nib_cuda_tile_at",
             chosen.tile);
     REQUIRE(context, chosen.splits >= 0 && chosen.splits <= MOST_SPLITS,
@@ -149,7 +177,10 @@ nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuni
             "cublas_rows is %" PRId64 ", strip_outputs %" PRId64 " and chunk_rows %" PRId64
             "; none may be negative",
             chosen.cublas_rows, chosen.strip_outputs, chosen.chunk_rows);
-    context->gpu->tuning = chosen;
-    context->gpu->forced_tile = tile;
+    gpu *state = context->gpu;
+    const kernel_family *wanted = named ? named : of_tile;
+    state->family = wanted && suits(wanted, state->traits) ? wanted : default_family(state->traits);
+    state->forced_tile = state->family == of_tile ? tile : -1;
+    state->tuning = chosen;
     return NIB_OK;
 }

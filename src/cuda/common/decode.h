@@ -1,7 +1,8 @@
 // From packed codes to an A fragment of f16 or bf16: all that a format adds to a kernel.
 //
 // Codes decode exactly, and their scale is left for the caller to apply in f32. So no scale can
-// overflow or flush in f16. bf16 has the range of f32, and may instead fold the scale in.
+// overflow or flush in f16. A decoder may instead fold the scale in. That is always safe in bf16,
+// which has the range of f32, and in f16 for the outputs whose note says so.
 #ifndef NIB_CUDA_COMMON_DECODE_H
 #define NIB_CUDA_COMMON_DECODE_H
 
@@ -37,10 +38,6 @@ INLINE uint32_t place_floats(int bits, nib_dtype dtype, uint32_t word, int shift
     return ((codes << (low - nibble)) + (0x8000 - sign) * BOTH_HALVES) & kept;
 }
 
-INLINE int deficit_of(int bits, nib_dtype dtype) {
-    return exponent_bias(dtype) - (bits == 4 ? 1 : 7);
-}
-
 INLINE uint32_t raise_pair(nib_dtype dtype, uint32_t pair, int exponent) {
     return pair_product(dtype, pair, pair_of_powers(dtype, exponent));
 }
@@ -60,8 +57,9 @@ INLINE float anchored(int bits, uint32_t word, int shift) {
 // What a lane knows of the current group of one of its two outputs. Each codec uses a few fields.
 struct group_state {
     float scale; // left to apply
+    float lift;  // the power of two that raises the whole output
     float gain, offset;
-    uint32_t zero;
+    uint32_t zero;                  // or what is added to the exponents of both outputs
     uint32_t scale_high, scale_low; // folded
 };
 
@@ -74,32 +72,48 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static constexpr bool INTEGERS = is_integer(ELEMENT);
     static constexpr bool NVFP4 = SCALE == NIB_SCALE_E4M3;
     static constexpr bool SHIFTS = is_bf16(ELEMENT) && DTYPE == NIB_F16;
+    static constexpr bool FOLDS = MAY_FOLD && SCALE != NIB_SCALE_NONE && !NVFP4;
     // Whether group_state.scale changes with the group, or is the same for the whole output.
     static constexpr bool SCALES_GROUPS =
-        SCALE != NIB_SCALE_NONE && !NVFP4 && !(DTYPE == NIB_BF16 && (MAY_FOLD || OFFSETS));
-    static constexpr bool SCALES_OUTPUTS = NVFP4 || SHIFTS;
+        SCALE != NIB_SCALE_NONE && !NVFP4 && !FOLDS && !(DTYPE == NIB_BF16 && OFFSETS);
+    // A folded scale also makes up a small float's deficit.
+    static constexpr bool LIFTS = SHIFTS || (FOLDS && (DTYPE == NIB_F16 || !INTEGERS));
+    // bf16 has the exponents of E8M0, so lifting a scale is adding to its byte.
+    static constexpr bool ADDS_EXPONENTS = FOLDS && SCALE == NIB_SCALE_E8M0 && DTYPE == NIB_BF16;
     // Whether a code fits in the mantissa of DTYPE.
     static constexpr bool IN_PAIRS = BITS <= mantissa_bits(DTYPE);
     static constexpr uint32_t ANCHOR = pair_of_powers(DTYPE, mantissa_bits(DTYPE));
 
-    // The note of the lane's first output.
-    static DEVICE void start(const output_note *note, group_state groups[2]) {
-        UNROLLED_FOR (side, 2) {
-            groups[side] = {.scale = NVFP4 ? 1 << NVFP4_RESERVE : 1};
-            if (!SHIFTS) continue;
-            groups[side].gain = power_of_two(note[8 * side].f16_shift);
-            groups[side].scale = power_of_two(-note[8 * side].f16_shift);
-        }
+    // Fragments hold an output's weights times this power of two. bf16 is only ever lowered, to
+    // keep its lifted scales finite.
+    static DEVICE int shift_of(const output_note &note) {
+        if (NVFP4) return -NVFP4_RESERVE;
+        if (!LIFTS) return 0;
+        return DTYPE == NIB_F16 ? note.f16_shift
+                                : max_int(min_int(note.f16_shift, 0), -deficit_of(BITS, DTYPE));
     }
 
+    // The note of the lane's first output.
+    static DEVICE void start(const output_note *note, group_state groups[2]) {
+        int deficit = FOLDS && !INTEGERS ? deficit_of(BITS, DTYPE) : 0;
+        UNROLLED_FOR (side, 2)
+            groups[side] = {.scale = power_of_two(-shift_of(note[side])),
+                            .lift = power_of_two(shift_of(note[side]) + deficit)};
+        if (ADDS_EXPONENTS)
+            groups[0].zero = (shift_of(note[0]) + deficit + ((shift_of(note[1]) + deficit) << 16))
+                             << mantissa_bits(DTYPE);
+    }
+
+    // It selects and does not branch, since it runs between products.
     static DEVICE void load_floats(const packed &weight, const uint8_t *plane, float values[2]) {
-        int pair = lane_index() / 4;
-        if (weight.scale_type == SCALE_F32) {
-            UNROLLED_FOR (side, 2) values[side] = ((const float *)plane)[2 * pair + side];
-            return;
-        }
-        uint32_t both = ((const uint32_t *)plane)[pair];
-        UNROLLED_FOR (side, 2) values[side] = half_of((nib_dtype)weight.scale_type, both, side);
+        const uint32_t *own = (const uint32_t *)(plane + lane_output() * weight.scale_bytes);
+        bool is_wide = weight.scale_type == SCALE_F32;
+        uint32_t first = own[0], second = is_wide ? own[1] : first;
+        values[0] = as_float((vint)permute_bytes(first, 0, is_wide ? 0x3210 : 0x1044));
+        values[1] = as_float((vint)permute_bytes(second, 0, is_wide ? 0x3210 : 0x3244));
+        UNROLLED_FOR (side, 2)
+            values[side] =
+                weight.scale_type == SCALE_F16 ? half_of(NIB_F16, first, side) : values[side];
     }
 
     static DEVICE uint32_t load_bytes(const uint8_t *plane) {
@@ -112,31 +126,42 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         UNROLLED_FOR (side, 2) scales[side] = decode_finite_e8m0((vint)byte_of(bytes, side));
     }
 
-    static DEVICE void read_nvfp4_header(const uint8_t *header, group_state groups[2]) {
-        uint32_t scales = place_floats(8, DTYPE, permute_bytes(load_bytes(header), 0, 0x4140), 0);
+    static DEVICE uint32_t load_spread_bytes(const uint8_t *plane) {
+        return permute_bytes(load_bytes(plane), 0, 0x4140);
+    }
+
+    static DEVICE void set_scales(group_state groups[2], uint32_t both) {
+        groups[0].scale_high = permute_bytes(both, 0, 0x1010);
+        groups[1].scale_high = permute_bytes(both, 0, 0x3232);
+    }
+
+    static DEVICE uint32_t nvfp4_scales(const uint8_t *header) {
+        uint32_t scales = place_floats(8, DTYPE, load_spread_bytes(header), 0);
         scales = raise_pair(DTYPE, scales, deficit_of(8, DTYPE));
-        scales = raise_pair(DTYPE, scales, deficit_of(4, DTYPE) - NVFP4_RESERVE);
-        groups[0].scale_high = permute_bytes(scales, 0, 0x1010);
-        groups[1].scale_high = permute_bytes(scales, 0, 0x3232);
+        return raise_pair(DTYPE, scales, deficit_of(4, DTYPE) - NVFP4_RESERVE);
     }
 
     // Codes and offsets meet in f32. For f16, a power of two first brings them into its range.
-    static DEVICE group_state with_offset(float scale, float offset) {
-        if (DTYPE == NIB_BF16) return {.scale = 1, .gain = scale, .offset = offset};
-        int shift = f16_shift_for(fused(magnitude(scale), 1 << BITS, magnitude(offset)));
-        shift = max_int(shift - 7, -126); // should that bound have overflowed
-        return {.scale = power_of_two(-shift),
-                .gain = scale * power_of_two(shift),
-                .offset = offset * power_of_two(shift)};
+    static DEVICE void set_offset(group_state &group, float scale, float offset) {
+        float lift = LIFTS ? group.lift : 1;
+        if (SCALES_GROUPS) {
+            int shift = f16_shift_for(fused(magnitude(scale), 1 << BITS, magnitude(offset)));
+            shift = max_int(shift - 7, -126); // should that bound have overflowed
+            group.scale = power_of_two(-shift);
+            lift = power_of_two(shift);
+        }
+        group.gain = scale * lift;
+        group.offset = offset * lift;
     }
 
-    static DEVICE group_state with_zero(float scale, uint32_t zero) {
-        uint32_t high = pair_from_floats(NIB_BF16, scale, scale);
-        float rest = scale - half_of(NIB_BF16, high, 1);
-        return {.scale = scale,
-                .zero = IN_PAIRS ? (SIGNS | ANCHOR) + zero * BOTH_HALVES : F32_ANCHOR + zero,
-                .scale_high = high,
-                .scale_low = pair_from_floats(NIB_BF16, rest, rest)};
+    static DEVICE void set_zero(group_state &group, float scale, uint32_t points, int side) {
+        group.zero = IN_PAIRS ? permute_bytes(points, SIGNS | ANCHOR, 0x5050 + side * 0x0101)
+                              : permute_bytes(points, F32_ANCHOR, 0x7440 + side);
+        if (SCALES_GROUPS) group.scale = scale;
+        if (LIFTS) scale *= group.lift;
+        group.scale_high = pair_from_floats(DTYPE, scale, scale);
+        float rest = scale - half_of(DTYPE, group.scale_high, 1);
+        group.scale_low = pair_from_floats(DTYPE, rest, rest);
     }
 
     // Both products are exact.
@@ -153,7 +178,10 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static DEVICE void read_header(const packed &weight, const uint8_t *header, int unit,
                                    group_state groups[2]) {
         if (SCALE == NIB_SCALE_NONE) return;
-        if (NVFP4) return read_nvfp4_header(header, groups);
+        if (NVFP4) return set_scales(groups, nvfp4_scales(header));
+        if (ADDS_EXPONENTS)
+            return set_scales(groups,
+                              (load_spread_bytes(header) << mantissa_bits(DTYPE)) + groups[0].zero);
         const uint8_t *zeros = header + PANEL * weight.scale_bytes;
         float scales[2], offsets[2] = {};
         uint32_t points = 0x0101u << (BITS - 1);
@@ -166,15 +194,19 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
             apply_sub_header(zeros + PANEL * weight.scale_bytes +
                                  (uint32_t)unit / SUB_SPAN * SUB_HEADER_BYTES,
                              scales, offsets);
-        UNROLLED_FOR (side, 2)
-            groups[side] = OFFSETS ? with_offset(scales[side], offsets[side])
-                                   : with_zero(scales[side], byte_of(points, side));
+        UNROLLED_FOR (side, 2) {
+            if (OFFSETS)
+                set_offset(groups[side], scales[side], offsets[side]);
+            else
+                set_zero(groups[side], scales[side], points, side);
+        }
     }
 
     static DEVICE uint32_t unscaled_pair(const group_state &group, uint32_t word, int shift) {
-        if (!INTEGERS)
-            return raise_pair(DTYPE, place_floats(BITS, DTYPE, word, shift),
-                              deficit_of(BITS, DTYPE));
+        if (!INTEGERS) {
+            uint32_t placed = place_floats(BITS, DTYPE, word, shift);
+            return FOLDS ? placed : raise_pair(DTYPE, placed, deficit_of(BITS, DTYPE));
+        }
         if (IN_PAIRS) {
             uint32_t codes = BITS == 4 ? mask_and_set(word >> shift, 0x000F000F, ANCHOR)
                                        : permute_bytes(word, ANCHOR, shift ? 0x5351 : 0x5250);
@@ -190,7 +222,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         if constexpr (BITS == 16) {
             nib_dtype stored = element_dtype(ELEMENT);
             if (stored == DTYPE) return word;
-            float gain = SHIFTS ? group.gain : 1;
+            float gain = SHIFTS ? group.lift : 1;
             return pair_from_floats(DTYPE, half_of(stored, word, 0) * gain,
                                     half_of(stored, word, 1) * gain);
         } else if constexpr (NVFP4) {

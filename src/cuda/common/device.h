@@ -54,7 +54,7 @@ PRIMITIVE void sync_warp();
 PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask);
 
 // The lanes that vote true, as a mask, and the count of a mask's bits.
-PRIMITIVE uint32_t ballot(bool vote);
+PRIMITIVE uint32_t warp_ballot(bool vote);
 PRIMITIVE int count_bits(uint32_t mask);
 
 // Gives back a value that all lanes agree on, so that the compiler knows that they do.
@@ -84,9 +84,6 @@ PRIMITIVE words4 load_streaming(const words4 *global);
 
 // cp.async.cg of 16 bytes: the first `bytes` from `global`, then zeros. Both are 16-byte aligned.
 PRIMITIVE void copy_async(void *shared, const void *global, int bytes);
-
-// The same for all 16 bytes, which the L2 cache is told to drop first.
-PRIMITIVE void copy_async_once(void *shared, const void *global);
 PRIMITIVE void commit_copies();
 
 // Until at most `pending` (0 to 3) of this thread's latest groups are incomplete.

@@ -23,8 +23,8 @@ static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
     words4 codes[format::BITS / 4];
     UNROLLED_FOR (i, format::BITS / 4)
         codes[i] = load_streaming(codes_at(weight, format::BITS, panel, step) + i * WARP);
-    const output_note *note = weight.notes + panel * PANEL + lane / 4;
-    const float multipliers[2] = {note[0].multiplier, note[8].multiplier};
+    const output_note *note = weight.notes + panel * PANEL + lane_output();
+    const float multipliers[2] = {note[0].multiplier, note[1].multiplier};
     group_state groups[2];
     format::start(note, groups);
     uint8_t *rows = shared_memory() + warp_index() * WARP_BYTES;
@@ -35,7 +35,7 @@ static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
         words4 pairs = format::fragment(groups, codes, unit);
         UNROLLED_FOR (r, 4) {
             float scale = groups[r % 2].scale * multipliers[r % 2];
-            uint32_t *row = (uint32_t *)(rows + (lane / 4 + r % 2 * 8) * ROW_BYTES);
+            uint32_t *row = (uint32_t *)(rows + (lane_output() + r % 2) * ROW_BYTES);
             row[unit * 8 + r / 2 * 4 + lane % 4] =
                 pair_from_floats(DTYPE, half_of(DTYPE, pairs.word[r], 0) * scale,
                                  half_of(DTYPE, pairs.word[r], 1) * scale);

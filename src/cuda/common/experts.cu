@@ -33,13 +33,11 @@ nib_status nib_cuda_matmul_experts(nib_context *context, const product *call,
     queue work = open_queue(context);
     for (int64_t first = 0; first < tokens; first += room.sorted.chunk_tokens) {
         nib_routing chunk = chunk_of(*routing, room.sorted, first);
-        int tile =
-            work.gpu->family->choose_tile(context->gpu, weight, call->x.dtype,
-                                          expected_rows(chunk.tokens, top_k, weight.experts));
+        int tile = tile_for_slots(context->gpu, weight, call->x.dtype, chunk);
         row_list rows = nib_cuda_sort_slots(work, {chunk, weight.experts}, room.sorted, tile, true);
         operand x = {rows_of(call->x, first * x_rows_each, chunk.tokens * x_rows_each),
-                     {room.sorted.slots, (int)(top_k / x_rows_each)}};
-        operand y = {rows_of(call->y, first * top_k, rows.count), {room.sorted.slots, 1}};
+                     (int)(top_k / x_rows_each)};
+        operand y = {rows_of(call->y, first * top_k, rows.count), 1};
         x = nib_cuda_gather(work, weight, rows, x, room.gathered);
         work.gpu->family->multiply(work, job_for(*call, rows, x, y, room.partial_sums));
     }

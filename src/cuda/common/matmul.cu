@@ -40,11 +40,12 @@ nib_status nib_cuda_matmul(nib_context *context, const product *call) {
     matmul_scratch room = take_scratch(state, &space, weight, call->x.rows);
 
     queue work = open_queue(context);
-    int64_t most = chunk_rows(state, weight, needs_gathering(weight, call->x));
+    int64_t most =
+        chunk_rows(state, weight, needs_rearranging(weight, call->x) || weight.columns % STEP);
     for (int64_t first = 0; first < call->x.rows; first += most) {
         int count = (int)smaller(most, call->x.rows - first);
-        int tile = work.gpu->family->choose_tile(state, weight, call->x.dtype, count);
-        row_list rows = {count, tile, (int)divide_up(count, work.gpu->family->tile_rows(tile))};
+        int tile = work.gpu->family->choose_tile(state, weight, call->x.dtype, count, 1);
+        row_list rows = {count, tile, (int)divide_up(count, state->family->tile_at(tile).rows)};
         operand x =
             nib_cuda_gather(work, weight, rows, {rows_of(call->x, first, count)}, room.gathered);
         tile_job job = job_for(*call, rows, x, {rows_of(call->y, first, count)}, room.partial_sums);

@@ -24,7 +24,7 @@ template <int BITS> static KERNEL(THREADS, 1) pack_codes(PARAMETER piece_job job
     words4 words[BITS / 4];
     UNROLLED_FOR (i, BITS / 4) words[i] = target[i * WARP];
     UNROLLED_FOR (side, 2) {
-        int64_t row = panel * PANEL + lane_index() / 4 + 8 * side - job.first_row;
+        int64_t row = panel * PANEL + lane_output() + side - job.first_row;
         if (row < 0 || row >= job.piece.arrays.rows) continue;
         const uint8_t *codes = plane_row(&job.piece.arrays.codes, expert, row);
         UNROLLED_FOR (eighth, 2 * STEP_UNITS) {
@@ -66,7 +66,7 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_j
     if (expert >= job.piece.arrays.experts) return;
 
     int64_t output = job.first_row + row;
-    int place = (int)(output % 8 * 2 + output % PANEL / 8);
+    int place = (int)(output % PANEL);
     int zero_bytes = (int)job.piece.sizes.zero_bytes;
     uint8_t *target =
         header_at(weight, (job.first_expert + expert) * weight.panels + output / PANEL, header);
@@ -85,6 +85,37 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) pack_headers(PARAMETER piece_j
 // Below this, f16's subnormals would cost a unit more than a quarter of the error bound.
 constexpr float LEAST_F16_UNIT = 0x1p-13f, LARGEST_F16 = 65504;
 
+// How the magnitudes of an output's units and scales range, as the bits of floats. The least are
+// negated, so that all four are maxima.
+struct magnitudes {
+    int32_t largest_unit, largest_scale, least_unit, least_scale;
+};
+
+INLINE bool is_within(int32_t negated_least, int32_t largest, float lift, float floor) {
+    return !largest ||
+           (as_float(-negated_least) * lift >= floor && as_float(largest) * lift <= LARGEST_F16);
+}
+
+// A folded scale must be accurate in f16 as well as its products. That of a small float carries the
+// deficit, and its shift leaves room for the largest code and for one binade more.
+INLINE output_note note_for(const nib_format &format, magnitudes seen, float multiplier) {
+    bool is_small_float = format.scale && !is_integer(format.element);
+    int deficit = is_small_float ? deficit_of(format.bits, NIB_F16) : 0;
+    int shift = f16_shift_for(as_float(max_int(seen.largest_unit, seen.largest_scale)));
+    if (is_small_float)
+        shift = min_int(f16_shift_for(as_float(seen.largest_scale)) - (format.bits == 8), 126) -
+                deficit;
+    // Under a power of two, E2M1 stays exact among the subnormals.
+    float floor = format.scale == NIB_SCALE_E8M0 && format.bits == 4 ? 0x1p-21f : LEAST_F16_UNIT;
+    bool folds = is_within(seen.least_unit, seen.largest_unit, power_of_two(shift), floor) &&
+                 is_within(seen.least_scale, seen.largest_scale, power_of_two(shift + deficit),
+                           LEAST_F16_UNIT / 2);
+    return {multiplier, (int8_t)shift,
+            is_within(seen.least_unit, seen.largest_unit, 1, LEAST_F16_UNIT) ||
+                is_f16(format.element),
+            folds || is_nan(multiplier)};
+}
+
 // A warp reads one output. The product's decoders take every code and scale for a finite number.
 template <bool DIVIDED> static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_job job) {
     const packed &weight = job.weight;
@@ -95,7 +126,8 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_j
 
     const uint8_t *codes = plane_row(&job.piece.arrays.codes, expert, row);
     float global = global_scale(&job.piece, expert);
-    int32_t largest = 0, broken = false, unfit = false;
+    int32_t broken = false;
+    magnitudes seen = {0, 0, -F32_INFINITY, -F32_INFINITY};
     for (int unit = lane_index(); unit < weight.steps * STEP_UNITS; unit += WARP) {
         int sub_block =
             DIVIDED ? unit_in_header(weight, unit) * UNIT / (int)group_columns(&format) : 0;
@@ -113,14 +145,15 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_j
             top = max_int(top, magnitude_bits(value));
             broken |= unusable || is_nan(value);
         }
-        unfit |= top && (as_float(top) < LEAST_F16_UNIT || as_float(top) > LARGEST_F16);
-        largest = max_int(largest, top);
+        int32_t scale = format.scale ? magnitude_bits(group.scale) : 0;
+        seen.largest_unit = max_int(seen.largest_unit, top);
+        seen.largest_scale = max_int(seen.largest_scale, scale);
+        if (top) seen.least_unit = max_int(seen.least_unit, -top);
+        if (top && scale) seen.least_scale = max_int(seen.least_scale, -scale);
     }
-    output_note note = {
-        warp_max(broken) ? not_a_number() : global,
-        (int16_t)f16_shift_for(as_float(warp_max(largest))),
-        (int16_t)(!warp_max(unfit) || is_f16(format.element)),
-    };
+    seen = {warp_max(seen.largest_unit), warp_max(seen.largest_scale), warp_max(seen.least_unit),
+            warp_max(seen.least_scale)};
+    output_note note = note_for(format, seen, warp_max(broken) ? not_a_number() : global);
     int64_t first_output = (job.first_expert + expert) * weight.panels * PANEL + job.first_row;
     if (lane_index() == 0) weight.notes[first_output + row] = note;
 }
@@ -144,5 +177,6 @@ nib_status nib_cuda_pack(nib_context *context, const pack_job *given) {
                threads_for(experts * rows * weight.headers, THREADS), job);
     launch(work, divided ? note_outputs<true> : note_outputs<false>,
            threads_for(experts * rows * WARP, THREADS), job);
+    nib_cuda_settle_weights(work);
     return close_queue(work);
 }

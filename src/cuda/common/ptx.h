@@ -24,7 +24,7 @@ PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask) {
     return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
 }
 
-PRIMITIVE uint32_t ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
+PRIMITIVE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
 PRIMITIVE int count_bits(uint32_t mask) { return __popc(mask); }
 PRIMITIVE int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 
@@ -80,23 +80,6 @@ PRIMITIVE void copy_async(void *shared, const void *global, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes)
-                 : "memory");
-}
-
-PRIMITIVE uint64_t cache_policy(bool read_once) {
-    uint64_t policy;
-    if (read_once)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
-}
-
-PRIMITIVE void copy_async_once(void *shared, const void *global) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 :
-                 : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)),
-                   "l"(cache_policy(true))
                  : "memory");
 }
 

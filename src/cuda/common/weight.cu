@@ -24,6 +24,12 @@ static void upload(queue &work, int32_t *target, const int32_t *values, int64_t 
     }
 }
 
+static KERNEL(WARP, 1) do_nothing(PARAMETER int) {}
+
+// A product that is launched early reads its weight while the kernel before it may still run. This
+// takes that place, and does not itself begin until the weight is whole.
+void nib_cuda_settle_weights(queue &work) { launch(work, do_nothing, threads_for(1, WARP), 0); }
+
 static nib_status take_integers(nib_context *context, int64_t count, int32_t **integers) {
     *integers = (int32_t *)calloc(count, sizeof(int32_t));
     if (*integers) return NIB_OK;
@@ -145,6 +151,7 @@ static nib_status build(nib_context *context, const view *source, gpu_weight *ha
         weight.reordered |= upload_order(work, source, weight, order, tables);
     }
     free(tables);
+    nib_cuda_settle_weights(work);
     return close_queue(work);
 }
 

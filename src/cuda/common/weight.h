@@ -8,7 +8,8 @@
 //     headers  [expert][panel][header] of 16 scales, then 16 zeros, and then for each
 //              sub-block 16 sub-scales and 16 minimums
 //
-// A header serves `span` units. Outputs g and g + 8 are neighbours in it, as one lane holds both.
+// A header serves `span` units. Rows g and g + 8 of the operand, which one lane holds, are the
+// panel's outputs 2g and 2g + 1, so that the lane can store their sums as a pair.
 #ifndef NIB_CUDA_COMMON_WEIGHT_H
 #define NIB_CUDA_COMMON_WEIGHT_H
 
@@ -21,8 +22,9 @@ constexpr int SUB_HEADER_BYTES = 2 * PANEL;
 // What packing found out about an output.
 struct alignas(8) output_note {
     float multiplier;  // its global scale, or NaN if it holds a NaN or is not filled
-    int16_t f16_shift; // of bf16 weights: they are raised by this power of two to become f16
-    int16_t fits_f16;  // whether its values, scales applied, are accurate in f16
+    int8_t f16_shift;  // the power of two that brings its values into the range of f16
+    uint8_t fits_f16;  // whether its values, scales applied, are accurate in f16
+    uint8_t folds_f16; // and whether they are after that shift
 };
 
 struct packed {
@@ -56,6 +58,9 @@ static inline const packed &packed_of(const nib_weight *weight) {
     return ((const gpu_weight *)weight)->arrays;
 }
 
+// Follows whatever writes a weight.
+extern "C" void nib_cuda_settle_weights(queue &work);
+
 ANYWHERE int positions_of(const packed &weight) { return weight.steps * STEP; }
 
 ANYWHERE int64_t order_of(const packed &weight, int64_t expert) {
@@ -80,6 +85,8 @@ INLINE int unit_in_header(const packed &weight, int unit) {
     return weight.phase + unit - header_of(weight, unit) * weight.span;
 }
 
+ANYWHERE constexpr int step_bytes(int bits) { return PANEL * STEP * bits / 8; }
+
 // Panels are counted through all experts.
 INLINE words4 *codes_at(const packed &weight, int bits, int64_t panel, int step) {
     return weight.codes + (panel * weight.steps + step) * (bits / 4 * WARP) + lane_index();
@@ -89,7 +96,16 @@ INLINE uint8_t *header_at(const packed &weight, int64_t panel, int header) {
     return weight.header_data + (panel * weight.headers + header) * weight.header_bytes;
 }
 
-// Register r of a lane's A fragment holds output lane / 4 + 8 (r % 2), at inputs
+// The first of the lane's two outputs in a panel.
+INLINE int lane_output() { return lane_index() / 4 * 2; }
+
+// A small float is decoded by moving its fields into a wider type, which leaves it too small by
+// this power of two.
+INLINE int deficit_of(int bits, nib_dtype dtype) {
+    return (dtype == NIB_F16 ? 15 : 127) - (bits == 4 ? 1 : 7);
+}
+
+// Register r of a lane's A fragment holds output 2 (lane / 4) + r % 2, at inputs
 // 2 (lane % 4) + 8 (r / 2) and the next. Their codes lie 16 bits apart, at this place among the
 // lane's words of a step.
 struct code_place {

@@ -32,6 +32,7 @@ constexpr int STAGE_LOADS = 4; // of 16 bytes of codes that a lane has in flight
 constexpr int FOLDING_ROWS = 32;
 
 constexpr int LEAST_SPLIT_STEPS = 8;
+constexpr int CUBLAS_ROWS = 512;
 
 // Four panels leave no registers for longer codes, or for the second set of sums that scaling
 // needs.
@@ -55,7 +56,7 @@ static constexpr int stage_row_bytes(int tile, int codec) {
 static constexpr int sums_row_bytes(int tile) { return outputs_of(tile) * 4 + 16; }
 
 static inline int choose_tile(const gpu *state, const packed &weight, nib_dtype dtype,
-                              int64_t rows_each) {
+                              int64_t rows_each, int64_t) {
     int tile = TILES - 1;
     while (TILE[tile].least_rows > rows_each) tile--;
     if (state->forced_tile >= 0) tile = state->forced_tile;

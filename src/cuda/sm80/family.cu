@@ -37,12 +37,22 @@ static void multiply(queue &work, tile_job job) {
            {{(uint32_t)blocks, (uint32_t)splits, 1}, TILE[tile].warps * WARP, shared_bytes}, job);
 }
 
-static const char *tile_name(size_t tile) { return tile < COUNT(TILE) ? TILE[tile].name : nullptr; }
+static tile_shape tile_at(size_t tile) {
+    if (tile >= COUNT(TILE)) return {};
+    return {.name = TILE[tile].name, .rows = TILE[tile].rows, .reads_slots = true};
+}
 
-static int tile_rows(int tile) { return TILE[tile].rows; }
+static bool can_gate(const packed &, const gating &) { return false; }
 
 const kernel_family *nib_cuda_sm80_family() {
-    static const kernel_family FAMILY = {tile_name, tile_rows, choose_tile, take_partial_sums,
-                                         multiply};
+    static const kernel_family FAMILY = {.name = "sm80",
+                                         .least_capability = 80,
+                                         .most_capability = INT32_MAX,
+                                         .cublas_rows = CUBLAS_ROWS,
+                                         .tile_at = tile_at,
+                                         .choose_tile = choose_tile,
+                                         .take_partial_sums = take_partial_sums,
+                                         .can_gate = can_gate,
+                                         .multiply = multiply};
     return &FAMILY;
 }

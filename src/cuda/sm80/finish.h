@@ -53,7 +53,7 @@ INLINE bool fits_f16(const tile_job &job, const tile_place &place) {
 INLINE void store_quad(const tile_job &job, const tile_place &place, int row, const float *values) {
     const nib_matrix &y = job.y.matrix;
     int64_t output = own_output(place);
-    store_floats<QUAD>(matrix_at(&y, mapped_row(job.y.map, place.rows.first_row + row), output),
+    store_floats<QUAD>(matrix_at(&y, row_in(job.y, job.rows, place.rows.first_row + row), output),
                        y.dtype, y.columns - output, values);
 }
 

@@ -16,7 +16,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
     static constexpr int STEPS = stage_steps(TILE_INDEX, CODEC_INDEX);
     static constexpr int ROW_BYTES = stage_row_bytes(TILE_INDEX, CODEC_INDEX);
     static constexpr int SUMS_ROW_BYTES = sums_row_bytes(TILE_INDEX);
-    using format = decoder<CODEC_INDEX, DTYPE, ROWS >= FOLDING_ROWS>;
+    using format = decoder<CODEC_INDEX, DTYPE, DTYPE == NIB_BF16 && ROWS >= FOLDING_ROWS>;
     // With no branch between groups the compiler overlaps them, which many rows lack registers for.
     static constexpr int SPAN = format::SCALES_GROUPS && ROWS >= FOLDING_ROWS ? 0 : format::SPAN;
     static constexpr int LOADS = format::BITS / 4, OCTETS = ROWS / 8;
@@ -61,11 +61,10 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         next_codes = codes_at(weight, format::BITS, panel, first_step);
         first_headers = header_at(weight, panel, 0);
         UNROLLED_FOR (p, PANELS)
-            format::start(weight.notes + (panel + clamped(p)) * PANEL + lane_index() / 4,
-                          groups[p]);
+            format::start(weight.notes + (panel + clamped(p)) * PANEL + lane_output(), groups[p]);
         UNROLLED_FOR (pass, PASSES) {
             int row =
-                mapped_row(job.x.map, rows.first_row + min_int(row_of_pass(pass), rows.rows - 1));
+                row_in(job.x, job.rows, rows.first_row + min_int(row_of_pass(pass), rows.rows - 1));
             x_runs[pass] = (uint32_t)(row * (job.x.matrix.stride / RUN));
         }
     }
@@ -250,10 +249,10 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         UNROLLED_FOR (p, PANELS) {
             UNROLLED_FOR (i, OCTETS * 4) {
                 int side = i % 4 / 2, row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-                int output = (warp_index() * PANELS + p) * PANEL + lane_index() / 4 + 8 * side;
+                int output = (warp_index() * PANELS + p) * PANEL + lane_output() + side;
                 float sum = sums[p][i / 4][i % 4];
                 ((float *)(shared_memory() + row * SUMS_ROW_BYTES))[output] =
-                    format::SCALES_OUTPUTS ? sum * groups[p][side].scale : sum;
+                    format::SCALES_GROUPS ? sum : sum * groups[p][side].scale;
             }
         }
         sync_block();
@@ -287,7 +286,7 @@ static KERNEL(TILE[TILE_INDEX].warps *WARP, TILE[TILE_INDEX].blocks)
 // Instantiates every kernel of one dtype, and returns the one at codec * TILES + tile.
 template <nib_dtype DTYPE, int INDEX = 0> static tile_kernel *kernel_at(int index) {
     if constexpr (INDEX < CODECS * TILES) {
-        if constexpr (has_tile(INDEX % TILES, INDEX / TILES, DTYPE))
+        if constexpr (is_compiled(INDEX / TILES) && has_tile(INDEX % TILES, INDEX / TILES, DTYPE))
             if (index == INDEX) return multiply_tile<INDEX / TILES, DTYPE, INDEX % TILES>;
         return kernel_at<DTYPE, INDEX + 1>(index);
     }

@@ -69,6 +69,9 @@ PRIMITIVE void copy_box_2d(void *shared, const tensor_map *map, int column, int 
 PRIMITIVE void copy_box_5d(void *shared, const tensor_map *map, const int corner[MOST_AXES],
                            barrier *done, bool read_once);
 
+// cp.async.bulk, likewise. Both addresses and `bytes` are multiples of 16.
+PRIMITIVE void copy_bytes(void *shared, const void *global, int bytes, barrier *done);
+
 // ---- Products by a warpgroup (wgmma) ---------------------------------------------------------
 
 // Describes a B operand: rows of 128 bytes as a swizzled copy leaves them, from a `shared` that has

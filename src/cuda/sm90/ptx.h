@@ -73,6 +73,15 @@ PRIMITIVE void copy_box_2d(void *shared, const tensor_map *map, int column, int 
                  : "memory");
 }
 
+PRIMITIVE uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
 PRIMITIVE void copy_box_5d(void *shared, const tensor_map *map, const int corner[MOST_AXES],
                            barrier *done, bool read_once) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -82,6 +91,15 @@ PRIMITIVE void copy_box_5d(void *shared, const tensor_map *map, const int corner
                    "r"(corner[2]), "r"(corner[3]), "r"(corner[4]), "r"(shared_address(done)),
                    "l"(cache_policy(read_once))
                  : "memory");
+}
+
+PRIMITIVE void copy_bytes(void *shared, const void *global, int bytes, barrier *done) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        :
+        : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes),
+          "r"(shared_address(done))
+        : "memory");
 }
 
 // The fields are the address, the unused leading offset, the 1024 bytes between groups of 8 rows,
@@ -97,21 +115,21 @@ template <int PENDING> PRIMITIVE void wait_for_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// A and B come first among the operands, so that the sums' numbers are the same for every size.
-// That makes them read-write, on copies.
 // clang-format off
-#define SUMS_16 "%5, %6, %7, %8, %9, %10, %11, %12"
-#define SUMS_32 SUMS_16 ", %13, %14, %15, %16, %17, %18, %19, %20"
-#define SUMS_64 SUMS_32 ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
-#define SUMS_96 SUMS_64 ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52"
-#define SUMS_128 SUMS_96 ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
+#define TENS(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define TO_9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define OPERANDS_16 "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12"
+#define OPERANDS_32 "{" TO_9 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20"
+#define OPERANDS_64 "{" TO_9 TENS(1) TENS(2) ",%30,%31}, {%32,%33,%34,%35}, %36"
+#define OPERANDS_96 "{" TO_9 TENS(1) TENS(2) TENS(3) ",%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52"
+#define OPERANDS_128 "{" TO_9 TENS(1) TENS(2) TENS(3) TENS(4) TENS(5) ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68"
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define SIXTEEN(i) FOUR(i), FOUR((i) + 4), FOUR((i) + 8), FOUR((i) + 12)
 #define WGMMA_OF(type, rows, ...)                                                                  \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type                \
-                 " {" SUMS_##rows "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;"                           \
-                 : "+r"(copy.word[0]), "+r"(copy.word[1]), "+r"(copy.word[2]), "+r"(copy.word[3]), \
-                   "+l"(b), __VA_ARGS__)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " "            \
+                 OPERANDS_##rows ", 1, 1, 1, 0;"                                                   \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
 #define WGMMA(rows, ...)                                                                           \
     if constexpr (ROWS == (rows)) {                                                                \
         if (dtype == NIB_F16) WGMMA_OF("f16", rows, __VA_ARGS__);                                  \
@@ -120,16 +138,14 @@ template <int PENDING> PRIMITIVE void wait_for_products() {
 // clang-format on
 
 template <int ROWS>
-PRIMITIVE void start_product(nib_dtype dtype, float *sums, const words4 &a, uint64_t b) {
-    words4 copy = a;
-    WGMMA(16, FOUR(0), FOUR(4))
-    WGMMA(32, SIXTEEN(0))
-    WGMMA(64, SIXTEEN(0), SIXTEEN(16))
-    WGMMA(96, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32))
-    WGMMA(128, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48))
-}
+PRIMITIVE void start_product(nib_dtype dtype, float *sums, const words4 &a, uint64_t b){
+    WGMMA(16, FOUR(0), FOUR(4)) WGMMA(32, SIXTEEN(0)) WGMMA(64, SIXTEEN(0), SIXTEEN(16))
+        WGMMA(96, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32))
+            WGMMA(128, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48))}
 
-PRIMITIVE void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }
+PRIMITIVE void pin(float &value) {
+    asm volatile("" : "+f"(value)::"memory");
+}
 PRIMITIVE void pin(uint32_t &value) { asm volatile("" : "+r"(value)::"memory"); }
 
 PRIMITIVE float quick_exp2(float value) {

@@ -63,7 +63,7 @@ void execute_uniform(void *const values[WARP]) {
 
 } // namespace
 
-uint32_t ballot(bool vote) {
+uint32_t warp_ballot(bool vote) {
     static constexpr collective BALLOT = {"vote.sync.ballot", execute_ballot};
     uint32_t mask = vote;
     converge(BALLOT, &mask);

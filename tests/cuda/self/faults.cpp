@@ -97,7 +97,7 @@ constexpr sample SAMPLES[] = {
 
     {"a ballot", nullptr,
      [](uint32_t *) {
-         uint32_t mask = ballot(thread_index() % WARP % 3 == 0);
+         uint32_t mask = warp_ballot(thread_index() % WARP % 3 == 0);
          if (mask != 0x49249249 || count_bits(mask) != 11) abort();
      }},
     {"a uniform value", nullptr, [](uint32_t *) { uniform(thread_index() / WARP); }},

@@ -1,0 +1,55 @@
+// The shapes of Hopper's kernels, which their launches must know too.
+#ifndef NIB_CUDA_SM90_SHAPES_H
+#define NIB_CUDA_SM90_SHAPES_H
+
+#include "cuda/sm90/job.h"
+
+// Each is compiled for every format. A launch may use fewer rows and warps.
+enum kernel_index { ONE_OCTET, TWO_OCTETS, LOW_TILE, HIGH_TILE, WIDE_TILE, KERNELS };
+
+struct kernel_shape {
+    int rows, panels;         // for each warp
+    int consumers, producers; // warps
+    int blocks;               // that its registers let a multiprocessor hold
+};
+
+static constexpr kernel_shape KERNEL_SHAPE[KERNELS] = {
+    {8, 2, 8, 1, 2},
+    {16, 2, 8, 1, 2},
+    {64, 1, 16, 1, 1},
+    {128, 1, 8, 1, 1},
+    {128, 2, 8, WARPGROUP_WARPS, 1}, // whose producers give their registers to the consumers
+};
+
+constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+
+static constexpr bool has_few_rows(int kernel) { return kernel <= TWO_OCTETS; }
+
+static constexpr int threads_of(int kernel) {
+    return (KERNEL_SHAPE[kernel].consumers + KERNEL_SHAPE[kernel].producers) * WARP;
+}
+
+// Of each stage, for a warp.
+static constexpr int own_steps(int kernel, int codec) {
+    return KERNEL_SHAPE[kernel].panels * CODEC[codec].bits <= 8 ? 2 : 1;
+}
+
+constexpr int ROW_BYTES = STEP * 2;
+constexpr int MAP_WORD_BYTES = 8;
+constexpr int MOST_STAGES = 16, BARRIER_BYTES = 2 * MOST_STAGES * sizeof(barrier);
+
+// A few rows lie apart by 16 bytes more than their length, which spreads them over the banks.
+ANYWHERE int row_pitch(int stage_steps) { return stage_steps * ROW_BYTES + 16; }
+
+// They follow the barriers.
+struct listed_rows {
+    const uint8_t *sources[2 * OCTET]; // in x
+    int32_t rows[2 * OCTET];           // in the product's list
+};
+
+extern "C" {
+ring_kernel *nib_cuda_sm90_f16_kernel(int codec, int kernel);
+ring_kernel *nib_cuda_sm90_bf16_kernel(int codec, int kernel);
+}
+
+#endif
