@@ -41,7 +41,7 @@ struct machine open_machine(void) {
 }
 
 void vary_order(unsigned round) { (void)round; }
-void vary_card(unsigned round) { (void)round; }
+void vary_card(unsigned round, bool to_hopper) { (void)round, (void)to_hopper; }
 
 int64_t cublas_products(void) { return -1; }
 

@@ -21,7 +21,7 @@ struct machine open_machine(void);
 
 // Have an emulator change its order of threads, and the card that later contexts see.
 void vary_order(unsigned round);
-void vary_card(unsigned round);
+void vary_card(unsigned round, bool to_hopper);
 
 // How many products the library has given to cuBLASLt, or -1 where that cannot be known.
 int64_t cublas_products(void);

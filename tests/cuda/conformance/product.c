@@ -50,11 +50,6 @@ void free_product(struct product *product) {
     free_trial(cpu, &product->trial);
 }
 
-void set_tuning(nib_cuda_tuning tuning) {
-    tuning.size = sizeof tuning;
-    must(gpu, nib_cuda_set_tuning(gpu, &tuning));
-}
-
 nib_matrix run_product(const struct product *product, nib_dtype y_dtype) {
     const struct problem *problem = &product->device;
     int64_t tokens = problem->x.rows, rows = tokens * outputs_per_token(problem);

@@ -25,8 +25,6 @@ nib_quantized layer_to_device(const struct product *product, int index);
 // Packs in a graph, into memory of the size that nib_packed_size gives.
 nib_weight *pack_in_graph(const nib_quantized *parts, size_t count);
 
-void set_tuning(nib_cuda_tuning tuning);
-
 // Reserves just the scratch that the query asks for, and runs the product twice: in a graph with
 // NIB_FAST, and directly in another order of threads. Expects the same bits, and gives them.
 nib_matrix run_product(const struct product *product, nib_dtype y_dtype);

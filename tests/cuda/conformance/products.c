@@ -15,6 +15,7 @@ struct path {
     int64_t x_stride;       // for a single row
     bool nan_row, nan_weight;
     bool reaches_cublas; // so its types and layout must be those that cuBLASLt takes
+    bool y_like_x;       // which lets a block store from its registers, and take another tile
     int64_t repeats;     // of the scenario's tokens, of which only the first need a reference
 };
 
@@ -92,7 +93,9 @@ static const struct path REAL_PATHS[] = {
     {DENSE("a short prompt", 4100, 2880, 3), .repeats = 67},
     {DENSE("act-order", 2048, 4096, 3, .act_order = true), .repeats = 211},
     {DENSE("a long prompt", 4096, 4096, 3, .bias = true), .repeats = 1367},
+    {DENSE("a wide prompt", 9000, 1024, 3, .bias = true), .y_like_x = true, .repeats = 200},
     {DENSE("more rows than a grid is high", 16, 40, 11), {.tile = "8x64"}, .repeats = 50000},
+    {DENSE("more tiles than a grid is high", 16, 40, 11), {.tile = "8x32 sm90"}, .repeats = 50000},
     {LAYER("decoding", 1024, 2880, 2, .experts = 8, .top_k = 4)},
     {LAYER("a long prompt", 256, 512, 61, .experts = 32, .top_k = 4), .repeats = 150},
 };
@@ -140,6 +143,7 @@ static void check_path(struct path path, const char *format, nib_dtype x_dtype) 
     scenario->dtype = (nib_dtype)choice(3, 3);
     nib_dtype y_dtype = choice(2, 4) ? NIB_F32 : (nib_dtype)choice(3, 5);
     enum layout layout = (enum layout)choice(LAYOUTS, 6);
+    if (path.y_like_x) y_dtype = x_dtype, layout = COMPACT;
     if (path.reaches_cublas) {
         scenario->dtype = y_dtype = y_dtype == NIB_F32 ? NIB_F32 : x_dtype;
         layout = layout == ASKEW ? PADDED : layout;
@@ -198,7 +202,25 @@ void check_tiles(void) {
                 check_path(path, format_at(f), dtype);
             }
         }
-        struct path grouped = {LAYER(tile, 40, 70, 30, .experts = 2, .top_k = 2), {.tile = tile}};
-        check_path(grouped, format_at(0), NIB_BF16);
+        // The last three have sizes and types that let a product apply the activation.
+        const struct scenario layers[] = {
+            LAYER(tile, 40, 70, 30, .experts = 2, .top_k = 2),
+            LAYER(tile, 64, 128, 37, .experts = 3, .top_k = 2, .activation = NIB_GELU_TANH),
+            LAYER(tile, 192, 64, 9, .experts = 3, .top_k = 2, .bias = true),
+            LAYER(tile, 64, 64, 9, .activation = NIB_CLAMPED_SWIGLU, .bias = true,
+                  .interleaved = true),
+        };
+        for (size_t i = 0; i < COUNT(layers); i++)
+            check_path((struct path){layers[i], {.tile = tile, .splits = 1 + choice(2, 8)}},
+                       format_at(0), NIB_BF16);
+        check_path((struct path){EXPERTS(tile, 36, 64, 25, .bias = true),
+                                 {.tile = tile},
+                                 .y_like_x = true},
+                   format_at(0), either_half(7));
+        check_path(
+            (struct path){DENSE(tile, 5 * outputs - 2, 64, rows + rows / 2 + 3, .bias = true),
+                          {.tile = tile},
+                          .y_like_x = true},
+            format_at(0), either_half(7));
     }
 }

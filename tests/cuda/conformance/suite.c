@@ -1,4 +1,5 @@
-// Usage: conformance [SUITE | FORMAT]...    With no suite or no format, all of them.
+// Usage: conformance [SUITE | FORMAT | sm80 | sm90]...    With no suite or no format, all of them.
+// The kernels are the card's own, unless a family is named.
 #include "suite.h"
 
 #include <stdarg.h>
@@ -22,6 +23,7 @@ static const struct suite {
     {"codes", check_codes},
     {"magnitudes", check_magnitudes},
     {"pieces", check_pieces},
+    {"chains", check_chains},
     {"expert-options", check_expert_options},
     {"experts", check_experts},
     {"real-sizes", check_real_sizes, true},
@@ -35,6 +37,7 @@ nib_context *cpu, *gpu;
 uint64_t seed;
 
 static const char *formats[MOST_FORMATS + 1];
+static const char *family;
 static char subject[256];
 static unsigned round_number;
 static int64_t cases, comparisons, failures;
@@ -62,11 +65,20 @@ void begin_case(const char *format, ...) {
     va_end(arguments);
     if (is_verbose) puts(subject);
     cases++;
-    vary_card((unsigned)choice(60, 0));
     reorder_threads();
+    set_tuning((nib_cuda_tuning){0});
+}
+
+void set_tuning(nib_cuda_tuning tuning) {
+    tuning.size = sizeof tuning;
+    if (!tuning.tile) tuning.family = family;
+    const char *named = tuning.tile ? tuning.tile : family;
+    vary_card((unsigned)choice(60, 0), named && strstr(named, "sm90"));
+    nib_context_destroy(gpu);
     nib_cuda_options options = {sizeof options, machine.device, machine.stream};
     nib_status status = nib_cuda_context_create(&options, &gpu);
     must(gpu, status);
+    must(gpu, nib_cuda_set_tuning(gpu, &tuning));
 }
 
 bool expect(bool passed, const char *format, ...) {
@@ -130,6 +142,10 @@ static unsigned read_arguments(char **arguments) {
         while (i < COUNT(SUITES) && strcmp(*arguments, SUITES[i].name) != 0) i++;
         if (i < COUNT(SUITES)) {
             chosen |= 1U << i;
+            continue;
+        }
+        if (strncmp(*arguments, "sm", 2) == 0) {
+            family = *arguments;
             continue;
         }
         format_named(*arguments);

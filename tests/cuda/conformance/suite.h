@@ -14,6 +14,9 @@ extern uint64_t seed;
 // Releases the last case's mirrors, varies the machine, and makes `gpu` anew with no scratch.
 PRINTF_LIKE(1) void begin_case(const char *format, ...);
 
+// Makes `gpu` anew too, on a card that has the tuning's kernels if the machine can choose one.
+void set_tuning(nib_cuda_tuning tuning);
+
 // Counts a comparison, and reports it with its case if it failed.
 PRINTF_LIKE(2) bool expect(bool passed, const char *format, ...);
 
@@ -47,6 +50,7 @@ void check_real_sizes(void);
 void check_magnitudes(void);
 void check_codes(void);
 void check_pieces(void);
+void check_chains(void);
 void check_expert_options(void);
 void check_quantizers(void);
 void check_large_quantizers(void);

@@ -15,6 +15,10 @@ static nib_matrix columns_of(const nib_matrix *matrix, int64_t first, int64_t co
     return made;
 }
 
+static const char *path_name(nib_cuda_tuning tuning) {
+    return tuning.tile ? tuning.tile : tuning.cublas_rows ? "cuBLASLt" : "any tile";
+}
+
 // ---- Magnitudes --------------------------------------------------------------------------------
 
 enum { LOUD_COLUMNS = 128 };
@@ -26,9 +30,10 @@ static const struct {
 enum { PARTS = COUNT(MAGNITUDES) };
 
 // Each part of the concatenation is judged alone, or the largest would hide the others' errors.
-static void check_concatenation(const char *format, nib_dtype dtype, bool by_cublas) {
+static void check_concatenation(const char *format, nib_dtype dtype, nib_cuda_tuning tuning) {
     static const struct scenario PART = {"", MATMUL, 68, 400, 0, 3, NIB_F32};
-    begin_case("magnitudes, %s, %s x%s", format, dtype_name(dtype), by_cublas ? ", cuBLASLt" : "");
+    begin_case("magnitudes, %s, %s x, %s", format, dtype_name(dtype), path_name(tuning));
+    set_tuning(tuning);
     struct product parts[PARTS];
     nib_quantized views[PARTS];
     for (int i = 0; i < PARTS; i++) {
@@ -46,7 +51,6 @@ static void check_concatenation(const char *format, nib_dtype dtype, bool by_cub
     for (int64_t row = 0; row < PART.rows; row++)
         memset((uint16_t *)parts[0].host.x.data + row * PART.inputs, 0, 2 * LOUD_COLUMNS);
 
-    set_tuning((nib_cuda_tuning){.cublas_rows = by_cublas});
     parts[0].device = inputs_to_device(&parts[0].host, COMPACT);
     parts[0].packed.weights[0] = pack_in_graph(views, PARTS);
     nib_matrix y = run_product(&parts[0], NIB_F32);
@@ -58,11 +62,13 @@ static void check_concatenation(const char *format, nib_dtype dtype, bool by_cub
 }
 
 void check_magnitudes(void) {
+    const nib_cuda_tuning PATHS[] = {
+        {0}, {.cublas_rows = 1}, {.tile = "32x128 sm90"}, {.tile = "128x256 sm90"}};
     for (size_t f = 0; format_at(f); f++) {
         nib_format format = format_named(format_at(f));
         if (has_f16_range(&format)) continue;
-        for (int i = 0; i < 4; i++)
-            check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, i / 2);
+        for (size_t i = 0; i < 2 * COUNT(PATHS); i++)
+            check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, PATHS[i / 2]);
     }
 }
 
@@ -118,8 +124,7 @@ static void expect_weights(const struct layer *layer, int64_t n, const nib_matri
 
 static void check_every_code(const char *format, nib_dtype dtype, nib_cuda_tuning tuning) {
     static const struct scenario CODES = {"", MATMUL, BYTE_VALUES, CODE_COLUMNS, 0, CODE_COLUMNS};
-    begin_case("every code, %s, %s x, %s", format, dtype_name(dtype),
-               tuning.tile ? tuning.tile : "cuBLASLt");
+    begin_case("every code, %s, %s x, %s", format, dtype_name(dtype), path_name(tuning));
     struct product product = new_product(&CODES, format, dtype);
     for (int i = 0; i < CODE_COLUMNS * CODE_COLUMNS; i++)
         store_float(product.host.x.data, dtype, i, i % (CODE_COLUMNS + 1) == 0);
@@ -158,13 +163,15 @@ static void check_bad_block(const char *format, nib_dtype dtype) {
 }
 
 void check_codes(void) {
+    // Of each family, one that scales the sums and one that scales the weights.
+    static const char *const TILES[] = {"16x128", "64x128", "16x32 sm90", "32x128 sm90"};
     for (size_t f = 0; format_at(f); f++) {
         nib_format format = format_named(format_at(f));
         if (format.scale == NIB_SCALE_NONE) continue;
         for (nib_dtype dtype = NIB_F16; dtype <= NIB_BF16; dtype++) {
             if (is_integer(&format)) check_bad_block(format_at(f), dtype);
-            check_every_code(format_at(f), dtype, (nib_cuda_tuning){.tile = "16x128"});
-            check_every_code(format_at(f), dtype, (nib_cuda_tuning){.tile = "64x128"});
+            for (size_t t = 0; t < COUNT(TILES); t++)
+                check_every_code(format_at(f), dtype, (nib_cuda_tuning){.tile = TILES[t]});
             check_every_code(format_at(f), dtype, (nib_cuda_tuning){.cublas_rows = 1});
         }
     }

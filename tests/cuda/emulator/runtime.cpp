@@ -176,8 +176,9 @@ machine open_machine(void) {
 
 void vary_order(unsigned round) { set_order(order(round % 3)); }
 
-void vary_card(unsigned round) {
-    model = MODELS[round % std::size(MODELS)];
+void vary_card(unsigned round, bool to_hopper) {
+    do model = MODELS[round++ % std::size(MODELS)];
+    while (to_hopper && model.capability != HOPPER);
     allowed_shared_bytes.clear();
 }
 

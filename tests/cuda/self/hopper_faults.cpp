@@ -149,7 +149,7 @@ template <kernel *body, int threads, uint32_t cluster = 0> void shaped(uint32_t 
 }
 
 template <kernel *body> void on_ampere(uint32_t *global) {
-    vary_card(1);
+    vary_card(1, false);
     body(global);
 }
 
