@@ -146,7 +146,9 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) note_outputs(PARAMETER piece_j
             broken |= unusable || is_nan(value);
         }
         int32_t scale = format.scale ? magnitude_bits(group.scale) : 0;
-        seen.largest_unit = max_int(seen.largest_unit, top);
+        // Padding has code 0, which must stay finite too.
+        int32_t padding = magnitude_bits(value_of(format, group, global, 0));
+        seen.largest_unit = max_int(seen.largest_unit, max_int(top, padding));
         seen.largest_scale = max_int(seen.largest_scale, scale);
         if (top) seen.least_unit = max_int(seen.least_unit, -top);
         if (top && scale) seen.least_scale = max_int(seen.least_scale, -scale);

@@ -29,7 +29,7 @@ static int headers_for(const packed &weight, int steps) {
     int units = steps * STEP_UNITS, grain = (int)smaller(header_units(weight), units);
     if (weight.phase == 0 && (weight.span % units == 0 || units % weight.span == 0))
         return (int)divide_up(units, weight.span);
-    return (int)smaller(divide_up(units - grain, weight.span) + 1, weight.headers);
+    return (int)divide_up(units - grain, weight.span) + 1;
 }
 
 static schedule plan_tiles(tile_job &job, const tile &shape) {

@@ -118,7 +118,8 @@ static void check_own_resources(void) {
     must(gpu, status);
     must(gpu, nib_cuda_set_stream(gpu, NULL));
     must(gpu, nib_cuda_set_stream(gpu, machine.stream));
-    set_tuning((nib_cuda_tuning){.cublas_rows = 1, .splits = 2});
+    nib_cuda_tuning tuning = {sizeof tuning, .splits = 2, .cublas_rows = 1};
+    must(gpu, nib_cuda_set_tuning(gpu, &tuning));
     struct product product = new_product(&DENSE, "mxfp4", NIB_F16);
     product.device = inputs_to_device(&product.host, COMPACT);
     nib_quantized view = layer_to_device(&product, 0);
