@@ -51,11 +51,6 @@ static nib_quantized arrays_for(const nib_ggml_tensor *tensor) {
     return arrays;
 }
 
-static bool has_kernels(int type) {
-    nib_quantized shape = {nib_ggml_describe(type).format, 1, 256};
-    return nib_packed_size(context, &shape, 1, &(size_t){0}) != NIB_UNSUPPORTED;
-}
-
 static void any_bytes_come_back_from_plain_arrays(void **state) {
     FOR_EACH_TYPE(type) {
         assert_int_equal(nib_ggml_type_of(nib_ggml_describe(type).format), type);
@@ -69,7 +64,6 @@ static void any_bytes_come_back_from_plain_arrays(void **state) {
 
 static void any_bytes_come_back_from_a_packed_weight(void **state) {
     FOR_EACH_TYPE(type) {
-        if (!has_kernels(type)) continue;
         int64_t blocks = nib_ggml_describe(type).block_columns == 256 ? 3 : 19;
         nib_ggml_tensor tensor = any_bytes(type, 3, 75, blocks);
         nib_ggml_tensor back = new_tensor(type, 3, 75, blocks);
@@ -111,8 +105,7 @@ static void packed_blocks_multiply_as_packed_arrays_do(void **state) {
             new_tensor(type, 2, ROWS, COLUMNS / nib_ggml_describe(type).block_columns);
         nib_quantized arrays = arrays_for(&tensor);
         if (arrays.global_scale) tensor.global_scale = new_buffer(2 * sizeof(float), 4);
-        if (!has_kernels(type) || nib_quantize(context, &weights, &arrays, NULL) == NIB_UNSUPPORTED)
-            continue;
+        OK(nib_quantize(context, &weights, &arrays, NULL));
         OK(nib_to_ggml(context, &arrays, &tensor));
 
         nib_weight *wanted, *whole, *in_pieces;
