@@ -22,11 +22,8 @@ bool is_constant(const void *address) {
                      uintptr_t(__init_array_start) - uintptr_t(__executable_start));
 }
 
-void inspect(const void *address, size_t bytes, access kind) {
+void inspect_memory(const void *address, size_t bytes, access kind) {
     const grid *launched = here.launched;
-    if (!launched) return;
-    if (uintptr_t(address) - here.stack < STACK_BYTES)
-        return record_register_access(address, bytes);
     if (is_device_memory(address) && kind == access::WRITE)
         return record_device_write(address, bytes);
     if (is_device_memory(address)) return record_device_read(address, bytes, cache::ORDINARY);
@@ -37,6 +34,12 @@ void inspect(const void *address, size_t bytes, access kind) {
         return;
     fault("a kernel %s %p, which is host memory", kind == access::READ ? "reads" : "writes",
           address);
+}
+
+inline void inspect(const void *address, size_t bytes, access kind) {
+    if (!here.launched) return;
+    if (uintptr_t(address) - here.stack >= STACK_BYTES) return inspect_memory(address, bytes, kind);
+    if (watches_registers) record_register_access(address, bytes);
 }
 
 } // namespace

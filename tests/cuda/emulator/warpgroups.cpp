@@ -10,6 +10,9 @@
 #include <algorithm>
 
 namespace emulator {
+
+bool watches_registers;
+
 namespace {
 
 enum { REGISTERS = 1 << 16, FEWEST_REGISTERS = 24, MOST_REGISTERS = 256, REGISTER_STEP = 8 };
@@ -91,7 +94,6 @@ void execute_wait(void *const operands[WARP]) {
 } // namespace
 
 void record_register_access(const void *address, size_t bytes) {
-    if (!blocks[here.rank].is_used) return;
     const thread &own = blocks[here.rank].threads[here.thread];
     if (!own.has_fenced) return;
     for (uint32_t &mark : marks_of(own, address, bytes)) {
@@ -118,6 +120,7 @@ void end_warpgroups() {
         one = {one.marks, one.fences, one.groups, one.groups};
     for (warp &one : own.warps) one.groups = 0;
     own.is_used = false;
+    watches_registers = std::ranges::any_of(blocks, &block::is_used);
 }
 
 } // namespace emulator
@@ -135,7 +138,7 @@ void set_registers(int count, bool takes) {
 void fence_products() {
     thread &own = take_part(FENCE, 0);
     if (!own.marks) own.marks = static_cast<uint32_t *>(map_pages(STACK_BYTES));
-    own.has_fenced = true;
+    own.has_fenced = watches_registers = true;
     own.fences++;
 }
 

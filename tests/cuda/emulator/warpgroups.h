@@ -7,6 +7,8 @@
 
 namespace emulator {
 
+// Few kernels have products, and a call at every access would slow the rest by a tenth.
+extern bool watches_registers;
 void record_register_access(const void *address, size_t bytes);
 
 // For a block that exits.
