@@ -144,10 +144,6 @@ void copy_async(void *shared, const void *global, int bytes) {
     start_copy(shared, global, sizeof(words4), size_t(bytes));
 }
 
-void copy_async_once(void *shared, const void *global) {
-    copy_async(shared, global, sizeof(words4));
-}
-
 void commit_copies() { close_copy_group(); }
 
 void wait_for_copies(int pending) {

@@ -9,6 +9,8 @@ namespace {
 
 enum { ELEMENTS = 1024, BOX_ELEMENTS = 4 * 2 * 3 * 2 * 2, BOX_BYTES = 8 * BOX_ELEMENTS };
 
+constexpr launch_shape SHAPE = {{1, 1, 1}, WARP, 2048};
+
 struct job {
     tensor_map map;
     int corner[MOST_AXES];
@@ -45,7 +47,7 @@ template <int offset> void compare(const job given) {
 
 void copy(const tensor_shape &shape, job given, void (*body)(job) = compare<BOX_ALIGNMENT>) {
     nib_device_map_tensor(&shape, &given.map);
-    launch_with(body, {{1, 1, 1}, WARP, 2048}, given);
+    launch_with(body, SHAPE, given);
 }
 
 template <int... corner> void from(uint32_t *global) { copy(usual(global), {{}, {corner...}}); }
@@ -62,6 +64,17 @@ void use_own_map(job) {
     prefetch_map(&made);
 }
 
+template <int first, int bytes> void in_bulk(uint32_t *global) {
+    auto *done = reinterpret_cast<barrier *>(shared_memory());
+    if (thread_index() != 0) return;
+    start_barrier(done, 1);
+    arrive_expecting(done, bytes);
+    copy_bytes(shared_memory() + 16, global + 2 * first, bytes, done);
+    wait_for_phase(done, 0);
+    for (int i = 0; i < bytes / 8; i++)
+        if (read(shared() + 4 + 2 * i) != uint32_t(first + i + 1)) abort();
+}
+
 constexpr sample SAMPLES[] = {
     {"the first box", nullptr, from<0, 0, 0, 0, 0>, true},
     {"a box past the ends", nullptr, from<2, 2, 1, 3, 1>, true},
@@ -71,6 +84,11 @@ constexpr sample SAMPLES[] = {
     {"a misaligned box", "not aligned to 128", with<compare<64>>, true},
     {"a box past shared memory", "outside the block's", with<compare<1408>>, true},
     {"a map from elsewhere", "not a tensor map", with<use_own_map>, true},
+
+    {"a bulk copy", nullptr, in_bulk<6, 48>},
+    {"a misaligned bulk copy", "not aligned to 16", in_bulk<5, 48>},
+    {"an odd bulk copy", "of 40 bytes", in_bulk<6, 40>},
+    {"a bulk copy past the end", "outside every", in_bulk<ELEMENTS - 2, 32>},
 
     {"too few axes", "from a tensor of 2", changed<[](auto &s) { s.axes = 2; }>, true},
     {"too many axes", "1 to 5 axes", changed<[](auto &s) { s.axes = 6; }>, true},
@@ -98,5 +116,5 @@ int main() {
     std::iota(elements, elements + ELEMENTS, 1);
     auto *global = static_cast<uint32_t *>(device_allocate(sizeof elements));
     copy_to_device(global, elements, sizeof elements);
-    return all_behave(SAMPLES, {}, global) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return all_behave(SAMPLES, SHAPE, global) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
