@@ -94,7 +94,8 @@ static void load_layers(nib_context *cpu, struct workload *work) {
 
 void load_workload(nib_context *cpu, nib_context *gpu, struct workload *work, const char *format,
                    struct scenario scenario) {
-    *work = (struct workload){scenario, scenario};
+    memset(work, 0, sizeof *work);
+    work->scenario = work->sampled = scenario;
     work->sampled.rows = least(scenario.rows, SAMPLED_TOKENS);
     work->sampled.experts = SAMPLED_EXPERTS;
     // The fused layer's second product sums over the outputs of its first, so it keeps them all.
