@@ -43,7 +43,8 @@ def main() -> None:
         "cases",
         nargs="*",
         help="parts (streams, dense, formats, experts, moe, sweep), formats, shapes such as "
-        "4096x14336, and counts of rows; the default is every part but the sweep",
+        "4096x14336, counts of rows, and a family of kernels (sm80 or sm90); the default is every "
+        "part but the sweep",
     )
     parser.add_argument("--json", type=Path, help="where to write every timing")
     peers = parser.add_mutually_exclusive_group()

@@ -1,7 +1,7 @@
 // Times the CUDA back end, cuBLAS and a copy, and prints one JSON object for each timing.
 //
-// Usage: gpu_measure [PART | FORMAT | NxK | ROWS]...    Each kind that is named replaces the usual
-// ones. Only a rehearsal on the emulator runs the sweep unasked.
+// Usage: gpu_measure [PART | FORMAT | NxK | ROWS | FAMILY]...    Each kind that is named replaces
+// the usual ones. Only a rehearsal on the emulator runs the sweep unasked.
 #include "workload.h"
 
 #include <nibblas/cuda.h>
@@ -22,6 +22,7 @@ struct cases {
 };
 
 static nib_context *cpu, *gpu;
+static const char *family; // of kernels, in place of the library's default
 
 // ---- Products ----------------------------------------------------------------------------------
 
@@ -64,14 +65,16 @@ static void time_product(const struct workload *work, nib_cuda_tuning tuning, st
 }
 
 static void time_default(const struct workload *work) {
+    const nib_cuda_tuning usual = {.family = family};
     const struct phrase none = {""};
-    time_product(work, (nib_cuda_tuning){0}, none, false);
+    time_product(work, usual, none, false);
     if (work->dense[0].data) return;
-    if (work->rows <= MOST_ISOLATED_ROWS) time_product(work, (nib_cuda_tuning){0}, none, true);
+    if (work->rows <= MOST_ISOLATED_ROWS) time_product(work, usual, none, true);
+    time_product(work, (nib_cuda_tuning){.family = "sm80"}, phrase("sm80"), false);
 }
 
 static void time_tiles(const struct workload *work) {
-    time_product(work, (nib_cuda_tuning){0}, (struct phrase){""}, false);
+    time_product(work, (nib_cuda_tuning){.family = family}, (struct phrase){""}, false);
     time_product(work, (nib_cuda_tuning){.cublas_rows = 1}, phrase("cuBLASLt"), false);
     for (size_t i = 0; nib_cuda_tile_at(i); i++) {
         const char *tile = nib_cuda_tile_at(i);
@@ -277,6 +280,8 @@ static struct request read_arguments(int count, char **arguments) {
         nib_format format;
         if (part < COUNT(PARTS))
             request.parts |= 1U << part;
+        else if (strncmp(arguments[i], "sm", 2) == 0)
+            family = arguments[i];
         else if (is_number && second == -1)
             request.cases.rows[rows++] = first;
         else if (is_number && second > 0 && second <= LONGEST)
@@ -285,7 +290,8 @@ static struct request read_arguments(int count, char **arguments) {
             request.cases.formats[formats++] = arguments[i];
         else
             DIE(EXIT_USAGE,
-                "'%s' is no format, shape (NxK), count of rows or part (streams, dense, formats, "
+                "'%s' is no format, shape (NxK), count of rows, family or part (streams, dense, "
+                "formats, "
                 "experts, moe, sweep)",
                 arguments[i]);
     }
