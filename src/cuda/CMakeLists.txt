@@ -3,6 +3,7 @@ set(sm90 sm90/kernels_bf16.cu sm90/kernels_f16.cu sm90/family.cu)
 set(common
   common/context.cu common/dequantize.cu common/expand.cu common/experts.cu common/matmul.cu
   common/moe.cu common/pack.cu common/permute.cu common/product.cu common/quantize.cu
+  common/quantize_extremes.cu common/quantize_fitting.cu
   common/repeat_heads.cu common/route.cu common/slots.cu common/weight.cu)
 
 # These use only device.h, so a host compiler can build them too, against an emulator.

@@ -47,20 +47,47 @@ static void add_least_row(const nib_matrix *weights) {
     }
 }
 
+// Puts weights within a rounding of the ties between codes, where an inexact quotient would show.
+// Each row is made for one way of dividing a block's extremes into steps.
+static void add_ties(const nib_matrix *weights) {
+    static const double STEPS[] = {7, 7.5, 127, 127.5, 448};
+    for (int64_t row = 0; row < weights->rows; row++) {
+        int64_t first = row * weights->columns;
+        double largest = 1 + fabs(load_float(weights->data, weights->dtype, first));
+        double steps = STEPS[row % COUNT(STEPS)];
+        for (int64_t k = 0; k < weights->columns; k++) {
+            double level = k % 16 < 2 ? steps : fmin((double)random_below(&seed, 64) / 2, steps);
+            store_float(weights->data, weights->dtype, first + k,
+                        (k % 2 ? -largest : largest) * level / steps);
+        }
+    }
+}
+
+static bool is_chosen(const char *format) {
+    size_t f = 0;
+    while (format_at(f) && strcmp(format_at(f), format) != 0) f++;
+    return format_at(f) != NULL;
+}
+
+enum values { GAUSSIAN, EXTREME, TIED };
+
 struct shape {
     int64_t experts, rows, columns;
 };
 
 static void check_quantizer(const char *format, struct shape shape, nib_dtype dtype,
-                            nib_rounding rounding, bool is_extreme) {
+                            nib_rounding rounding, enum values values) {
+    static const char *const NAMES[] = {"Gaussian", "extreme", "tied"};
+    bool is_extreme = values == EXTREME;
     static const float GIVEN_SCALES[EXPERTS] = {0.01f, 3e-4f}, GIVEN_LARGEST[EXPERTS] = {7, 300};
     begin_case("quantizing %" PRId64 " x %" PRId64 " x %" PRId64 " %s %s to %s, rounding %d",
-               shape.experts, shape.rows, shape.columns, is_extreme ? "extreme" : "Gaussian",
-               dtype_name(dtype), format, rounding);
+               shape.experts, shape.rows, shape.columns, NAMES[values], dtype_name(dtype), format,
+               rounding);
     nib_matrix weights = gaussian(dtype, shape.experts * shape.rows, shape.columns, 1);
     nib_format described = format_named(format);
     if (is_extreme && has_f16_range(&described) && dtype != NIB_F16) return; // the CPU refuses
     if (is_extreme) add_extremes(&weights), add_vast_row(&weights), add_least_row(&weights);
+    if (values == TIED) add_ties(&weights);
     struct layer wanted = new_layer(cpu, format, &weights, shape.experts);
     struct layer got = new_layer(cpu, format, &weights, shape.experts);
     nib_quantize_options options = {sizeof options, rounding};
@@ -78,7 +105,7 @@ static void check_quantizer(const char *format, struct shape shape, nib_dtype dt
     IN_GRAPH(nib_quantize(gpu, &source, &device, &options));
     planes_to_host(&device, &got);
     if (expect(same_planes(&got, &wanted), "the bytes differ from the CPU's") &&
-        rounding == NIB_ROUNDING_DEFAULT)
+        rounding == NIB_ROUNDING_DEFAULT && values != TIED && is_chosen(format))
         check_dequantizer(&wanted, &device);
     nib_quantized_release(cpu, &wanted.quantized);
     nib_quantized_release(cpu, &got.quantized);
@@ -121,32 +148,52 @@ static void check_views(const char *format) {
     }
 }
 
-void check_quantizers(void) {
-    for (size_t f = 0; format_at(f); f++) {
-        const char *format = format_at(f);
-        nib_scale_kind scale = format_named(format).scale;
-        int64_t rows = format_named(format).block_rows == 1 ? SHORT : TALL;
-        for (nib_dtype dtype = NIB_F32; dtype <= NIB_BF16; dtype++) {
-            for (nib_rounding rule = NIB_ROUNDING_DEFAULT; rule <= NIB_ROUNDING_SEARCH; rule++) {
-                bool is_for_mx = rule != NIB_ROUNDING_DEFAULT && rule != NIB_ROUNDING_SEARCH;
-                if (is_for_mx && scale != NIB_SCALE_E8M0) continue;
-                // Aligned whole rows can take a path of their own.
-                struct shape shape = {EXPERTS, rows, choice(3, 1) ? COLUMNS : 256};
-                check_quantizer(format, shape, dtype, rule, false);
-                check_quantizer(format, shape, dtype, rule, true);
-            }
-            if (scale == NIB_SCALE_FLOAT) check_scale_dtype(format, dtype);
+static void check_roundings(const char *format) {
+    // Aligned rows take a path of their own, even if they end within a block.
+    static const int64_t WIDTHS[] = {COLUMNS, 200, 256};
+    nib_scale_kind scale = format_named(format).scale;
+    int64_t rows = format_named(format).block_rows == 1 ? SHORT : TALL;
+    for (nib_dtype dtype = NIB_F32; dtype <= NIB_BF16; dtype++) {
+        for (nib_rounding rule = NIB_ROUNDING_DEFAULT; rule <= NIB_ROUNDING_SEARCH; rule++) {
+            bool is_for_mx = rule != NIB_ROUNDING_DEFAULT && rule != NIB_ROUNDING_SEARCH;
+            if (is_for_mx && scale != NIB_SCALE_E8M0) continue;
+            for (enum values values = GAUSSIAN; values <= EXTREME; values++)
+                check_quantizer(format, (struct shape){EXPERTS, rows, WIDTHS[choice(3, 1)]}, dtype,
+                                rule, values);
         }
-        check_quantizer(format, (struct shape){1, 3, 9001}, NIB_BF16, NIB_ROUNDING_DEFAULT, false);
-        check_quantizer(format, (struct shape){3, 1, 1}, NIB_F16, NIB_ROUNDING_SEARCH, false);
-        check_views(format);
+        if (scale != NIB_SCALE_FLOAT) continue;
+        check_scale_dtype(format, dtype);
+        check_quantizer(format, (struct shape){1, 40, 128}, dtype, NIB_ROUNDING_DEFAULT, TIED);
     }
+    check_quantizer(format, (struct shape){3, 1, 1}, NIB_F16, NIB_ROUNDING_SEARCH, GAUSSIAN);
 }
 
-// A real layer, and more scales of each kind than the quantizer finds in one pass.
+// Rows that a few warps share, and one that is too long for a block's registers.
+static void check_long_rows(const char *format) {
+    static const struct shape SHAPES[] = {{1, 3, 9001}, {2, 2, 2088}, {1, 1, 32800}};
+    nib_format described = format_named(format);
+    size_t count = described.scale && !described.block_columns ? COUNT(SHAPES) : 1;
+    for (size_t i = 0; i < count; i++)
+        check_quantizer(format, SHAPES[i], NIB_BF16, NIB_ROUNDING_DEFAULT, GAUSSIAN);
+}
+
+void check_quantizers(void) {
+    // The formats that nib_format_at leaves out go along with q4_k.
+    static const char *const UNLISTED[] = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0",   "iq4_nl",
+                                           "q2_k", "q3_k", "q5_k", "q6_k", "iq4_xs", "f32"};
+    for (size_t f = 0; format_at(f); f++) {
+        check_roundings(format_at(f));
+        check_long_rows(format_at(f));
+        check_views(format_at(f));
+    }
+    for (size_t i = 0; is_chosen("q4_k") && i < COUNT(UNLISTED); i++)
+        if (!is_chosen(UNLISTED[i])) check_roundings(UNLISTED[i]);
+}
+
+// A real layer, and more experts than one launch takes.
 void check_large_quantizers(void) {
     static const struct shape SHAPES[] = {{262200, 1, 2}, {1, 262200, 130}, {2, 2880, 2880}};
     for (size_t f = 0; format_at(f); f++)
         for (size_t i = 0; i < COUNT(SHAPES); i++)
-            check_quantizer(format_at(f), SHAPES[i], NIB_BF16, NIB_ROUNDING_DEFAULT, false);
+            check_quantizer(format_at(f), SHAPES[i], NIB_BF16, NIB_ROUNDING_DEFAULT, GAUSSIAN);
 }
