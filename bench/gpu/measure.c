@@ -222,7 +222,7 @@ static const struct part {
 };
 
 static const struct shape COPIED = {8192, 8192};
-static const struct cases REHEARSED = {.shapes = {{SAMPLED_OUTPUTS + 16, 32}}, .rows = {1, 2}};
+static const struct cases REHEARSED = {.shapes = {{64, 64}}, .rows = {2}};
 
 static struct cases replaced(struct cases cases, const struct cases *named) {
     if (named->formats[0]) memcpy(cases.formats, named->formats, sizeof cases.formats);
