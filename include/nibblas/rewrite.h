@@ -106,6 +106,9 @@ typedef struct nib_rewrite_options {
 // compressed-tensors checkpoint with the input's config and tokenizer; or gpt-oss's experts in
 // "mxfp4", in that model's own convention. The report's errors are estimated from a sample of each
 // large layer's rows.
+//
+// A float GGUF input becomes the GGUF file `output`, with the same metadata. `format` is then one of
+// llama-quantize's recipes, such as "q4_k_m". It is split only if shard_bytes is given.
 NIB_API nib_status nib_quantize_checkpoint(nib_context *context, const char *input,
                                            const char *output, const char *format,
                                            const nib_rewrite_options *options, nib_report **report);

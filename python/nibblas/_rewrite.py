@@ -134,7 +134,7 @@ def quantize_checkpoint(
     shard_bytes: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Quantize a float model's linear layers into a compressed-tensors checkpoint.
+    """Quantize a float model's linear layers into a compressed-tensors checkpoint, or a GGUF file.
 
     It streams, never modifies the input, and its output loads whole or not at all. The report's
     errors are estimated from a sample of each large layer's rows.
@@ -142,13 +142,15 @@ def quantize_checkpoint(
     Args:
         path: What `open_checkpoint` takes.
         output: The folder to make or to fill. It also gets the config and the tokenizer's files.
-        format: A name such as "nvfp4" or "int4-g128".
+            For a GGUF input it is a .gguf file, which gets the same metadata.
+        format: A name such as "nvfp4" or "int4-g128"; for GGUF, a recipe such as "q4_k_m".
         rounding: As for `quantize`; "default" is the format's usual rule.
         ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
         loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
             to load the output.
         force: Replace the checkpoint in `output`. Other files there stay.
-        shard_bytes: The most in one file, unless a tensor is larger; 5 GB by default.
+        shard_bytes: The most in one file, unless a tensor is larger; by default 5 GB, but a GGUF
+            file is not split.
         progress: As for `inspect_checkpoint`.
 
     Raises:

@@ -101,6 +101,14 @@ static nib_status ignore_matches(struct job *job, const char *pattern, struct li
     return nib_report_note(job->report, pattern, "this pattern to ignore matches no layer");
 }
 
+nib_status nib_ignore_as_asked(struct job *job, struct list *choices) {
+    REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
+            "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);
+    for (size_t i = 0; i < job->options.ignore_count; i++)
+        TRY(ignore_matches(job, job->options.ignore[i], choices));
+    return NIB_OK;
+}
+
 static nib_status check_shape(struct job *job, const nib_format *format, struct choice *choice) {
     int64_t rows = choice->matrix.rows, columns = choice->matrix.layer->columns;
     int64_t per_word = is_integer(format->element) ? 32 / format->bits : 1;
@@ -211,10 +219,7 @@ nib_status nib_choose_matrices(struct job *job, const nib_format *format, struct
         const nib_layer *layer = nib_checkpoint_layer_at(job->checkpoint, i);
         if (!layer->members) TRY(add_layer(job, layer, format, choices));
     }
-    REQUIRE(job->context, job->options.ignore || !job->options.ignore_count,
-            "options.ignore is null, but ignore_count is %zu", job->options.ignore_count);
-    for (size_t i = 0; i < job->options.ignore_count; i++)
-        TRY(ignore_matches(job, job->options.ignore[i], choices));
+    TRY(nib_ignore_as_asked(job, choices));
     if (choices->count) qsort(choices->items, choices->count, sizeof(struct choice), by_fusion);
     keep_modules_whole(choices->items, choices->count);
     choose_convention(job, choices->items, choices->count);

@@ -219,6 +219,10 @@ static const char *convention_for(const nib_checkpoint *checkpoint, const struct
 static nib_status plan_converting(struct job *job, const char *target) {
     const struct traits *from = nib_traits_of(job->config->convention);
     const struct traits *to = nib_traits_of(target);
+    if (job->config->is_gguf)
+        return REFUSE(job, job->input,
+                      "it is GGUF, whose names and settings no other convention has: start from "
+                      "the model's safetensors release, or use quantize on a float GGUF file");
     REQUIRE(job->context, to->target && same(to->target, target),
             "unknown target \"%.64s\": expected gptq, awq, compressed-tensors, modelopt or bf16",
             target);

@@ -1,4 +1,5 @@
 // Decides where an output may go without costing the user anything.
+#include "container/gguf.h"
 #include "conventions/names.h"
 #include "rewrite/file_kinds.h"
 #include "rewrite/folder.h"
@@ -204,4 +205,31 @@ nib_status nib_folder_spare(const struct folder *folder, const char *input_file)
     if (!is_held) return NIB_OK;
     return FAIL_IN(folder->context, folder->path, NIB_INVALID_ARGUMENT,
                    "the output holds the input " QUOTED, input_file);
+}
+
+// ---- GGUF ------------------------------------------------------------------------------------
+
+nib_status nib_files_choose(struct folder *folder, const char *path) {
+    if (!ends_with(path, ".gguf"))
+        return refuse(folder, path, "the output of a GGUF model is a file, whose name ends in .gguf");
+    return resolve(folder, path, "", &folder->path);
+}
+
+// An empty file counts, since it may be the caller's way to reserve the name.
+static bool holds_gguf(const char *path) {
+    char start[sizeof GGUF_MAGIC] = "";
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    struct stat status;
+    bool is_plain = file >= 0 && fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+    ssize_t length = is_plain ? read(file, start, strlen(GGUF_MAGIC)) : -1;
+    if (file >= 0) close(file);
+    return length == 0 || same(start, GGUF_MAGIC);
+}
+
+nib_status nib_files_review(const struct folder *folder, const char *name) {
+    struct path path = nib_path_beside(folder, name);
+    if (!nib_exists(path.text)) return NIB_OK;
+    if (!holds_gguf(path.text))
+        return OCCUPIED(folder, path.text, " and is not GGUF, so even --force will not replace it");
+    return folder->force ? NIB_OK : OCCUPIED(folder, path.text, "; --force replaces it");
 }

@@ -77,12 +77,19 @@ nib_status nib_folder_add(struct folder *folder, const char *name, const void *d
                             (struct file_range){.bytes = (int64_t)bytes}, data);
 }
 
+static nib_status flush_files(const struct folder *folder) {
+    for (size_t i = 0; i < folder->files.count; i++) {
+        const char *name = name_at(&folder->files, i);
+        if (nib_system_flush(nib_path(UNFINISHED, folder->staging.path, name).text) != 0)
+            return cannot_write(folder->context, folder, name);
+    }
+    return NIB_OK;
+}
+
 nib_status nib_folder_commit(struct folder *folder) {
     struct staging *staging = &folder->staging;
     struct list *names = &folder->files;
-    for (size_t i = 0; i < names->count; i++)
-        if (nib_system_flush(nib_path(UNFINISHED, staging->path, name_at(names, i)).text) != 0)
-            return cannot_write(folder->context, folder, name_at(names, i));
+    TRY(flush_files(folder));
 
     // Hours may have passed, in which something may have been put there.
     TRY(nib_folder_review(folder));
@@ -98,6 +105,26 @@ nib_status nib_folder_commit(struct folder *folder) {
                        : rename(built.text, folder->path) != 0)
         return cannot_write(folder->context, folder, "the folder");
     (void)nib_system_flush(folder->exists ? folder->path : parent_of(folder).text);
+    return NIB_OK;
+}
+
+struct path nib_path_beside(const struct folder *folder, const char *name) {
+    return nib_path("%s%s", parent_of(folder).text, name);
+}
+
+nib_status nib_files_commit(struct folder *folder) {
+    const struct list *names = &folder->files;
+    TRY(flush_files(folder));
+    for (size_t i = 0; i < names->count; i++) TRY(nib_files_review(folder, name_at(names, i)));
+    // Without its first part, an older model cannot load as a mixture with the new one.
+    if (names->count > 1) (void)unlink(nib_path_beside(folder, name_at(names, 0)).text);
+    for (size_t i = names->count; i-- > 0;) {
+        const char *name = name_at(names, i);
+        if (rename(nib_path(UNFINISHED, folder->staging.path, name).text,
+                   nib_path_beside(folder, name).text) != 0)
+            return cannot_write(folder->context, folder, name);
+    }
+    (void)nib_system_flush(parent_of(folder).text);
     return NIB_OK;
 }
 

@@ -2,6 +2,8 @@
 //
 // It is built in a hidden folder, under file names that no loader looks for. A new output is then
 // renamed into place. A folder that exists stays the same folder, and only its files change.
+//
+// A GGUF output is built in the same way, but its files then go beside `path`, with no folder.
 #ifndef NIB_REWRITE_FOLDER_H
 #define NIB_REWRITE_FOLDER_H
 
@@ -57,6 +59,14 @@ nib_status nib_folder_add(struct folder *folder, const char *name, const void *d
 
 // Flushes every file, and puts them in place.
 nib_status nib_folder_commit(struct folder *folder);
+
+// In place of choosing, reviewing and committing, for a GGUF output. Its first file arrives last.
+nib_status nib_files_choose(struct folder *folder, const char *path);
+nib_status nib_files_review(const struct folder *folder, const char *name);
+nib_status nib_files_commit(struct folder *folder);
+
+// Where a GGUF output's file of this name will be.
+struct path nib_path_beside(const struct folder *folder, const char *name);
 
 // Removes what is left: an unfinished output, or the one that was replaced.
 void nib_folder_end(struct folder *folder);

@@ -2,6 +2,7 @@
 
 #include "container/watch.h"
 #include "conventions/names.h"
+#include "rewrite/gguf.h"
 #include "rewrite/loaders.h"
 #include "rewrite/side_files.h"
 #include "runtime/options.h"
@@ -34,13 +35,17 @@ static nib_status report_targets(struct job *job) {
     return nib_report_sort(job->report, job->convention, false);
 }
 
-static nib_status run_job(struct job *job, const char *output, planner *plan, const char *request) {
-    NEED(job->report);
-    TRY(nib_watch_begin(job->context));
-    TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
-    job->config = nib_checkpoint_config(job->checkpoint);
-    if (job->config->is_gguf)
-        return REFUSE(job, job->input, "it is GGUF, which cannot be rewritten");
+static nib_status begin_gguf(struct job *job, const char *output, planner *plan,
+                             const char *request) {
+    if (!job->options.shard_bytes) job->options.shard_bytes = INT64_MAX;
+    TRY(plan(job, request));
+    return nib_begin_gguf(job, output);
+}
+
+static nib_status begin_folder(struct job *job, const char *output, planner *plan,
+                               const char *request) {
+    if (!job->options.shard_bytes) job->options.shard_bytes = USUAL_SHARD_BYTES;
+    if (ends_with(output, ".gguf")) return REFUSE(job, job->input, NEEDS_GGUF);
     if (is_one_of_several(job->input))
         return REFUSE(job, job->input, "it is only one shard of a model: name its folder");
     TRY(nib_refuse_adapter(job));
@@ -54,11 +59,19 @@ static nib_status run_job(struct job *job, const char *output, planner *plan, co
     TRY(nib_add_side_files(job));
     TRY(nib_write_headers(job));
     TRY(nib_write_configs(job));
-    TRY(nib_folder_review(&job->folder));
+    return nib_folder_review(&job->folder);
+}
+
+static nib_status run_job(struct job *job, const char *output, planner *plan, const char *request) {
+    NEED(job->report);
+    TRY(nib_watch_begin(job->context));
+    TRY(nib_checkpoint_open(job->context, job->input, &job->checkpoint));
+    job->config = nib_checkpoint_config(job->checkpoint);
+    TRY((job->config->is_gguf ? begin_gguf : begin_folder)(job, output, plan, request));
     TRY(nib_run_pieces(job->context, &job->pieces, job->options.progress,
                        job->options.progress_state));
     TRY(nib_watch_check(job->context, report_targets(job)));
-    return nib_folder_commit(&job->folder);
+    return (job->config->is_gguf ? nib_files_commit : nib_folder_commit)(&job->folder);
 }
 
 nib_status nib_rewrite(nib_context *context, const char *input, const char *output, planner *plan,
@@ -72,7 +85,6 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     REQUIRE(context, request, "the format or target is null");
     REQUIRE(context, job.options.shard_bytes >= 0, "options.shard_bytes is %" PRId64,
             job.options.shard_bytes);
-    if (!job.options.shard_bytes) job.options.shard_bytes = USUAL_SHARD_BYTES;
     const char *loader = job.options.loader;
     REQUIRE(context, !loader || is_among(loader, "transformers vllm nibblas"),
             "unknown loader \"%.64s\": expected transformers, vllm or nibblas", loader);

@@ -44,6 +44,7 @@ struct job {
 
     const char *convention; // of the output
     bool keeps_config;      // the input's description of its quantization is still true
+    uint32_t file_type;     // of a GGUF output
     bool has_kv_scales;
     bool has_float_scheme; // to let floats through where transformers decompresses experts
     enum loading loading;
@@ -113,6 +114,9 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target,
 
 // Fills in what the input's config says of the model.
 nib_status nib_read_model(struct job *job);
+
+// Where the file that begins with entry `first` is full.
+size_t nib_end_of_shard(const struct job *job, size_t first);
 
 // Deals the entries into safetensors files, and writes their headers and index.
 nib_status nib_write_headers(struct job *job);

@@ -1,9 +1,12 @@
+#include "container/gguf.h"
 #include "conventions/names.h"
 #include "format/format.h"
 #include "rewrite/choice.h"
 #include "rewrite/expand.h"
+#include "rewrite/gguf.h"
 #include "rewrite/loaders.h"
 #include "rewrite/measure.h"
+#include "rewrite/recipes.h"
 #include "runtime/numbers.h"
 
 enum {
@@ -51,7 +54,8 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     TRY(check_scales(worker, quantizing));
     TRY(nib_estimate_error(worker, &band->floats, &band->quantized, &piece->energy));
     nib_release_part(rows.layer, &rows.part);
-    return nib_write_rows(worker, &quantizing->target, piece, &band->quantized);
+    const struct target *target = &quantizing->target;
+    return (target->job->config->is_gguf ? nib_write_gguf_rows : nib_write_rows)(worker, target, piece, &band->quantized);
 }
 
 // ---- Planning --------------------------------------------------------------------------------
@@ -63,7 +67,8 @@ static nib_status choose_quantizer(struct job *job, const char *format,
     quantizer->name = format;
     TRY(nib_rounding_from_name(job->context, rounding, &quantizer->rounding));
     TRY(nib_format_describe(job->context, format, &quantizer->format));
-    if (quantizer->format.scale == NIB_SCALE_NONE || quantizer->format.zero == NIB_ZERO_OFFSET)
+    if (!job->config->is_gguf &&
+        (quantizer->format.scale == NIB_SCALE_NONE || quantizer->format.zero == NIB_ZERO_OFFSET))
         return FAIL(job->context, NIB_UNSUPPORTED,
                     "compressed-tensors has no quantized format like %s", format);
     nib_quantized one = {format, .rows = 1, .columns = 1};
@@ -76,31 +81,38 @@ static nib_status choose_quantizer(struct job *job, const char *format,
 }
 
 // Float scales take the model's dtype, since loaders would round them to it.
+static nib_status add_target(struct job *job, const struct quantizer *quantizer,
+                             const struct matrix *matrix, largest_bits *largest) {
+    struct quantizing *quantizing = nib_pool_take(&job->pool, 1, sizeof *quantizing);
+    NEED(quantizing);
+    quantizing->quantizer = quantizer;
+    quantizing->largest = largest;
+    struct target *target = &quantizing->target;
+    target->source = *matrix;
+    target->stored = (nib_stored){
+        job->convention, .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
+        .rows = matrix->rows, .columns = matrix->layer->columns,
+        .scale_dtype = float_dtype(matrix->layer)};
+    (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", quantizer->name);
+    if (job->config->is_gguf) {
+        nib_plan_gguf_target(target);
+    } else {
+        nib_widen_for_vllm(job, target);
+        TRY(nib_blame_on(job->context, matrix->name,
+                         nib_stored_plan(job->context, &target->stored)));
+    }
+    return nib_add_target(job, target);
+}
+
 static nib_status add_targets(struct job *job, const struct quantizer *quantizer,
                               const struct choice *choices, size_t count) {
     largest_bits *largest = NULL;
     for (size_t i = 0; i < count; i++) {
         if (choices[i].reason) continue;
-        const struct matrix *matrix = &choices[i].matrix;
-        struct quantizing *quantizing = nib_pool_take(&job->pool, 1, sizeof *quantizing);
-        NEED(quantizing);
-        struct target *target = &quantizing->target;
-        target->source = *matrix;
-        target->stored = (nib_stored){
-            job->convention, .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
-            .rows = matrix->rows, .columns = matrix->layer->columns,
-            .scale_dtype = float_dtype(matrix->layer)};
-        (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", quantizer->name);
-        nib_widen_for_vllm(job, target);
-        TRY(nib_blame_on(job->context, matrix->name,
-                         nib_stored_plan(job->context, &target->stored)));
-        TRY(nib_add_target(job, target));
-
         if (!largest || !quantizer->format.has_global_scale ||
             !same(choices[i].fusion, choices[i - 1].fusion))
             NEED(largest = nib_pool_take(&job->pool, 1, sizeof *largest));
-        quantizing->quantizer = quantizer;
-        quantizing->largest = largest;
+        TRY(add_target(job, quantizer, &choices[i].matrix, largest));
     }
     return NIB_OK;
 }
@@ -166,7 +178,9 @@ static nib_status refuse_model(struct job *job, const struct choice *choices, si
                   example->matrix.name, example->reason);
 }
 
-static nib_status plan_quantizing(struct job *job, const char *format) {
+static nib_status plan_safetensors(struct job *job, const char *format) {
+    const struct recipe *recipe = nib_find_recipe(format);
+    if (recipe && !is_among(recipe->name, "mxfp4 *f16")) return REFUSE(job, job->input, NEEDS_GGUF);
     struct quantizer *quantizer = nib_pool_take(&job->pool, 1, sizeof *quantizer);
     NEED(quantizer);
     TRY(choose_quantizer(job, format, quantizer));
@@ -184,6 +198,33 @@ static nib_status plan_quantizing(struct job *job, const char *format) {
         if (!nib_is_weight(tensor)) TRY(nib_add_copy(job, tensor));
     }
     return NIB_OK;
+}
+
+// The output has the input's tensors, in their order.
+static nib_status plan_gguf(struct job *job, const char *recipe) {
+    struct list listed = {0};
+    TRY(nib_choose_gguf_formats(job, recipe, &listed));
+    const struct choice *choices = listed.items, *next = choices;
+    const struct gguf *input = job->checkpoint->gguf;
+    for (size_t i = 0; i < input->tensors.count; i++) {
+        const nib_tensor *tensor = gguf_tensor_at(input, i);
+        const struct choice *choice = is_codes(tensor) ? next++ : NULL;
+        if (!choice || choice->reason) {
+            TRY(nib_add_copy(job, tensor));
+            if (choice) TRY(nib_add_float(job, tensor->layer, choice->reason));
+            continue;
+        }
+        struct quantizer *quantizer = nib_pool_take(&job->pool, 1, sizeof *quantizer);
+        largest_bits *largest = nib_pool_take(&job->pool, 1, sizeof *largest);
+        NEED(quantizer && largest);
+        TRY(choose_quantizer(job, choice->format, quantizer));
+        TRY(add_target(job, quantizer, &choice->matrix, largest));
+    }
+    return job->targets.count ? add_work(job) : refuse_model(job, choices, listed.count);
+}
+
+static nib_status plan_quantizing(struct job *job, const char *format) {
+    return (job->config->is_gguf ? plan_gguf : plan_safetensors)(job, format);
 }
 
 nib_status nib_quantize_checkpoint(nib_context *context, const char *input, const char *output,

@@ -42,7 +42,7 @@ static nib_status write_header(struct job *job, const char *file, struct entry *
     return nib_folder_write(job->context, &job->folder, file, place, header);
 }
 
-static size_t end_of_shard(const struct job *job, size_t first) {
+size_t nib_end_of_shard(const struct job *job, size_t first) {
     struct entry *const *entries = (struct entry **)job->entries.items;
     int64_t bytes = entries[first]->tensor.bytes;
     size_t end = first + 1;
@@ -69,14 +69,14 @@ nib_status nib_write_headers(struct job *job) {
             return REFUSE(job, entries[i]->tensor.name,
                           "the input already has a tensor of this name, which the output needs");
 
-    for (size_t first = 0; first < count; first = end_of_shard(job, first)) shards++;
+    for (size_t first = 0; first < count; first = nib_end_of_shard(job, first)) shards++;
     if (shards == 1) {
         TRY(write_header(job, "model.safetensors", entries, count));
         // Without an index, vLLM loads every safetensors file in the folder.
         return job->folder.has_further_weights ? write_index(job) : NIB_OK;
     }
     for (size_t first = 0, shard = 1; first < count; shard++) {
-        size_t end = end_of_shard(job, first);
+        size_t end = nib_end_of_shard(job, first);
         const char *file =
             nib_pool_print(&job->pool, "model-%05zu-of-%05zu.safetensors", shard, shards);
         NEED(file);
