@@ -1,6 +1,8 @@
 import shutil
 
+import numpy as np
 import pytest
+from gguf_files import write_gguf
 from pages import ROOT
 
 FIXTURES = ROOT / "tests" / "producers" / "fixtures"
@@ -18,5 +20,8 @@ def workplace(tmp_path, monkeypatch):
     """Works in a folder that has a tiny model under each name that the examples use."""
     for name, fixture in STAND_INS.items():
         shutil.copytree(FIXTURES / fixture, tmp_path / name)
+    weights = np.random.default_rng(0).standard_normal((256, 256)).astype(np.float16)
+    tensors = {f"blk.0.ffn_{name}.weight": weights for name in ("gate", "up", "down")}
+    write_gguf(tmp_path / "models/Qwen3-8B-BF16.gguf", tensors)
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -10,6 +10,7 @@ from pages import ROOT, examples, pages_with
 PROGRAM = """
 #include <nibblas/checkpoint.h>
 #include <nibblas/cuda.h>
+#include <nibblas/ggml.h>
 #include <nibblas/layouts.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,7 @@ GIVEN = {
         size_t bytes;
         nib_quantized quantized;
     """,
+    "gguf": "void *blocks = ZEROS, *row = ZEROS;",
     "layouts": """
         nib_quantized quantized = plain("uint4-g128", 1, 200, 288);
         nib_matrix bias = {ZEROS, NIB_F16, 1, 200, 0};
