@@ -67,7 +67,7 @@ static exit_code run_convert(nib_context *context, const struct settings *settin
     "  --loader NAME      write for transformers, vllm or only nibblas; by default, what\n"        \
     "                     either of the first two would misread is refused\n"                      \
     "  --force            replace the checkpoint in OUT; other files there stay\n"                 \
-    "  --shard-size SIZE  the most in one file, such as 500MB (default: 5GB; GGUF is not split)\n"                    \
+    "  --shard-size SIZE  the most in one file, such as 500MB (default: 5GB; GGUF is not split)\n" \
     "  --threads N        (default: the CPUs that this process may use)\n"                         \
     "  --json             print one JSON object\n\n"
 

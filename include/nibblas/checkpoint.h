@@ -145,9 +145,9 @@ typedef enum nib_layer_role {
 typedef struct nib_layer {
     const char *name;       // the module's path, or a tensor's name if that has no ".weight"
     const char *convention; // whose arrangement it has; "float" if it is not quantized
-    const char *format;     // or "f32", which can only be expanded or quantized
-    int64_t experts;        // 0 for a dense layer
-    int64_t rows, columns;  // N and K, even if the axes are transposed
+    const char *format;
+    int64_t experts;       // 0 for a dense layer
+    int64_t rows, columns; // N and K, even if the axes are transposed
     nib_dtype scale_dtype;
     nib_axes axes;
     int64_t bytes; // of `tensors`, or of the members'

@@ -26,7 +26,7 @@ typedef bool nib_progress(void *state, int64_t done, int64_t total);
 // A matrix of weights, or a stack of them. Names are as in the files: see nib_tensor.name.
 typedef struct nib_layer_report {
     const char *name;
-    const char *format; // a format's name, or "f32"
+    const char *format; // a format's name, or that of a ggml type such as "iq2_xs"
     int64_t experts;    // 0 unless it is a stack
     int64_t rows, columns;
     int64_t bytes;      // as stored, with scales and zero points
@@ -107,8 +107,8 @@ typedef struct nib_rewrite_options {
 // "mxfp4", in that model's own convention. The report's errors are estimated from a sample of each
 // large layer's rows.
 //
-// A float GGUF input becomes the GGUF file `output`, with the same metadata. `format` is then one of
-// llama-quantize's recipes, such as "q4_k_m". It is split only if shard_bytes is given.
+// A float GGUF input becomes the GGUF file `output`, with the same metadata. `format` is then one
+// of llama-quantize's recipes, such as "q4_k_m". It is split only if shard_bytes is given.
 NIB_API nib_status nib_quantize_checkpoint(nib_context *context, const char *input,
                                            const char *output, const char *format,
                                            const nib_rewrite_options *options, nib_report **report);

@@ -25,7 +25,7 @@ class Layer:
 
     Attributes:
         name: The module's path, or a tensor's name if that does not end in ".weight".
-        format: A format's name, or "f32", which can only be expanded or quantized.
+        format: A format's name, or that of a ggml type which has none, such as "iq2_xs".
         convention: How it is stored; "float" if it is not quantized.
         shape: (N, K) or (E, N, K), even if it is stored transposed.
         axes: Whether a float tensor is stored [N, K] or [K, N]. "unknown" is read as "standard".

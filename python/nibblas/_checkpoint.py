@@ -45,8 +45,8 @@ class Checkpoint(Mapping[str, Quantized]):
     """A mapping from a layer's name to its weight, as `open_checkpoint` returns it.
 
     Experts that are stored one each, as in "mlp.experts.3.up_proj", are layers, and so is their
-    stack, "mlp.experts.up_proj". Float32 layers are not keys, and nor are those in the ggml types
-    that stay llama.cpp's, such as IQ2_XS.
+    stack, "mlp.experts.up_proj". Layers in the ggml types that stay llama.cpp's, such as IQ2_XS,
+    are not keys.
 
     Attributes:
         layers: Every layer's description, even if it is no key.
@@ -224,10 +224,7 @@ class Checkpoint(Mapping[str, Quantized]):
         return isinstance(name, str) and name in self.layers and not self._why_no_key(name)
 
     def _why_no_key(self, name: str) -> str | None:
-        layer = self.layers[name]
-        if layer.format == "f32":
-            return f"{name} is float32: use expand(), or pack() with a format"
-        return layer.fault if self.is_gguf else None
+        return self.layers[name].fault if self.is_gguf else None
 
     def __getitem__(self, name: str) -> Quantized:
         if name in self.layers and (reason := self._why_no_key(name)):

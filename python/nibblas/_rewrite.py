@@ -18,7 +18,7 @@ class LayerReport(NamedTuple):
     """A matrix of weights, or a stack of them."""
 
     name: str
-    format: str  # a format's name, or "f32"
+    format: str  # a format's name, or that of a ggml type such as "iq2_xs"
     shape: Shape
     nbytes: int  # as stored, with scales and zero points
     error: float | None  # |decoded - original| / |original|, if it was measured

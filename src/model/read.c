@@ -214,10 +214,6 @@ static struct selection simplest(const struct selection *selection) {
 }
 
 static nib_status size_of(nib_context *context, const struct selection *selection, size_t *bytes) {
-    if (strcmp(selection->layer->format, "f32") == 0)
-        return FAIL_IN(
-            context, selection->layer->name, NIB_UNSUPPORTED,
-            "f32 is not a packed format: expand the layer, or name a format to quantize it to");
     struct selection simple = simplest(selection);
     return simple.layer->members ? stack_size(context, simple, bytes)
                                  : own_size(context, &simple, bytes);

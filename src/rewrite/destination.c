@@ -211,7 +211,8 @@ nib_status nib_folder_spare(const struct folder *folder, const char *input_file)
 
 nib_status nib_files_choose(struct folder *folder, const char *path) {
     if (!ends_with(path, ".gguf"))
-        return refuse(folder, path, "the output of a GGUF model is a file, whose name ends in .gguf");
+        return refuse(folder, path,
+                      "the output of a GGUF model is a file, whose name ends in .gguf");
     return resolve(folder, path, "", &folder->path);
 }
 

@@ -80,9 +80,9 @@ static nib_status describe_part(struct job *job, int index, int count, struct li
 static const char *name_of_part(struct job *job, int index, int count) {
     const char *whole = last_part(job->folder.path, '/');
     int stem = (int)(strlen(whole) - (ends_with(whole, ".gguf") ? strlen(".gguf") : 0));
-    return count == 1 ? whole
-                      : nib_pool_print(&job->pool, "%.*s" GGUF_PART_NAME, stem, whole, index + 1,
-                                       count);
+    return count == 1
+               ? whole
+               : nib_pool_print(&job->pool, "%.*s" GGUF_PART_NAME, stem, whole, index + 1, count);
 }
 
 static nib_status spare_input(const struct job *job, const char *path) {
@@ -90,7 +90,8 @@ static nib_status spare_input(const struct job *job, const char *path) {
     if (!nib_exists(path)) return NIB_OK;
     lh_foreach(job->checkpoint->mappings, entry) {
         if (nib_is_within(path, lh_entry_k(entry)))
-            return FAIL_IN(job->context, path, NIB_INVALID_ARGUMENT, "the output would be the input");
+            return FAIL_IN(job->context, path, NIB_INVALID_ARGUMENT,
+                           "the output would be the input");
     }
     return NIB_OK;
 }
@@ -142,7 +143,8 @@ nib_status nib_begin_gguf(struct job *job, const char *output) {
         first = end;
     }
     if (count == 1) return NIB_OK;
-    const char *note = nib_pool_print(&job->pool, "the output has %d parts: give this one to llama.cpp", count);
+    const char *note =
+        nib_pool_print(&job->pool, "the output has %d parts: give this one to llama.cpp", count);
     NEED(note);
     return nib_report_note(job->report, name_at(&job->folder.files, 0), note);
 }

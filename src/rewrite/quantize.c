@@ -55,7 +55,8 @@ static nib_status quantize_piece(struct worker *worker, struct piece *piece) {
     TRY(nib_estimate_error(worker, &band->floats, &band->quantized, &piece->energy));
     nib_release_part(rows.layer, &rows.part);
     const struct target *target = &quantizing->target;
-    return (target->job->config->is_gguf ? nib_write_gguf_rows : nib_write_rows)(worker, target, piece, &band->quantized);
+    return (target->job->config->is_gguf ? nib_write_gguf_rows
+                                         : nib_write_rows)(worker, target, piece, &band->quantized);
 }
 
 // ---- Planning --------------------------------------------------------------------------------
@@ -89,10 +90,10 @@ static nib_status add_target(struct job *job, const struct quantizer *quantizer,
     quantizing->largest = largest;
     struct target *target = &quantizing->target;
     target->source = *matrix;
-    target->stored = (nib_stored){
-        job->convention, .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
-        .rows = matrix->rows, .columns = matrix->layer->columns,
-        .scale_dtype = float_dtype(matrix->layer)};
+    target->stored = (nib_stored){job->convention,
+                                  .experts = is_whole_stack(matrix) ? matrix->layer->experts : 0,
+                                  .rows = matrix->rows, .columns = matrix->layer->columns,
+                                  .scale_dtype = float_dtype(matrix->layer)};
     (void)snprintf(target->stored.format, sizeof target->stored.format, "%s", quantizer->name);
     if (job->config->is_gguf) {
         nib_plan_gguf_target(target);

@@ -10,13 +10,13 @@
 
 // A format's own name means its middle recipe, as it does to llama-quantize.
 static const struct recipe RECIPES[] = {
-    {"q2_k", "q2_k", 10},     {"q3_k_s", "q3_k", 11},     {"q3_k_m", "q3_k", 12},
-    {"q3_k_l", "q3_k", 13},   {"iq4_xs", "iq4_xs", 30},   {"iq4_nl", "iq4_nl", 25},
-    {"q4_0", "q4_0", 2},      {"q4_1", "q4_1", 3},        {"q4_k_s", "q4_k", 14},
-    {"q4_k_m", "q4_k", 15},   {"q5_0", "q5_0", 8},        {"q5_1", "q5_1", 9},
-    {"q5_k_s", "q5_k", 16},   {"q5_k_m", "q5_k", 17},     {"q6_k", "q6_k", 18},
-    {"q8_0", "q8_0", 7},      {"mxfp4", "mxfp4", 38},     {"mxfp4_moe", "q8_0", 38},
-    {"f16", "f16", 1},        {"bf16", "bf16", 32},
+    {"q2_k", "q2_k", 10},   {"q3_k_s", "q3_k", 11},   {"q3_k_m", "q3_k", 12},
+    {"q3_k_l", "q3_k", 13}, {"iq4_xs", "iq4_xs", 30}, {"iq4_nl", "iq4_nl", 25},
+    {"q4_0", "q4_0", 2},    {"q4_1", "q4_1", 3},      {"q4_k_s", "q4_k", 14},
+    {"q4_k_m", "q4_k", 15}, {"q5_0", "q5_0", 8},      {"q5_1", "q5_1", 9},
+    {"q5_k_s", "q5_k", 16}, {"q5_k_m", "q5_k", 17},   {"q6_k", "q6_k", 18},
+    {"q8_0", "q8_0", 7},    {"mxfp4", "mxfp4", 38},   {"mxfp4_moe", "q8_0", 38},
+    {"f16", "f16", 1},      {"bf16", "bf16", 32},
 };
 
 enum condition {
@@ -199,7 +199,8 @@ nib_status nib_choose_gguf_formats(struct job *job, const char *recipe, struct l
         if (!is_codes(gguf_tensor_at(input, i))) continue;
         TRY(refuse_quantized(job, layer));
         struct choice choice = {whole_layer(layer), why_kept(layer),
-                                .format = fitting_format(format_in(&mixture, layer), layer->columns)};
+                                .format =
+                                    fitting_format(format_in(&mixture, layer), layer->columns)};
         if (!choice.reason && !choice.format) choice.reason = "its inputs are not a multiple of 32";
         NEED(nib_pool_append(&job->pool, choices, &choice, sizeof choice));
     }

@@ -252,8 +252,6 @@ static void bad_calls_have_a_status(void **state) {
     nib_layers_options options = {sizeof options, .format = "mxfp4"};
     nib_weight *packed = NULL;
     size_t bytes = 0;
-    REFUSED(NIB_UNSUPPORTED, nib_layer_read_size(context, layers[0], NULL, &bytes), "f32");
-    REFUSED(NIB_UNSUPPORTED, nib_layers_pack(context, layers, 1, NULL, &packed), "f32");
     INVALID(nib_layer_read(context, layers[1], NULL, NULL, 9999, &found), "0 bytes");
     INVALID(nib_layer_read_size(context, layers[1], &(nib_part){.rows = {4, 9}}, &bytes), "4 to 9");
     INVALID(nib_layer_read_size(context, layers[1], NULL, NULL), "bytes");

@@ -86,7 +86,9 @@ def types_of(tensors):
 )
 def test_the_output_has_the_same_keys_and_tensors(model, recipe, format, head, error):
     keys, tensors = quantized(model, recipe)
-    assert [item for item in keys.items() if item[0] not in UPDATED] == [*read_gguf(model)[0].items()]
+    assert [item for item in keys.items() if item[0] not in UPDATED] == [
+        *read_gguf(model)[0].items()
+    ]
     assert keys["general.file_type"][1] == gguf.LlamaFileType[f"MOSTLY_{recipe.upper()}"]
     assert keys["general.quantization_version"][1] == gguf.GGML_QUANT_VERSION
     assert list(tensors) == list(MODEL)
@@ -120,7 +122,9 @@ def deep_model(path, blocks, **settings):
     keys = {f"attention.{k}" if "head" in k else k: value for k, value in settings.items()}
     keys |= {"block_count": blocks, "context_length": 8, "embedding_length": 256}
     typed = [(f"llama.{name}", value, "UINT32") for name, value in keys.items()]
-    return write_gguf(path, tensors, [*typed, ("llama.attention.layer_norm_rms_epsilon", 1e-5, "FLOAT32")])
+    return write_gguf(
+        path, tensors, [*typed, ("llama.attention.layer_norm_rms_epsilon", 1e-5, "FLOAT32")]
+    )
 
 
 def test_q4_k_m_gives_more_bits_where_llama_cpp_does(tmp_path):
@@ -262,7 +266,9 @@ def test_what_cannot_be_written(tmp_path, model):
     for output, format in ("a.gguf", "mxfp4"), ("a", "q4_k_m"), ("a", "q8_0"):
         assert "convert_hf_to_gguf" in reason("quantize", SAFETENSORS, output, "--format", format)
     quantized(model, "q8_0")
-    assert "already quantized" in reason("quantize", tmp_path / "out.gguf", "a.gguf", "--format", "q4_0")
+    assert "already quantized" in reason(
+        "quantize", tmp_path / "out.gguf", "a.gguf", "--format", "q4_0"
+    )
     write_gguf(model, STAYING)
     assert "no layer can be" in reason("quantize", model, "a.gguf", "--format", "q4_0")
     model.write_bytes(model.read_bytes()[:-40])

@@ -11,7 +11,7 @@ from gguf_files import EVERY_KIND_OF_KEY, TYPES, random_blocks, values_of, write
 
 import nibblas
 
-FORMATS = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 f16 bf16"
+FORMATS = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 f32 f16 bf16"
 LATTICES = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s tq1_0 tq2_0"
 DOWN = "blk.0.ffn_down"
 

@@ -54,12 +54,12 @@ def assert_same_products(rng, weight, expected):
 
 def test_it_is_a_mapping(model, checkpoint, tmp_path):
     layers, arrays = model
-    assert list(checkpoint) == ["head", *EXPERTS, "mlp.experts.up_proj", "proj"]
-    assert list(checkpoint.layers) == [*checkpoint, "wide"]
+    assert list(checkpoint) == ["head", *EXPERTS, "mlp.experts.up_proj", "proj", "wide"]
+    assert list(checkpoint.layers) == list(checkpoint)
     for name, q in layers.items():
         assert_same_arrays(checkpoint[name], q)
     assert_same_bits(dict(checkpoint)["head"].dequantize(out_dtype=BF16), arrays["head.weight"])
-    for name in ["wide", "steps", "proj\0", "\ud800", None]:
+    for name in ["steps", "proj\0", "\ud800", None]:
         assert name not in checkpoint
         assert checkpoint.get(name) is None
     assert checkpoint.config == CONFIG | {"limit": float("inf")}
@@ -177,6 +177,9 @@ def test_nvfp4_is_packed_to_the_values_of_the_command(tmp_path):
 def test_expand(model, checkpoint):
     layers, arrays = model
     assert_same_bits(checkpoint.expand("wide", rows=slice(2, 5)), arrays["wide.weight"][2:5])
+    assert_same_bits(checkpoint["wide"].dequantize(), arrays["wide.weight"])
+    identity = np.eye(64, dtype=np.float32)
+    assert_same_bits(nibblas.matmul(identity, checkpoint.pack("wide")).T, arrays["wide.weight"])
     out = torch.empty(9, 16, dtype=torch.bfloat16).T
     assert checkpoint.expand("proj", columns=slice(-9, None), out=out) is out
     assert_holds(out, layers["proj"][:, -9:].dequantize(out_dtype=BF16))
@@ -221,8 +224,6 @@ def test_a_view_keeps_the_mapping_until_it_dies(model, tmp_path, take):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda c: c["wide"], KeyError, "wide is float32"),
-        (lambda c: c.pack("wide"), ValueError, "f32"),
         (lambda c: c.pack(["proj", "other"]), KeyError, "other"),
         (lambda c: c.release("other"), KeyError, "other"),
         (lambda c: c.read("proj", rows=slice(0, 0)), ValueError, "leaves nothing"),
