@@ -1,6 +1,7 @@
 # The front door. Each target installs what it needs and is missing, and says so.
 #
 #   make           the libraries and the command, in build/release
+#   make llama     llama.cpp's server, CLI and benchmark with nibblas inside, in build/llama/bin
 #   make demo      quantize and multiply a dense layer and a MoE layer
 #   make check     the everyday loop: the native C tests, and the linters on what changed
 #   make test      everything: linters, C tests, sanitizers, Python tests
@@ -13,6 +14,9 @@
 
 PREFIX ?= /usr/local
 PYTHON ?= python3
+# For `make llama`: a checkout in place of the pinned source, and more options for its CMake.
+LLAMA_CPP ?= build/llama/src
+LLAMA_ARGS ?=
 
 NIBBLAS := build/release/cli/nibblas
 BIN := .venv/bin
@@ -20,21 +24,24 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 RUN_PYTHON := PYTHONPATH=build/release/python NIBBLAS_COMMAND=$(abspath $(NIBBLAS)) $(BIN)/python
 SWEEP := NIBBLAS_STRESS=1 OMP_NUM_THREADS=1 NIBBLAS_COMMAND=$(abspath $(NIBBLAS))
-WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
+WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+               -DNIBBLAS_LLAMA_CPP=build/llama/src
 WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON
-C_FILES = $(shell find bench cli examples fuzz include python src tests -name '*.[ch]' -o -name '*.cu' \
-                      -o -name '*.cpp')
+C_FILES = $(shell find bench cli examples fuzz include integrations python src tests \
+                      -name '*.[ch]' -o -name '*.cu' -o -name '*.cpp')
 TIDIED = $(C_FILES)
 GPU_FILES := bench/gpu/% tests/cuda/%
 CUTLASS := .venv/cutlass/cutlass_library/source/include
 ARM_FILES := $(wildcard $(addprefix src/cpu/tiers/,dotprod_*.c i8mm_*.c neon_*.c))
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
+LLAMA_PROGRAMS := llama-server llama-cli llama-bench llama-perplexity llama-quantize
 
 .PHONY: all demo check test test-quick test-c test-sanitize test-races test-tiers test-python \
         stress bench gpu-check lint format \
         install clean build-packages test-packages configure configure-tests configure-sanitize \
-        build-tests build-sanitize build-races test-floors test-loaders
+        build-tests build-sanitize build-races test-floors test-loaders \
+        llama llama-source build-quick-llama test-llama
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
 endif
@@ -50,10 +57,22 @@ demo: configure
 	$(NIBBLAS) bench --format mxfp4 --rows 1,16,512
 	$(NIBBLAS) bench --format mxfp4 --experts 16 --top-k 4 --rows 1,64
 
+# Without the last option, llama.cpp would download whichever chat page is newest.
+llama: build-packages $(if $(filter build/llama/src,$(LLAMA_CPP)),llama-source)
+	cmake --preset release --log-level=WARNING -DNIBBLAS_LLAMA_CPP="$(LLAMA_CPP)"
+	cmake --build --preset release --target nibblas_ggml
+	cmake -S "$(LLAMA_CPP)" -B build/llama/build -G Ninja --log-level=WARNING \
+	    -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
+	    -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF $(LLAMA_ARGS)
+	cmake --build build/llama/build --parallel $(JOBS) --target $(LLAMA_PROGRAMS)
+	@install -D --target-directory build/llama/bin build/release/libggml-nibblas.so
+	@for name in $(LLAMA_PROGRAMS); do install integrations/ggml/launch.sh build/llama/bin/$$name; done
+	@printf '\nTo serve a model:\n    build/llama/bin/llama-server -m MODEL.gguf\n'
+
 install: all
 	cmake --install build/release --prefix $(PREFIX)
 
-bench: build-packages .venv/bench.installed
+bench: build-packages llama-source .venv/bench.installed
 	cmake --preset release --log-level=WARNING $(WITH_PYTHON)
 	cmake --build --preset release --target nibblas_python nibblas_bench nibblas_cli
 	$(RUN_PYTHON) -m bench $(ARGS)
@@ -88,7 +107,7 @@ test-quick: build-tests
 	ctest --preset release --parallel $(JOBS) --label-exclude packaging
 
 # Installing goes first, and alone. Then two stages run at a time, since each has serial stretches.
-test: test-packages .venv/lint.installed .venv/test.installed .venv/cutlass.installed
+test: test-packages llama-source .venv/lint.installed .venv/test.installed .venv/cutlass.installed
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=line --no-print-directory \
 	    lint test-sanitize test-python test-c test-tiers test-races
 
@@ -111,7 +130,7 @@ test-tiers: build-tests
 	tests/tiers/run.sh build/release build/tiers $$(realpath -qe $(SIMDE))
 
 # The benchmark's tests come alone, since they wait for every thread pool to fall asleep.
-test-python: build-tests build-sanitize .venv/test.installed
+test-python: build-tests build-sanitize build-quick-llama .venv/test.installed
 	$(RUN_PYTHON) -m pytest tests/bench
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
 	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
@@ -121,10 +140,15 @@ stress: build-tests build-races .venv/test.installed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
-	$(MAKE) --no-print-directory test-floors test-loaders
+	$(MAKE) --no-print-directory test-floors test-loaders test-llama
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	fuzz/run.sh 600 header index layers
 	fuzz/run.sh 240 gguf conventions layouts
+
+# The tests of the llama.cpp back end again, on an optimized llama.cpp and with a real model.
+test-llama: llama build-tests .venv/test.installed .venv/llama.installed
+	NIBBLAS_STRESS=1 LLAMA_CPP_LIB_PATH=$(abspath build/llama/build/bin) \
+	    $(RUN_PYTHON) -m pytest --capture=no tests/llama tests/wheel
 
 # The oldest packages that pyproject.toml allows, in an environment of their own.
 test-floors: build-tests | $(BIN)/uv
@@ -170,7 +194,7 @@ format: .venv/lint.installed
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-configure-tests: test-packages .venv/lint.installed
+configure-tests: test-packages llama-source .venv/lint.installed
 	cmake --preset release --log-level=WARNING $(WITH_PYTHON) $(WITH_TESTS)
 
 configure-sanitize: test-packages .venv/cutlass.installed
@@ -182,6 +206,13 @@ build-tests: configure-tests
 
 build-sanitize: configure-sanitize
 	cmake --build --preset sanitize
+
+# Only libllama, and unoptimized, which is enough for tiny models and much quicker to compile.
+build-quick-llama: build-packages llama-source
+	cmake -S build/llama/src -B build/llama/quick -G Ninja --log-level=WARNING \
+	    -DCMAKE_BUILD_TYPE=Quick -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF \
+	    -DLLAMA_ALL_WARNINGS=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF
+	cmake --build build/llama/quick --parallel $(JOBS) --target llama
 
 build-races: test-packages
 	cmake --preset races --log-level=WARNING
@@ -201,6 +232,9 @@ $(BIN)/uv:
 	@echo "Making .venv, and installing uv into it"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint scripts/pins.txt uv
+
+llama-source: | $(BIN)/uv
+	@scripts/fetch-llama-cpp.sh $(BIN)/python build/llama
 
 # Only its C++ headers are used, to check the emulator against.
 .venv/cutlass.installed: scripts/pins.txt | $(BIN)/uv

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import nibblas
-from bench import models, report
+from bench import llama, models, report
 from bench.engines import AVX2_PEERS, PEERS
 from bench.native import Ceilings
 from bench.plan import Plan
@@ -20,6 +20,8 @@ from bench.workloads import MODELS
 from nibblas._formats import describe
 
 SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
+    "llama": llama.llama,
+    "llama-types": llama.llama_types,
     "dense": dense.dense,
     "shapes": dense.shapes,
     "survey": survey.products,
@@ -82,7 +84,10 @@ def _parse() -> argparse.Namespace:
     add("-p", "--precision", nargs="+", choices=["fast", "accurate"], default=["fast", "accurate"])
     add("--shape", nargs="+", type=shape, default=[], metavar="NxK")
     add(
-        "--model", nargs="+", choices=sorted({*models.NAMES, *(m.name for m in MODELS)}), default=[]
+        "--model",
+        nargs="+",
+        choices=sorted({*llama.NAMES, *models.NAMES, *(m.name for m in MODELS)}),
+        default=[],
     )
     add("--peers", nargs="*", choices=PEERS, help="with no name, only the ceilings race")
     add(

@@ -102,47 +102,45 @@ def write(folder: Path, config: Any, rest: str | None) -> Path:
 
 
 @cache
-def _library() -> Any:
+def library() -> Any:
     if prefix := os.environ.get("GGML_PREFIX"):
         sys.path.insert(0, prefix)
     importlib.import_module("llama_cpp._logger").set_verbose(False)
-    library = importlib.import_module("llama_cpp")
-    library.llama_backend_init()
-    return library
+    module = importlib.import_module("llama_cpp")
+    module.llama_backend_init()
+    return module
 
 
 class Model:
     """A GGUF file in llama.cpp, with its default settings."""
 
     def __init__(self, path: Path, vocabulary: int, most_tokens: int, threads: int) -> None:
-        self._library = library = _library()
+        self._llama = llama = library()
         self._vocabulary = vocabulary
-        model = library.llama_model_load_from_file(
-            bytes(path), library.llama_model_default_params()
-        )
+        model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         if not model:
             raise SystemExit(f"llama.cpp cannot load {path}")
-        settings = library.llama_context_default_params()
+        settings = llama.llama_context_default_params()
         settings.n_ctx = settings.n_batch = most_tokens
         settings.n_threads = settings.n_threads_batch = threads
-        self._context = library.llama_init_from_model(model, settings)
-        weakref.finalize(self, library.llama_model_free, model)
-        weakref.finalize(self, library.llama_free, self._context)
+        self._context = llama.llama_init_from_model(model, settings)
+        weakref.finalize(self, llama.llama_model_free, model)
+        weakref.finalize(self, llama.llama_free, self._context)
 
-    def _decode(self, tokens: list[int]) -> Array:
-        library, ids = self._library, (ctypes.c_int32 * len(tokens))(*tokens)
-        if library.llama_decode(self._context, library.llama_batch_get_one(ids, len(ids))):
+    def decode(self, tokens: list[int]) -> Array:
+        llama, ids = self._llama, (ctypes.c_int32 * len(tokens))(*tokens)
+        if llama.llama_decode(self._context, llama.llama_batch_get_one(ids, len(ids))):
             raise SystemExit("llama.cpp failed to decode")
-        logits = library.llama_get_logits_ith(self._context, -1)
+        logits = llama.llama_get_logits_ith(self._context, -1)
         return np.ctypeslib.as_array(logits, (self._vocabulary,))
 
     def logits(self, prompt: list[int]) -> Array:
-        self._library.llama_memory_clear(self._library.llama_get_memory(self._context), False)
-        return self._decode(prompt).copy()
+        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
+        return self.decode(prompt).copy()
 
     def generate(self, prompt: list[int], count: int) -> list[float]:
         token, times = int(self.logits(prompt).argmax()), [time.perf_counter()]
         while len(times) < count:
-            token = int(self._decode([token]).argmax())
+            token = int(self.decode([token]).argmax())
             times.append(time.perf_counter())
         return times

@@ -3,7 +3,7 @@
     floats --quantize--> Quantized --pack--> Weight --> matmul, matmul_experts, moe
 
 A weight has N rows (outputs) and K columns (inputs). Bad arguments raise ValueError. Arrays are
-NumPy's or torch's. The submodules hf, nn, ops, distributed and layouts load when first named.
+NumPy's or torch's. The submodules, such as hf, nn and llama_cpp, load when first named.
 """
 
 import importlib
@@ -28,10 +28,11 @@ if TYPE_CHECKING:
     from . import distributed as distributed
     from . import hf as hf
     from . import layouts as layouts
+    from . import llama_cpp as llama_cpp
     from . import nn as nn
     from . import ops as ops
 
-_SUBMODULES = ("distributed", "hf", "layouts", "nn", "ops")
+_SUBMODULES = ("distributed", "hf", "layouts", "llama_cpp", "nn", "ops")
 
 __version__ = _core.VERSION
 

@@ -1,5 +1,6 @@
 """A wheel that pip builds from a git URL works in a bare environment, away from the checkout."""
 
+import importlib.util
 import json
 import os
 import re
@@ -15,6 +16,8 @@ import pytest
 from safetensors.numpy import save_file
 
 CHECKOUT = Path(__file__).parents[2]
+LLAMA = CHECKOUT / "build/llama"
+BACK_END = "libggml-nibblas.so"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 QUICKEST = "-O0 -Dalways_inline=unused"  # inlining and unrolling the kernels takes minutes
 
@@ -53,7 +56,10 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    build(f"git+{repository.as_uri()}", folder, f"CMAKE_C_FLAGS_RELEASE={QUICKEST}")
+    # Left to itself, as in the long runs, the build fetches llama.cpp's source.
+    source = "" if os.environ.get("NIBBLAS_STRESS") else LLAMA / "src"
+    defines = f"CMAKE_C_FLAGS_RELEASE={QUICKEST}", f"NIBBLAS_LLAMA_CPP={source}"
+    build(f"git+{repository.as_uri()}", folder, *defines)
     (path,) = folder.glob("*.whl")
     return path
 
@@ -79,7 +85,7 @@ def test_the_wheel_is_abi3_typed_and_holds_the_kernels_once(wheel):
     assert {"nibblas/py.typed", "nibblas/_core.pyi", "nibblas/nn/__init__.py"} <= files.keys()
     binaries = {name: len(data) for name, data in files.items() if data.startswith(b"\x7fELF")}
     kernels = binaries.pop("nibblas/libnibblas_python.so")
-    assert binaries.keys() == {"nibblas/_core.abi3.so", "nibblas/nibblas"}
+    assert binaries.keys() == {f"nibblas/{name}" for name in ("_core.abi3.so", "nibblas", BACK_END)}
     assert sum(binaries.values()) < kernels / 2
     metadata = next(data for name, data in files.items() if name.endswith("/METADATA"))
     assert re.findall(rb"Provides-Extra: (\w+)", metadata) == [b"torch", b"transformers"]
@@ -89,7 +95,7 @@ def test_it_needs_only_the_c_library_and_openmp_from_the_system(installed):
     (package,) = installed.glob("lib/*/site-packages/nibblas")
     sections = run("readelf", "--dynamic", "nibblas", *package.glob("*.so"), cwd=package)
     needed = set(re.findall(r"NEEDED.*\[lib(\w+)", sections))
-    assert needed - {"dl", "pthread", "gomp", "omp"} == {"c", "m", "nibblas_python"}
+    assert needed - {"dl", "pthread", "gomp", "omp", "ggml"} == {"c", "m", "nibblas_python"}
     assert set(re.findall(r"R(?:UN)?PATH.*\[(.*)\]", sections)) == {"$ORIGIN"}
 
 
@@ -118,6 +124,38 @@ print(weight.format, nibblas.__file__)
     printed = run(installed / "bin/python", "-c", program, cwd=tmp_path)
     assert printed.startswith(f"int8-g32 {installed}")
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), weight.T, atol=0.05)
+
+
+def test_llama_cpp_python_hands_it_products(installed, tmp_path):
+    """Its installed libraries are copies under each of their names, and not links."""
+    built = Path(os.environ.get("LLAMA_CPP_LIB_PATH", LLAMA / "quick/bin"))
+    shutil.copytree(LLAMA / "python/llama_cpp", tmp_path / "llama_cpp")
+    (tmp_path / "llama_cpp/lib").mkdir()
+    for path in *built.glob("libggml*"), *built.glob("libllama.so*"):
+        shutil.copy(path, tmp_path / "llama_cpp/lib")
+    for name in "diskcache", "jinja2", "markupsafe", "typing_extensions":
+        origin = Path(importlib.util.find_spec(name).origin)
+        origin = origin.parent if origin.stem == "__init__" else origin
+        (tmp_path / origin.name).symlink_to(origin)
+    writing = (
+        "import sys; from bench.llama.files import *; "
+        "write(Path(sys.argv[1]), llama(1, 64, 256, 256, (4, 2, 64)), q4_k_m)"
+    )
+    paths = {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
+        "LLAMA_CPP_LIB_PATH": str(tmp_path / "llama_cpp/lib"),
+    }
+    run(sys.executable, "-c", writing, tmp_path / "model.gguf", cwd=CHECKOUT, **paths)
+    program = """
+import llama_cpp, llama_cpp._ggml, nibblas
+nibblas.llama_cpp.enable()
+nibblas.llama_cpp.enable()
+llama_cpp.Llama("model.gguf", verbose=False).eval([1, 2, 3])
+print(nibblas.llama_cpp.usage()["dense layer"].calls, nibblas.__file__)
+"""
+    del paths["PYTHONPATH"]
+    printed = run(installed / "bin/python", "-c", program, cwd=tmp_path, **paths)
+    assert printed.startswith(f"1 {installed}")
 
 
 def test_another_libnibblas_in_the_process_is_never_called(installed, tmp_path):
