@@ -29,22 +29,57 @@ struct launch_choice {
     bool halves_tail;
 };
 
-static inline int choose_tile(const gpu *state, const packed &, nib_dtype, int64_t rows_each,
-                              int64_t) {
-    if (state->forced_tile >= 0) return state->forced_tile;
-    return rows_each <= 8    ? 0
-           : rows_each <= 16 ? 3
-           : rows_each <= 32 ? 5
-           : rows_each <= 64 ? 7
-                             : 11;
+// What a block costs, in nanoseconds. Only the ratios matter.
+constexpr float MULTIPLIES_PER_NS = 3000, CACHED_BYTES_PER_NS = 45, STEP_DECODING_NS = 1.3f;
+constexpr float START_NS = 1500, CLUSTER_NS = 1000, PART_BYTES_PER_NS = 40;
+
+// For `batches` of `rows` each. Clusters of more than 2 do not all fit at once.
+static inline float estimate(const gpu *state, const packed &weight, const tile &shape, int64_t rows,
+                             int64_t batches, int splits) {
+    int64_t blocks = batches * divide_up(weight.rows, shape.outputs) * splits;
+    int64_t processors = state->traits.multiprocessors * (splits > 2 ? 7 : 8) / 8;
+    int64_t height = round_up(smaller(rows, shape.rows), has_few_rows(shape.kernel) ? 1 : 16);
+    float bytes = (float)(height * ROW_BYTES + shape.outputs * STEP * weight.bits / 8);
+    float step = fmaxf(fmaxf((float)(height * shape.outputs * STEP) / MULTIPLIES_PER_NS, bytes / CACHED_BYTES_PER_NS),
+                       (float)shape.outputs * STEP_DECODING_NS);
+    float block = (float)divide_up(weight.steps, splits) * step + START_NS;
+    if (splits > 1) block += CLUSTER_NS + (float)(height * shape.outputs * 4) / PART_BYTES_PER_NS;
+    return (float)divide_up(blocks, larger(processors, 1)) * block;
 }
 
-static inline launch_choice choose_launch(const gpu *state, const tile_job &, const tile &shape) {
+struct split_choice {
+    int splits;
+    float time;
+};
+
+static inline split_choice choose_splits(const gpu *state, const packed &weight, const tile &shape,
+                                         int64_t rows, int64_t batches) {
+    split_choice best = {1, INFINITY};
+    for (int splits = 1; splits <= MOST_CLUSTER; splits *= 2) {
+        float time = estimate(state, weight, shape, rows, batches, splits);
+        if (time < best.time) best = {splits, time};
+    }
+    return best;
+}
+
+static inline int choose_tile(const gpu *state, const packed &weight, nib_dtype, int64_t rows_each,
+                              int64_t experts) {
+    if (state->forced_tile >= 0) return state->forced_tile;
+    if (rows_each <= OCTET) return 0;
+    int best = 0;
+    float least = INFINITY;
+    for (int t = 1; t < (int)COUNT(TILE); t++) {
+        int64_t batches = experts * divide_up(rows_each, TILE[t].rows);
+        float time = choose_splits(state, weight, TILE[t], rows_each, batches).time;
+        if (time < least) least = time, best = t;
+    }
+    return best;
+}
+
+static inline launch_choice choose_launch(const gpu *state, const tile_job &job, const tile &shape) {
     bool few = has_few_rows(shape.kernel);
-    return {few                   ? 8
-            : shape.outputs == 64 ? 2
-                                  : 1,
-            (int)tuned(state->tuning.splits, 1), few ? 2 : 1, few, true};
+    int64_t splits = choose_splits(state, job.weight, shape, job.rows.count, job.rows.batch_count).splits;
+    return {few ? 8 : shape.kernel == LOW_TILE ? 4 : shape.outputs == 64 ? 2 : 1, (int)tuned(state->tuning.splits, splits), few ? 2 : 1, few, true};
 }
 
 #endif
