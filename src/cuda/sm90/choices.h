@@ -34,13 +34,14 @@ constexpr float MULTIPLIES_PER_NS = 3000, CACHED_BYTES_PER_NS = 45, STEP_DECODIN
 constexpr float START_NS = 1500, CLUSTER_NS = 1000, PART_BYTES_PER_NS = 40;
 
 // For `batches` of `rows` each. Clusters of more than 2 do not all fit at once.
-static inline float estimate(const gpu *state, const packed &weight, const tile &shape, int64_t rows,
-                             int64_t batches, int splits) {
+static inline float estimate(const gpu *state, const packed &weight, const tile &shape,
+                             int64_t rows, int64_t batches, int splits) {
     int64_t blocks = batches * divide_up(weight.rows, shape.outputs) * splits;
     int64_t processors = state->traits.multiprocessors * (splits > 2 ? 7 : 8) / 8;
     int64_t height = round_up(smaller(rows, shape.rows), has_few_rows(shape.kernel) ? 1 : 16);
     float bytes = (float)(height * ROW_BYTES + shape.outputs * STEP * weight.bits / 8);
-    float step = fmaxf(fmaxf((float)(height * shape.outputs * STEP) / MULTIPLIES_PER_NS, bytes / CACHED_BYTES_PER_NS),
+    float step = fmaxf(fmaxf((float)(height * shape.outputs * STEP) / MULTIPLIES_PER_NS,
+                             bytes / CACHED_BYTES_PER_NS),
                        (float)shape.outputs * STEP_DECODING_NS);
     float block = (float)divide_up(weight.steps, splits) * step + START_NS;
     if (splits > 1) block += CLUSTER_NS + (float)(height * shape.outputs * 4) / PART_BYTES_PER_NS;
@@ -76,10 +77,16 @@ static inline int choose_tile(const gpu *state, const packed &weight, nib_dtype,
     return best;
 }
 
-static inline launch_choice choose_launch(const gpu *state, const tile_job &job, const tile &shape) {
+static inline launch_choice choose_launch(const gpu *state, const tile_job &job,
+                                          const tile &shape) {
     bool few = has_few_rows(shape.kernel);
-    int64_t splits = choose_splits(state, job.weight, shape, job.rows.count, job.rows.batch_count).splits;
-    return {few ? 8 : shape.kernel == LOW_TILE ? 4 : shape.outputs == 64 ? 2 : 1, (int)tuned(state->tuning.splits, splits), few ? 2 : 1, few, true};
+    int64_t splits =
+        choose_splits(state, job.weight, shape, job.rows.count, job.rows.batch_count).splits;
+    return {few                        ? 8
+            : shape.kernel == LOW_TILE ? 4
+            : shape.outputs == 64      ? 2
+                                       : 1,
+            (int)tuned(state->tuning.splits, splits), few ? 2 : 1, few, true};
 }
 
 #endif

@@ -55,6 +55,14 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
                 slice * OWN_STEPS * STEP_UNITS + unit, groups[p]);
     }
 
+    template <typename decoding> DEVICE void scale_sums(const item &work) {
+        UNROLLED_FOR (p, PANELS) {
+            float multipliers[2];
+            load_multipliers<decoding>(notes_of(work, p), multipliers);
+            UNROLLED_FOR (i, 4 * OCTETS) sums[p][i] *= multipliers[i / 2 % 2];
+        }
+    }
+
     // ---- With scales folded ------------------------------------------------------------------
 
     // A short batch takes a lower product, on the same registers.
@@ -105,16 +113,10 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             last = at.empty();
             at.advance();
         }
-        float multipliers[PANELS][2] = {};
-        if (steps.first < steps.end)
-            UNROLLED_FOR (p, PANELS) load_multipliers<format>(notes_of(work, p), multipliers[p]);
         wait_for_products<0>();
-        release(last, steps.first < steps.end);
-        UNROLLED_FOR (i, PANELS * 4 * OCTETS) {
-            int p = i % PANELS, k = i / PANELS;
-            pin(sums[p][k]);
-            sums[p][k] *= multipliers[p][k / 2 % 2];
-        }
+        release(last, true);
+        UNROLLED_FOR (i, PANELS * 4 * OCTETS) pin(sums[i % PANELS][i / PANELS]);
+        scale_sums<format>(work);
     }
 
     // ---- With scales applied to the sums -----------------------------------------------------
@@ -130,40 +132,38 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
         return !warp_ballot(!folds);
     }
 
+    DEVICE void multiply_unit(const item &work, int step, int s, int unit) {
+        group_state groups[PANELS][2] = {};
+        read_headers<unfolded>(groups, step, s * STEP_UNITS + unit);
+        words4 weights[PANELS];
+        UNROLLED_FOR (p, PANELS)
+            weights[p] = unfolded::fragment(groups[p], load_codes(p, s).loads, unit);
+        // One ldmatrix brings two octets. The swizzle turns each row's runs by its place in them.
+        int row = lane_index() % OCTET, matrix = lane_index() / OCTET;
+        const uint8_t *inputs = rows_of(s) + (matrix / 2 * OCTET + row) * ROW_BYTES +
+                                ((unit * 2 + matrix % 2) ^ row) * 16;
+        UNROLLED_FOR (i, OCTETS / 2) {
+            if (2 * i * OCTET >= work.rows.rows) break;
+            words4 b = load_matrices(inputs + 2 * i * OCTET * ROW_BYTES);
+            UNROLLED_FOR (k, 2 * PANELS) {
+                float unscaled[4] = {};
+                mma(DTYPE, unscaled, weights[k / 2], b.word[k % 2 * 2], b.word[k % 2 * 2 + 1]);
+                add_scaled(sums[k / 2] + 4 * (2 * i + k % 2), unscaled, groups[k / 2]);
+            }
+        }
+    }
+
     // Several times slower, for outputs whose scales lie too far apart for f16.
     DEVICE void multiply_unfolded(const item &work, step_range steps) {
-        group_state groups[PANELS][2] = {};
-        float multipliers[PANELS][2];
-        UNROLLED_FOR (p, PANELS) load_multipliers<unfolded>(notes_of(work, p), multipliers[p]);
-        int row = lane_index() % OCTET, matrix = lane_index() / OCTET;
         ROLLED for (int step = steps.first; step < steps.end; step += job.stage_steps) {
             wait_for_phase(at.full, at.parity);
-            ROLLED for (int unit = 0; unit < OWN_STEPS * STEP_UNITS; unit++) {
-                int s = unit / STEP_UNITS;
-                read_headers<unfolded>(groups, step, unit);
-                words4 weights[PANELS] = {};
-                UNROLLED_FOR (i, STEP_UNITS * PANELS) {
-                    int p = i % PANELS, u = i / PANELS;
-                    if (u == unit % STEP_UNITS)
-                        weights[p] = unfolded::fragment(groups[p], load_codes(p, s).loads, u);
-                    UNROLLED_FOR (side, 2) groups[p][side].scale *= u ? 1 : multipliers[p][side];
-                }
-                const uint8_t *inputs = rows_of(s) + (matrix / 2 * OCTET + row) * ROW_BYTES +
-                                        ((unit % STEP_UNITS * 2 + matrix % 2) ^ row) * 16;
-                UNROLLED_FOR (i, OCTETS / 2) {
-                    if (2 * i * OCTET >= work.rows.rows) break;
-                    words4 b = load_matrices(inputs + 2 * i * OCTET * ROW_BYTES);
-                    UNROLLED_FOR (k, 2 * PANELS) {
-                        float unscaled[4] = {};
-                        mma(DTYPE, unscaled, weights[k / 2], b.word[k % 2 * 2],
-                            b.word[k % 2 * 2 + 1]);
-                        add_scaled(sums[k / 2] + 4 * (2 * i + k % 2), unscaled, groups[k / 2]);
-                    }
-                }
+            ROLLED for (int s = 0; s < OWN_STEPS; s++) {
+                UNROLLED_FOR (unit, STEP_UNITS) multiply_unit(work, step, s, unit);
             }
             release(at.empty(), true);
             at.advance();
         }
+        scale_sums<unfolded>(work);
     }
 
     // ---- Finishing ---------------------------------------------------------------------------
@@ -203,10 +203,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             UNROLLED_FOR (p, PANELS)
                 prefetch_terms(job.product, work, panel_at(work, place_of_panel(p)));
             UNROLLED_FOR (i, PANELS * 4 * OCTETS) sums[i % PANELS][i / PANELS] = 0;
-            if (MAY_NOT_FOLD && !can_fold(work))
-                multiply_unfolded(work, steps);
-            else
-                multiply_folded(work, steps);
+            if (steps.first < steps.end) {
+                if (MAY_NOT_FOLD && !can_fold(work))
+                    multiply_unfolded(work, steps);
+                else
+                    multiply_folded(work, steps);
+            }
             wait_for_earlier_launch();
             if (!job.stores_directly) return store_joined(work);
             store_directly(work);
