@@ -4,18 +4,21 @@
 
 #include "format/format.h"
 
+constexpr int DIVIDED_SPAN = 16; // the units of a block that has sub-blocks
+
 // What a kernel knows of a format at compile time. Formats that agree in it share their kernels.
 struct codec {
     nib_element element;
     int bits;
-    nib_scale_kind scale; // NIB_SCALE_FLOAT for any float
+    nib_scale_kind scale; // NIB_SCALE_FLOAT if the weight says which float
     bool offsets;
     int span;     // the units under one header; 0 if it is the weight's to say
     int sub_span; // the units of a sub-block, or 0
+    int sub_bits; // of its sub-scale, and of its minimum if there are offsets
 
     constexpr bool operator==(const codec &other) const {
         return element == other.element && scale == other.scale && offsets == other.offsets &&
-               span == other.span && sub_span == other.sub_span;
+               span == other.span && sub_span == other.sub_span && sub_bits == other.sub_bits;
     }
 };
 
@@ -24,26 +27,42 @@ static constexpr bool has_byte_scales(const nib_format &format) {
 }
 
 static constexpr codec codec_for(const nib_format &format) {
+    bool joins_family = format.scale == NIB_SCALE_F16 && is_integer(format.element) &&
+                        format.bits % 4 == 0 && !has_sub_blocks(&format);
     return {format.element,
             format.bits,
-            format.scale == NIB_SCALE_F16 ? NIB_SCALE_FLOAT : format.scale,
+            joins_family ? NIB_SCALE_FLOAT : format.scale,
             format.zero == NIB_ZERO_OFFSET,
             has_byte_scales(format) ? (int)format.block_columns / UNIT : 0,
-            has_sub_blocks(&format) ? (int)group_columns(&format) / UNIT : 0};
+            has_sub_blocks(&format) ? (int)group_columns(&format) / UNIT : 0,
+            format.planes[NIB_PLANE_SUB_SCALES].bits};
 }
 
 // The pairings of planes that decode.h can read.
 static constexpr bool has_decoder(const nib_format &format) {
     nib_entry codes = format.planes[NIB_PLANE_CODES].entry;
-    if (has_plane(&format, NIB_PLANE_HIGH_BITS) || format.bits % 4) return false;
-    if (has_sub_blocks(&format) &&
-        !(format.zero == NIB_ZERO_OFFSET && has_plane(&format, NIB_PLANE_MINIMUMS)))
-        return false;
+    if (has_sub_blocks(&format)) {
+        nib_plane_format sub_scales = format.planes[NIB_PLANE_SUB_SCALES];
+        bool offsets = format.zero == NIB_ZERO_OFFSET;
+        if (format.scale != NIB_SCALE_F16 || format.zero == NIB_ZERO_POINT || format.bits >= 8 ||
+            format.block_columns != DIVIDED_SPAN * UNIT || sub_scales.block_columns > 2 * UNIT ||
+            sub_scales.entry != (offsets ? NIB_ENTRY_UNSIGNED : NIB_ENTRY_SIGNED) ||
+            format.planes[NIB_PLANE_MINIMUMS].bits != (offsets ? sub_scales.bits : 0))
+            return false;
+    }
     if (codes == NIB_ENTRY_UNSIGNED) return format.scale && !has_byte_scales(format);
     if (format.zero) return false;
+    if (codes == NIB_ENTRY_IQ4) return format.scale == NIB_SCALE_F16;
     if (codes == NIB_ENTRY_E2M1) return has_byte_scales(format);
     if (codes == NIB_ENTRY_E4M3) return format.scale && format.scale != NIB_SCALE_E4M3;
     return format.bits == 16 && !format.scale;
+}
+
+// A product rounds unscaled weights to the type of its rows. f32 is packed as both roundings, which
+// take the same room, and so it needs no kernels of its own.
+static constexpr nib_format as_packed(const nib_format &format, nib_dtype rows) {
+    if (format.element != NIB_ELEMENT_F32) return format;
+    return format_of({"", "", rows == NIB_F16 ? NIB_ELEMENT_F16 : NIB_ELEMENT_BF16});
 }
 
 struct codec_list {

@@ -6,9 +6,9 @@
 #ifndef NIB_CUDA_COMMON_DECODE_H
 #define NIB_CUDA_COMMON_DECODE_H
 
-#include "cuda/common/weight.h"
+#include "cuda/common/codes.h"
 
-constexpr uint32_t BOTH_HALVES = 0x00010001, SIGNS = 0x80008000;
+constexpr uint32_t SIGNS = 0x80008000;
 
 ANYWHERE constexpr int mantissa_bits(nib_dtype dtype) { return dtype == NIB_F16 ? 10 : 7; }
 ANYWHERE constexpr int exponent_bias(nib_dtype dtype) { return dtype == NIB_F16 ? 15 : 127; }
@@ -49,9 +49,26 @@ constexpr int NVFP4_RESERVE = 7;
 // An integer in the low bits of this float adds itself to its value.
 constexpr uint32_t F32_ANCHOR = 0x4B000000;
 
-INLINE float anchored(int bits, uint32_t word, int shift) {
-    uint32_t bytes = bits == 4 ? word >> shift % 8 & 0x0F0F0F0F : word;
-    return as_float((vint)permute_bytes(bytes, F32_ANCHOR, 0x7440 + shift / 8));
+INLINE float byte_as_float(uint32_t word, int index) {
+    return as_float((vint)permute_bytes(word, F32_ANCHOR, 0x7440 + index)) - as_float(F32_ANCHOR);
+}
+
+// One half of a word, in both.
+INLINE uint32_t spread_half(uint32_t word, int half) {
+    return permute_bytes(word, 0, half ? 0x3232 : 0x1010);
+}
+
+// A grid with an offset, as (code - zero) * scale + rest. The zero point is the code whose value is
+// least, so no term is much larger than the result, and each can be rounded to 16 bits.
+struct centred_grid {
+    float scale, rest;
+    uint32_t zero; // in the low byte
+};
+
+INLINE centred_grid centre(int bits, float scale, float offset) {
+    float zero = fminf(fmaxf(-offset * quick_reciprocal(scale), 0), (float)((1 << bits) - 1));
+    zero += as_float(F32_ANCHOR);
+    return {scale, fused(zero - as_float(F32_ANCHOR), scale, offset), (uint32_t)as_int(zero)};
 }
 
 // What a lane knows of the current group of one of its two outputs. Each codec uses a few fields.
@@ -61,15 +78,21 @@ struct group_state {
     float gain, offset;
     uint32_t zero;                  // or what is added to the exponents of both outputs
     uint32_t scale_high, scale_low; // folded
+    uint32_t rest;
+    uint32_t terms, rests, zeros; // of the sub-block that this lane works out for its neighbours
 };
 
 template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static constexpr nib_element ELEMENT = CODEC[CODEC_INDEX].element;
     static constexpr nib_scale_kind SCALE = CODEC[CODEC_INDEX].scale;
     static constexpr int BITS = CODEC[CODEC_INDEX].bits, SPAN = CODEC[CODEC_INDEX].span;
-    static constexpr int SUB_SPAN = CODEC[CODEC_INDEX].sub_span;
+    static constexpr int SUB_SPAN = CODEC[CODEC_INDEX].sub_span,
+                         SUB_BITS = CODEC[CODEC_INDEX].sub_bits;
     static constexpr bool OFFSETS = CODEC[CODEC_INDEX].offsets;
-    static constexpr bool INTEGERS = is_integer(ELEMENT);
+    static constexpr int SUB_HEADER_BITS = OFFSETS ? 2 * SUB_BITS : SUB_BITS;
+    static constexpr bool CODEBOOK = ELEMENT == NIB_ELEMENT_IQ4;
+    static constexpr bool INTEGERS = is_integer(ELEMENT) || CODEBOOK;
+    static constexpr int INTEGER_BITS = CODEBOOK ? 8 : BITS;
     static constexpr bool NVFP4 = SCALE == NIB_SCALE_E4M3;
     static constexpr bool SHIFTS = is_bf16(ELEMENT) && DTYPE == NIB_F16;
     static constexpr bool FOLDS = MAY_FOLD && SCALE != NIB_SCALE_NONE && !NVFP4;
@@ -80,9 +103,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static constexpr bool LIFTS = SHIFTS || (FOLDS && (DTYPE == NIB_F16 || !INTEGERS));
     // bf16 has the exponents of E8M0, so lifting a scale is adding to its byte.
     static constexpr bool ADDS_EXPONENTS = FOLDS && SCALE == NIB_SCALE_E8M0 && DTYPE == NIB_BF16;
-    // Whether a code fits in the mantissa of DTYPE.
-    static constexpr bool IN_PAIRS = BITS <= mantissa_bits(DTYPE);
+    // An integer in the low bits of this pair adds itself to its value.
     static constexpr uint32_t ANCHOR = pair_of_powers(DTYPE, mantissa_bits(DTYPE));
+    // A byte has no room there in bf16. It is read as a subnormal instead, which the largest power
+    // of two brings to 1 / WORTH of its value.
+    static constexpr bool SUBNORMALS = INTEGERS && INTEGER_BITS > mantissa_bits(DTYPE);
+    static constexpr float WORTH = SUBNORMALS ? 64 : 1;
 
     // Fragments hold an output's weights times this power of two. bf16 is only ever lowered, to
     // keep its lifted scales finite.
@@ -104,16 +130,19 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
                              << mantissa_bits(DTYPE);
     }
 
+    static DEVICE int scale_bytes(const packed &weight) {
+        return SCALE == NIB_SCALE_F16 ? 2 : weight.scale_bytes;
+    }
+
     // It selects and does not branch, since it runs between products.
     static DEVICE void load_floats(const packed &weight, const uint8_t *plane, float values[2]) {
-        const uint32_t *own = (const uint32_t *)(plane + lane_output() * weight.scale_bytes);
-        bool is_wide = weight.scale_type == SCALE_F32;
+        const uint32_t *own = (const uint32_t *)(plane + lane_output() * scale_bytes(weight));
+        bool is_wide = SCALE == NIB_SCALE_FLOAT && weight.scale_type == SCALE_F32;
+        bool is_f16 = SCALE == NIB_SCALE_F16 || weight.scale_type == SCALE_F16;
         uint32_t first = own[0], second = is_wide ? own[1] : first;
         values[0] = as_float((vint)permute_bytes(first, 0, is_wide ? 0x3210 : 0x1044));
         values[1] = as_float((vint)permute_bytes(second, 0, is_wide ? 0x3210 : 0x3244));
-        UNROLLED_FOR (side, 2)
-            values[side] =
-                weight.scale_type == SCALE_F16 ? half_of(NIB_F16, first, side) : values[side];
+        UNROLLED_FOR (side, 2) values[side] = is_f16 ? half_of(NIB_F16, first, side) : values[side];
     }
 
     static DEVICE uint32_t load_bytes(const uint8_t *plane) {
@@ -121,7 +150,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     }
 
     static DEVICE void load_scales(const packed &weight, const uint8_t *header, float scales[2]) {
-        if (SCALE == NIB_SCALE_FLOAT) return load_floats(weight, header, scales);
+        if (SCALE != NIB_SCALE_E8M0) return load_floats(weight, header, scales);
         uint32_t bytes = load_bytes(header);
         UNROLLED_FOR (side, 2) scales[side] = decode_finite_e8m0((vint)byte_of(bytes, side));
     }
@@ -131,8 +160,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     }
 
     static DEVICE void set_scales(group_state groups[2], uint32_t both) {
-        groups[0].scale_high = permute_bytes(both, 0, 0x1010);
-        groups[1].scale_high = permute_bytes(both, 0, 0x3232);
+        UNROLLED_FOR (side, 2) groups[side].scale_high = spread_half(both, side);
     }
 
     static DEVICE uint32_t nvfp4_scales(const uint8_t *header) {
@@ -141,22 +169,40 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         return raise_pair(DTYPE, scales, deficit_of(4, DTYPE) - NVFP4_RESERVE);
     }
 
-    // Codes and offsets meet in f32. For f16, a power of two first brings them into its range.
+    // The power of two that a group's values are raised by. Unless the note gives it, it brings
+    // `bound` into the range of f16, with `margin` binades to spare.
+    static DEVICE float lift_group(group_state &group, float bound, int margin) {
+        if (!SCALES_GROUPS) return LIFTS ? group.lift : 1;
+        int shift = max_int(f16_shift_for(bound) - margin, -126);
+        group.scale = power_of_two(-shift);
+        return power_of_two(shift);
+    }
+
+    // What takes the zero point in a byte of `points` from a pair of codes.
+    static DEVICE uint32_t zero_pair(uint32_t points, int index) {
+        if (!SUBNORMALS) return permute_bytes(points, SIGNS | ANCHOR, 0x5050 + index * 0x0101);
+        return raise_pair(DTYPE, permute_bytes(points, SIGNS, 0x5050 + index * 0x0101), 127);
+    }
+
     static DEVICE void set_offset(group_state &group, float scale, float offset) {
-        float lift = LIFTS ? group.lift : 1;
-        if (SCALES_GROUPS) {
-            int shift = f16_shift_for(fused(magnitude(scale), 1 << BITS, magnitude(offset)));
-            shift = max_int(shift - 7, -126); // should that bound have overflowed
-            group.scale = power_of_two(-shift);
-            lift = power_of_two(shift);
-        }
+        // The margin is for a bound that has overflowed.
+        float lift = lift_group(group, fused(magnitude(scale), 1 << BITS, magnitude(offset)), 7);
         group.gain = scale * lift;
         group.offset = offset * lift;
+        if (BITS == 8) return;
+        centred_grid grid = centre(BITS, group.gain, group.offset);
+        set_grid(group, pair_from_floats(DTYPE, grid.scale, grid.rest), zero_pair(grid.zero, 0));
+    }
+
+    static DEVICE void set_grid(group_state &group, uint32_t scale_and_rest, uint32_t zero) {
+        group.scale_high = spread_half(scale_and_rest, 0);
+        group.rest = spread_half(scale_and_rest, 1);
+        group.zero = zero;
     }
 
     static DEVICE void set_zero(group_state &group, float scale, uint32_t points, int side) {
-        group.zero = IN_PAIRS ? permute_bytes(points, SIGNS | ANCHOR, 0x5050 + side * 0x0101)
-                              : permute_bytes(points, F32_ANCHOR, 0x7440 + side);
+        group.zero = zero_pair(points, side);
+        scale *= WORTH;
         if (SCALES_GROUPS) group.scale = scale;
         if (LIFTS) scale *= group.lift;
         group.scale_high = pair_from_floats(DTYPE, scale, scale);
@@ -164,17 +210,93 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         group.scale_low = pair_from_floats(DTYPE, rest, rest);
     }
 
-    // Both products are exact.
-    static DEVICE void apply_sub_header(const uint8_t *sub_header, float scales[2],
-                                        float offsets[2]) {
-        uint32_t sub_scales = load_bytes(sub_header), minimums = load_bytes(sub_header + PANEL);
+    // ---- Sub-blocks --------------------------------------------------------------------------
+    //
+    // Four lanes have the same two outputs, so they share out the grids of a step's sub-blocks.
+    // Each works out one of its outputs' over two units, or both over one.
+
+    static DEVICE centred_grid sub_grid(const uint8_t *sub_headers, int side, uint32_t sub_block,
+                                        float scale, float offset) {
+        constexpr uint32_t WIDTH = SUB_HEADER_BITS, MASK = (1 << SUB_BITS) - 1;
+        uint32_t bit = sub_block * WIDTH;
+        const uint8_t *row =
+            sub_headers + (lane_output() + side) * (DIVIDED_SPAN / SUB_SPAN * WIDTH / 8);
+        uint32_t entry = row[bit / 8];
+        if (WIDTH != 8) entry = (entry | row[(bit + WIDTH - 1) / 8] << 8) >> bit % 8;
+        if (!OFFSETS) return {scale * (float)((int32_t)(entry << (32 - WIDTH)) >> (32 - WIDTH))};
+        return centre(BITS, scale * (float)(entry & MASK),
+                      offset * (float)(entry >> SUB_BITS & MASK));
+    }
+
+    static DEVICE void read_sub_blocks(const uint8_t *sub_headers, int unit, float scales[2],
+                                       float offsets[2], group_state groups[2]) {
         UNROLLED_FOR (side, 2) {
-            scales[side] *= anchored(8, sub_scales, 8 * side) - as_float(F32_ANCHOR);
-            offsets[side] *= anchored(8, minimums, 8 * side) - as_float(F32_ANCHOR);
+            float lift = WORTH;
+            if (DTYPE == NIB_BF16 && SCALES_GROUPS) {
+                groups[side].scale = scales[side];
+                scales[side] = 1;
+            } else {
+                float bound = fused(magnitude(scales[side]), 1 << INTEGER_BITS,
+                                    OFFSETS ? magnitude(offsets[side]) : 0);
+                lift *= lift_group(groups[side], bound, SUB_BITS);
+            }
+            scales[side] *= lift;
+            offsets[side] *= lift;
+        }
+        uint32_t own = ((uint32_t)unit / STEP_UNITS * STEP_UNITS + lane_index() % 4) / SUB_SPAN;
+        int side = SUB_SPAN == 2 ? lane_index() % 2 : 0;
+        centred_grid first = sub_grid(sub_headers, side, own, side ? scales[1] : scales[0],
+                                      side ? offsets[1] : offsets[0]);
+        if constexpr (SUB_SPAN == 2) {
+            groups[0].terms = pair_from_floats(DTYPE, first.scale, first.rest);
+            groups[0].zeros = zero_pair(first.zero, 0);
+        } else {
+            centred_grid second = sub_grid(sub_headers, 1, own, scales[1], offsets[1]);
+            groups[0].terms = pair_from_floats(DTYPE, first.scale, second.scale);
+            groups[0].rests = pair_from_floats(DTYPE, first.rest, second.rest);
+            groups[0].zeros = permute_bytes(first.zero, second.zero, 0x0040);
         }
     }
 
-    // `unit` counts within the header's span, and chooses its sub-block.
+    static DEVICE void enter_sub_block(group_state groups[2], int unit) {
+        auto fetch = [&](uint32_t word, int side) { return shuffle_in_quad(word, unit + side); };
+        uint32_t middle = zero_pair(1u << (INTEGER_BITS - 1), 0);
+        if constexpr (SUB_SPAN == 2) {
+            UNROLLED_FOR (side, 2)
+                set_grid(groups[side], fetch(groups[0].terms, side),
+                         OFFSETS ? fetch(groups[0].zeros, side) : middle);
+        } else {
+            set_scales(groups, fetch(groups[0].terms, 0));
+            uint32_t rests = OFFSETS ? fetch(groups[0].rests, 0) : 0;
+            uint32_t zeros = OFFSETS ? fetch(groups[0].zeros, 0) : 0;
+            UNROLLED_FOR (side, 2) {
+                groups[side].rest = spread_half(rests, side);
+                groups[side].zero = OFFSETS ? zero_pair(zeros, side) : middle;
+            }
+        }
+    }
+
+    // ---- What kernels call -------------------------------------------------------------------
+
+    // These three are the weight's own, but cost less where the codec settles them.
+    static DEVICE int header_bytes(const packed &weight) {
+        if (SCALE != NIB_SCALE_F16) return SPAN ? PANEL : weight.header_bytes;
+        int sub_blocks = SUB_SPAN ? DIVIDED_SPAN / max_int(SUB_SPAN, 1) : 0;
+        return PANEL * ((OFFSETS ? 4 : 2) + sub_blocks * SUB_HEADER_BITS / 8);
+    }
+
+    static DEVICE int header_of(const packed &weight, int unit) {
+        if constexpr (SPAN != 0) return (int)((uint32_t)unit / SPAN);
+        if constexpr (SUB_SPAN != 0) return (int)((uint32_t)(weight.phase + unit) / DIVIDED_SPAN);
+        return ::header_of(weight, unit);
+    }
+
+    static DEVICE int unit_in_header(const packed &weight, int unit) {
+        if constexpr (SUB_SPAN != 0) return (weight.phase + unit) & (DIVIDED_SPAN - 1);
+        return ::unit_in_header(weight, unit);
+    }
+
+    // `unit` counts within the header's span. With sub-blocks, each step must begin with this.
     static DEVICE void read_header(const packed &weight, const uint8_t *header, int unit,
                                    group_state groups[2]) {
         if (SCALE == NIB_SCALE_NONE) return;
@@ -182,77 +304,79 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         if (ADDS_EXPONENTS)
             return set_scales(groups,
                               (load_spread_bytes(header) << mantissa_bits(DTYPE)) + groups[0].zero);
-        const uint8_t *zeros = header + PANEL * weight.scale_bytes;
+        const uint8_t *zeros = header + PANEL * scale_bytes(weight);
         float scales[2], offsets[2] = {};
-        uint32_t points = 0x0101u << (BITS - 1);
+        uint32_t points = 0x0101u << (INTEGER_BITS - 1);
         load_scales(weight, header, scales);
         if (OFFSETS)
             load_floats(weight, zeros, offsets);
-        else if (INTEGERS && weight.has_zero_points)
+        else if (INTEGERS && SCALE == NIB_SCALE_FLOAT && weight.has_zero_points)
             points = load_bytes(zeros);
-        if constexpr (SUB_SPAN != 0)
-            apply_sub_header(zeros + PANEL * weight.scale_bytes +
-                                 (uint32_t)unit / SUB_SPAN * SUB_HEADER_BYTES,
-                             scales, offsets);
-        UNROLLED_FOR (side, 2) {
-            if (OFFSETS)
-                set_offset(groups[side], scales[side], offsets[side]);
-            else
-                set_zero(groups[side], scales[side], points, side);
+        if constexpr (SUB_SPAN != 0) {
+            read_sub_blocks(OFFSETS ? zeros + PANEL * scale_bytes(weight) : zeros, unit, scales,
+                            offsets, groups);
+        } else if constexpr (OFFSETS) {
+            UNROLLED_FOR (side, 2) set_offset(groups[side], scales[side], offsets[side]);
+        } else {
+            UNROLLED_FOR (side, 2) set_zero(groups[side], scales[side], points, side);
         }
     }
 
-    static DEVICE uint32_t unscaled_pair(const group_state &group, uint32_t word, int shift) {
-        if (!INTEGERS) {
-            uint32_t placed = place_floats(BITS, DTYPE, word, shift);
+    static DEVICE uint32_t unscaled_pair(const group_state &group, const step_codes<BITS> &codes,
+                                         int index) {
+        if constexpr (!INTEGERS) {
+            uint32_t placed =
+                place_floats(BITS, DTYPE, codes.word_of(index), codes.shift_of(index));
             return FOLDS ? placed : raise_pair(DTYPE, placed, deficit_of(BITS, DTYPE));
+        } else if constexpr (INTEGER_BITS < 8) {
+            return pair_fma(DTYPE, codes.set_into(ANCHOR, index), pair_of_powers(DTYPE, 0),
+                            group.zero);
+        } else {
+            uint32_t word = codes.word_of(index),
+                     bytes = CODEBOOK ? look_up(word, index / 2 % 2) : word;
+            bytes = permute_bytes(bytes, SUBNORMALS ? 0 : ANCHOR, index % 2 ? 0x5351 : 0x5250);
+            return pair_fma(DTYPE, bytes, pair_of_powers(DTYPE, SUBNORMALS ? 127 : 0), group.zero);
         }
-        if (IN_PAIRS) {
-            uint32_t codes = BITS == 4 ? mask_and_set(word >> shift, 0x000F000F, ANCHOR)
-                                       : permute_bytes(word, ANCHOR, shift ? 0x5351 : 0x5250);
-            return pair_fma(DTYPE, codes, pair_of_powers(DTYPE, 0), group.zero);
-        }
-        // The differences are exact in bf16, so the floats' top halves are the result.
-        float zero = as_float((vint)group.zero);
-        return permute_bytes(as_int(anchored(BITS, word, shift) - zero),
-                             as_int(anchored(BITS, word, shift + 16) - zero), 0x7632);
     }
 
-    static DEVICE uint32_t pair(const group_state &group, uint32_t word, int shift) {
+    static DEVICE uint32_t pair(const group_state &group, const step_codes<BITS> &codes,
+                                int index) {
         if constexpr (BITS == 16) {
+            uint32_t word = codes.word_of(index);
             nib_dtype stored = element_dtype(ELEMENT);
             if (stored == DTYPE) return word;
             float gain = SHIFTS ? group.lift : 1;
             return pair_from_floats(DTYPE, half_of(stored, word, 0) * gain,
                                     half_of(stored, word, 1) * gain);
         } else if constexpr (NVFP4) {
-            return pair_product(DTYPE, place_floats(4, DTYPE, word, shift), group.scale_high);
-        } else if constexpr (OFFSETS) {
+            return pair_product(DTYPE,
+                                place_floats(4, DTYPE, codes.word_of(index), codes.shift_of(index)),
+                                group.scale_high);
+        } else if constexpr (OFFSETS && BITS == 8) {
             float values[2];
             UNROLLED_FOR (half, 2) {
-                float code = anchored(BITS, word, shift + 16 * half) - as_float(F32_ANCHOR);
+                float code = byte_as_float(codes.word_of(index), index % 2 + 2 * half);
                 values[half] = fused(code, group.gain, group.offset);
             }
             return pair_from_floats(DTYPE, values[0], values[1]);
         } else {
-            uint32_t codes = unscaled_pair(group, word, shift);
-            if (SCALES_GROUPS) return codes;
-            if (BITS == 4 || SCALE != NIB_SCALE_FLOAT)
-                return pair_product(DTYPE, codes, group.scale_high);
+            uint32_t levels = unscaled_pair(group, codes, index);
+            if (OFFSETS) return pair_fma(DTYPE, levels, group.scale_high, group.rest);
+            if (SCALES_GROUPS && !SUB_SPAN) return levels;
+            if (BITS < 8 || SCALE != NIB_SCALE_FLOAT)
+                return pair_product(DTYPE, levels, group.scale_high);
             // One scale may serve a whole tensor, so its own rounding would not average out.
-            return pair_fma(DTYPE, codes, group.scale_high,
-                            pair_product(DTYPE, codes, group.scale_low));
+            return pair_fma(DTYPE, levels, group.scale_high,
+                            pair_product(DTYPE, levels, group.scale_low));
         }
     }
 
-    // `codes` is the lane's loads of one step.
-    static DEVICE words4 fragment(const group_state groups[2], const words4 *codes, int unit) {
+    // A whole warp takes the units of a step in order.
+    static DEVICE words4 fragment(group_state groups[2], const step_codes<BITS> &codes, int unit) {
+        if constexpr (SUB_SPAN != 0)
+            if (unit % SUB_SPAN == 0) enter_sub_block(groups, unit);
         words4 pairs;
-        UNROLLED_FOR (r, 4) {
-            code_place place = place_of(BITS, unit, r);
-            pairs.word[r] =
-                pair(groups[r % 2], codes[place.word / 4].word[place.word % 4], place.shift);
-        }
+        UNROLLED_FOR (r, 4) pairs.word[r] = pair(groups[r % 2], codes, 4 * unit + r);
         return pairs;
     }
 };

@@ -1,5 +1,4 @@
 // Expands plain arrays, to the same bytes as on the CPU.
-#include "cuda/common/codecs.h"
 #include "cuda/common/planes.h"
 
 constexpr int THREADS = 256;
@@ -27,7 +26,7 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
     int start = width ? (int)source.column_phase % width + column : 0;
     int first_group = width ? start / width : 0, in_first = width ? width - start % width : RUN;
     float global = global_scale(&source, expert);
-    const uint8_t *codes = plane_row(&source.arrays.codes, expert, row);
+    code_row codes = code_row_of(source, expert, row);
     grid values = {};
     uint32_t bits[RUN] = {};
     int loaded = -1;
@@ -37,7 +36,7 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
         if (group != loaded)
             values = decode_group(source, load_group<DIVIDED>(source, expert, row, group));
         loaded = group;
-        uint32_t code = code_at(source, source.format.bits, codes, column + i);
+        uint32_t code = code_at(source, codes, column + i);
         bits[i] = encode_float(job.weights.dtype, value_of(source.format, values, global, code));
     }
     uint8_t *target = matrix_at(&job.weights, flat_row, column);
@@ -49,8 +48,6 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
 
 nib_status nib_cuda_dequantize(nib_context *context, const view *source,
                                const nib_matrix *weights) {
-    if (!has_decoder(source->format))
-        return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel reads %s", source->arrays.format);
     queue work = open_queue(context);
     int columns = (int)source->arrays.columns;
     int width = source->arrays.g_idx ? PARAMETER_INTEGERS : columns;

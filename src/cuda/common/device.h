@@ -53,6 +53,9 @@ PRIMITIVE void sync_warp();
 // shfl.sync.bfly with a full mask.
 PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask);
 
+// shfl.sync.idx with a full mask, from one of the four lanes that share lane / 4.
+PRIMITIVE uint32_t shuffle_in_quad(uint32_t value, int member);
+
 // The lanes that vote true, as a mask, and the count of a mask's bits.
 PRIMITIVE uint32_t warp_ballot(bool vote);
 PRIMITIVE int count_bits(uint32_t mask);
@@ -102,6 +105,9 @@ PRIMITIVE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits);
 // On two f16 or bf16 in a word. They round to nearest even, once, and keep subnormals.
 PRIMITIVE uint32_t pair_fma(nib_dtype dtype, uint32_t a, uint32_t b, uint32_t c);
 PRIMITIVE uint32_t pair_from_floats(nib_dtype dtype, float low, float high);
+
+// rcp.approx.ftz, which is good to about 2^-22.
+PRIMITIVE float quick_reciprocal(float value);
 
 // cvt.f32.f16 of the low 16 bits.
 PRIMITIVE float float_from_f16(uint32_t bits);

@@ -20,9 +20,7 @@ static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
     int step = (int)((uint32_t)item % weight.steps), lane = lane_index();
     int64_t strip_panel = (uint32_t)item / weight.steps, panel = job.first_panel + strip_panel;
 
-    words4 codes[format::BITS / 4];
-    UNROLLED_FOR (i, format::BITS / 4)
-        codes[i] = load_streaming(codes_at(weight, format::BITS, panel, step) + i * WARP);
+    step_codes<format::BITS> codes(codes_at(weight, format::BITS, panel, step), true);
     const output_note *note = weight.notes + panel * PANEL + lane_output();
     const float multipliers[2] = {note[0].multiplier, note[1].multiplier};
     group_state groups[2];
@@ -30,8 +28,9 @@ static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
     uint8_t *rows = shared_memory() + warp_index() * WARP_BYTES;
     UNROLLED_FOR (unit, STEP_UNITS) {
         int header = header_of(weight, step * STEP_UNITS + unit);
-        format::read_header(weight, header_at(weight, panel, header),
-                            unit_in_header(weight, step * STEP_UNITS + unit), groups);
+        if (unit == 0 || !format::SUB_SPAN)
+            format::read_header(weight, header_at(weight, panel, header),
+                                unit_in_header(weight, step * STEP_UNITS + unit), groups);
         words4 pairs = format::fragment(groups, codes, unit);
         UNROLLED_FOR (r, 4) {
             float scale = groups[r % 2].scale * multipliers[r % 2];
@@ -55,7 +54,10 @@ typedef void strip_kernel(strip_job job);
 template <int INDEX = 0> static strip_kernel *expander_for(int codec, nib_dtype dtype) {
     if constexpr (INDEX + 1 < CODECS)
         if (codec != INDEX) return expander_for<INDEX + 1>(codec, dtype);
-    return dtype == NIB_F16 ? expand_steps<INDEX, NIB_F16> : expand_steps<INDEX, NIB_BF16>;
+    if constexpr (!is_compiled(INDEX))
+        return nullptr;
+    else
+        return dtype == NIB_F16 ? expand_steps<INDEX, NIB_F16> : expand_steps<INDEX, NIB_BF16>;
 }
 
 static bool suits_cublas(const tile_job &job) {
@@ -96,7 +98,7 @@ bool nib_cuda_multiply_expanded(queue &work, const tile_job &job, strip_space sp
     }
     // Only the device knows which outputs overflowed or flushed in f16. Usually none did, and
     // every block of this launch returns at once.
-    if (x.dtype == NIB_F16 && !is_f16(CODEC[weight.codec].element)) {
+    if (x.dtype == NIB_F16 && (weight.is_rounded || !is_f16(CODEC[weight.codec].element))) {
         tile_job repair = job;
         repair.only_unfit = true;
         repair.partial_sums = nullptr;

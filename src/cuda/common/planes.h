@@ -19,11 +19,26 @@ INLINE void store_entry(uint8_t *entry, int bytes, uint32_t bits) {
     }
 }
 
-INLINE uint32_t code_at(const view &source, int bits, const uint8_t *row, int column) {
-    if (bits == 16) return load_entry(row + 2 * column, 2);
-    if (bits == 8) return row[column];
-    int bit = ((int)source.column_phase * bits & 7) + column * bits;
-    return row[bit >> 3] >> (bit & 7) & ((1 << bits) - 1);
+// The codes of one output.
+struct code_row {
+    const uint8_t *low, *high; // `high` may be NULL
+};
+
+INLINE code_row code_row_of(const view &source, int64_t expert, int64_t row) {
+    bool is_split = has_plane(&source.format, NIB_PLANE_HIGH_BITS);
+    return {plane_row(&source.arrays.codes, expert, row),
+            is_split ? plane_row(&source.arrays.high_bits, expert, row) : nullptr};
+}
+
+INLINE uint32_t code_at(const view &source, code_row row, int column) {
+    auto field = [&](const uint8_t *plane, int bits) {
+        int bit = ((int)source.column_phase * bits & 7) + column * bits;
+        return (uint32_t)plane[bit >> 3] >> (bit & 7) & ((1 << bits) - 1);
+    };
+    int bits = source.format.planes[NIB_PLANE_CODES].bits;
+    if (bits > 8) return load_entry(row.low + column * (bits >> 3), bits >> 3);
+    return field(row.low, bits) |
+           (row.high ? field(row.high, source.format.bits - bits) << bits : 0);
 }
 
 // `absent` stands in where the format has no such plane.
@@ -35,7 +50,7 @@ INLINE uint32_t load_plane_entry(const view &source, nib_plane_role role, int64_
                       bytes);
 }
 
-// A group's entries, as they are stored.
+// A group's entries, as they are stored, but for a signed one's extension.
 struct stored_group {
     uint32_t scale, zero, sub_scale, minimum;
 };
@@ -47,6 +62,8 @@ INLINE stored_group load_group(const view &source, int64_t expert, int64_t row, 
     stored_group stored = {0, 0, 1, 1};
     if constexpr (DIVIDED) {
         stored.sub_scale = load_plane_entry(source, NIB_PLANE_SUB_SCALES, expert, row, group, 1);
+        if (least_entry(&source.format, NIB_PLANE_SUB_SCALES))
+            stored.sub_scale = (uint32_t)(int8_t)stored.sub_scale;
         stored.minimum = load_plane_entry(source, NIB_PLANE_MINIMUMS, expert, row, group, 1);
         group = (skipped_sub_blocks(&source) + group) / groups_per_block(&source.format);
     }
@@ -59,7 +76,9 @@ INLINE stored_group load_group(const view &source, int64_t expert, int64_t row, 
 // Whether an integer has more bits than its plane allows, which only the device can see.
 INLINE bool is_out_of_range(const nib_format &format, stored_group stored) {
     auto exceeds = [&](nib_plane_role role, uint32_t entry) {
-        return format.planes[role].entry == NIB_ENTRY_UNSIGNED && entry >> format.planes[role].bits;
+        nib_plane_format plane = format.planes[role];
+        return (plane.entry == NIB_ENTRY_UNSIGNED || plane.entry == NIB_ENTRY_SIGNED) &&
+               (entry - least_entry(&format, role)) >> plane.bits;
     };
     return exceeds(NIB_PLANE_ZEROS, stored.zero) ||
            exceeds(NIB_PLANE_SUB_SCALES, stored.sub_scale) ||
@@ -79,7 +98,7 @@ INLINE grid decode_group(const view &source, stored_group stored) {
 // The exact product, rounded once.
 INLINE float value_of(const nib_format &format, grid group, float global, uint32_t code) {
     nib_entry entry = format.planes[NIB_PLANE_CODES].entry;
-    if (!format.scale) return half_of(entry == NIB_ENTRY_F16 ? NIB_F16 : NIB_BF16, code, 0);
+    if (!format.scale) return float_from_bits(element_dtype(format.element), code);
     return decode_value(entry, format.zero == NIB_ZERO_OFFSET, (vint)code, group) * global;
 }
 

@@ -74,7 +74,7 @@ typedef void tile_kernel(tile_job job);
 
 static inline tile_job job_for(const product &call, row_list rows, operand x, operand y,
                                words4 *partial_sums) {
-    return {.weight = packed_of(call.weight),
+    return {.weight = packed_of(call.weight, x.matrix.dtype),
             .rows = rows,
             .x = x,
             .y = y,

@@ -24,6 +24,10 @@ PRIMITIVE uint32_t shuffle_xor(uint32_t value, int lane_mask) {
     return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
 }
 
+PRIMITIVE uint32_t shuffle_in_quad(uint32_t value, int member) {
+    return __shfl_sync(0xFFFFFFFF, value, member, 4);
+}
+
 PRIMITIVE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xFFFFFFFF, vote); }
 PRIMITIVE int count_bits(uint32_t mask) { return __popc(mask); }
 PRIMITIVE int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
@@ -147,6 +151,11 @@ PRIMITIVE uint32_t pair_from_floats(nib_dtype dtype, float low, float high) {
     else
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
     return result;
+}
+
+PRIMITIVE float quick_reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
 }
 
 PRIMITIVE float float_from_f16(uint32_t bits) {

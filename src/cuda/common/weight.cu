@@ -60,21 +60,24 @@ static nib_status measure_groups(nib_context *context, const view *source, int64
 }
 
 // Everything but the arrays and `reordered`.
-static nib_status measure(nib_context *context, const view *source, int64_t rows, packed *weight) {
-    const nib_format &format = source->format;
+static nib_status measure(nib_context *context, const view *source, int64_t rows, nib_dtype dtype,
+                          packed *weight) {
+    nib_format format = as_packed(source->format, dtype);
     int index = CODEC.index_of(format);
     if (index < 0)
         return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel reads %s; multiply it on the CPU",
                     source->arrays.format);
-    int sub_headers = has_sub_blocks(&format) ? groups_per_block(&format) : 0;
+    int sub_bits =
+        format.planes[NIB_PLANE_SUB_SCALES].bits + format.planes[NIB_PLANE_MINIMUMS].bits;
     *weight = {
         .codec = index,
         .bits = format.bits,
         .scale_type = source->scale_type,
         .has_zero_points = format.zero == NIB_ZERO_POINT,
+        .is_rounded = format.bits != source->format.bits,
         .scale_bytes = (int)source->sizes.scale_bytes,
         .header_bytes = PANEL * (int)(source->sizes.scale_bytes + source->sizes.zero_bytes) +
-                        sub_headers * SUB_HEADER_BYTES,
+                        PANEL * groups_per_block(&format) * sub_bits / 8,
         .rows = rows,
         .experts = (int)source->arrays.experts,
         .columns = (int)source->arrays.columns,
@@ -85,9 +88,9 @@ static nib_status measure(nib_context *context, const view *source, int64_t rows
         weight->orders = (int)order_count(source);
         TRY(measure_groups(context, source, &units, &span));
     } else {
-        // A kernel with a fixed span or sub-span needs the first such group whole.
+        // A kernel with a fixed span needs the first group whole. Sub-blocks are read by steps.
         int64_t cut = span ? source->column_phase : 0;
-        int whole_units = (int)larger(larger(CODEC[index].span, CODEC[index].sub_span), 1);
+        int whole_units = has_sub_blocks(&format) ? STEP_UNITS : (int)larger(CODEC[index].span, 1);
         weight->lead = (int)cut % (whole_units * UNIT);
         weight->phase = (int)(cut - weight->lead) / UNIT;
         units = divide_up(weight->lead + weight->columns, UNIT);
@@ -103,17 +106,36 @@ static nib_status measure(nib_context *context, const view *source, int64_t rows
     return NIB_OK;
 }
 
-// Returns the bytes.
-static size_t carve(packed &weight, void *memory) {
-    arena space = {(uint8_t *)memory, 0};
+static void carve(packed &weight, arena &space) {
     int64_t panels = (int64_t)weight.experts * weight.panels, positions = positions_of(weight);
-    weight.codes = (words4 *)take(&space, panels * positions, PANEL * weight.bits / 8);
+    weight.codes = (uint8_t *)take(&space, panels * positions, PANEL * weight.bits / 8);
     weight.header_data = (uint8_t *)take(&space, panels * weight.headers, weight.header_bytes);
     weight.notes = (output_note *)take(&space, panels * PANEL, sizeof(output_note));
     weight.input_at = (int32_t *)take(&space, weight.orders * positions, sizeof(int32_t));
     weight.group_of =
         (int32_t *)take(&space, (int64_t)weight.orders * weight.headers, sizeof(int32_t));
-    return space.used;
+}
+
+// `bytes` gets the size of `memory`, which may be NULL.
+static nib_status lay_out(nib_context *context, const view *source, void *memory,
+                          gpu_weight *handle, size_t *bytes) {
+    const nib_weight &plan = handle->common;
+    packed &weight = handle->arrays;
+    TRY(measure(context, source, plan.rows, NIB_BF16, &weight));
+    int64_t elements = 0;
+    if (!checked_multiply_add(plan.experts * weight.panels * PANEL, positions_of(weight), 0,
+                              &elements) ||
+        elements > INT64_MAX / 16)
+        return FAIL(context, NIB_UNSUPPORTED, "a weight of %lld x %lld x %lld is too large to pack",
+                    (long long)plan.experts, (long long)plan.rows, (long long)plan.columns);
+    arena space = {(uint8_t *)memory, 0};
+    carve(weight, space);
+    if (weight.is_rounded) {
+        TRY(measure(context, source, plan.rows, NIB_F16, &handle->f16_arrays));
+        carve(handle->f16_arrays, space);
+    }
+    *bytes = space.used;
+    return NIB_OK;
 }
 
 // `tables` has room for an order's groups, positions and headers. Returns whether an input moved.
@@ -135,8 +157,8 @@ static bool upload_order(queue &work, const view *source, const packed &weight, 
 
 static nib_status build(nib_context *context, const view *source, gpu_weight *handle) {
     packed &weight = handle->arrays;
-    TRY(measure(context, source, handle->common.rows, &weight));
-    size_t bytes = carve(weight, handle->common.memory);
+    size_t bytes = 0;
+    TRY(lay_out(context, source, handle->common.memory, handle, &bytes));
     int32_t *tables = nullptr;
     if (weight.orders) {
         TRY(take_integers(context, (int64_t)weight.orders * weight.columns, &handle->g_idx));
@@ -151,21 +173,14 @@ static nib_status build(nib_context *context, const view *source, gpu_weight *ha
         weight.reordered |= upload_order(work, source, weight, order, tables);
     }
     free(tables);
+    if (!weight.is_rounded) handle->f16_arrays = weight;
     nib_cuda_settle_weights(work);
     return close_queue(work);
 }
 
 nib_status nib_cuda_plan_weight(nib_context *context, const view *source, nib_weight *plan) {
-    packed weight;
-    TRY(measure(context, source, plan->rows, &weight));
-    int64_t elements = 0;
-    if (!checked_multiply_add(plan->experts * weight.panels * PANEL, positions_of(weight), 0,
-                              &elements) ||
-        elements > INT64_MAX / 16)
-        return FAIL(context, NIB_UNSUPPORTED, "a weight of %lld x %lld x %lld is too large to pack",
-                    (long long)plan->experts, (long long)plan->rows, (long long)plan->columns);
-    plan->bytes = carve(weight, nullptr);
-    return NIB_OK;
+    gpu_weight handle = {*plan};
+    return lay_out(context, source, nullptr, &handle, &plan->bytes);
 }
 
 nib_status nib_cuda_build_weight(nib_context *context, const view *source, const nib_weight *plan,

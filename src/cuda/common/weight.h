@@ -1,12 +1,12 @@
 // The packed form of a weight on a GPU.
 //
 // Inputs lie at positions along K, where each group is whole units of 16. A panel of 16 outputs
-// times a unit is the A operand of one mma. Codes are stored in the order of its fragments, so that
-// a lane's share of a step of 4 units is one 16-byte load at 4 bits, two at 8 and four at 16:
+// times a unit is the A operand of one mma. Codes are stored in the order of its fragments, as
+// codes.h describes, and a step is 4 units:
 //
-//     codes    [expert][panel][step][load][lane]
-//     headers  [expert][panel][header] of 16 scales, then 16 zeros, and then for each
-//              sub-block 16 sub-scales and 16 minimums
+//     codes    [expert][panel][step]
+//     headers  [expert][panel][header] of 16 scales, then 16 zeros, and then for each output the
+//              bits of each sub-block's sub-scale and minimum
 //
 // A header serves `span` units. Rows g and g + 8 of the operand, which one lane holds, are the
 // panel's outputs 2g and 2g + 1, so that the lane can store their sums as a pair.
@@ -17,7 +17,6 @@
 #include "cuda/common/gpu.h"
 
 constexpr int PANEL = 16, STEP_UNITS = 4, STEP = STEP_UNITS * UNIT;
-constexpr int SUB_HEADER_BYTES = 2 * PANEL;
 
 // What packing found out about an output.
 struct alignas(8) output_note {
@@ -31,6 +30,7 @@ struct packed {
     int codec, bits;
     enum scale_type scale_type;
     bool has_zero_points;
+    bool is_rounded; // from f32
     int scale_bytes, header_bytes;
     int64_t rows;
     int experts, columns, panels, steps;
@@ -40,7 +40,7 @@ struct packed {
     int orders; // 0 without act-order, 1 if experts share it, else one each
     bool reordered;
 
-    words4 *codes;
+    uint8_t *codes;
     uint8_t *header_data;
     output_note *notes; // [expert][panel][output]
     int32_t *input_at;  // [order][position]; -1 for padding
@@ -50,12 +50,13 @@ struct packed {
 // The handle, which is host memory.
 struct gpu_weight {
     nib_weight common;
-    packed arrays;
-    int32_t *g_idx; // [order][K], to check pieces against
+    packed arrays, f16_arrays; // which differ only if they are rounded
+    int32_t *g_idx;            // [order][K], to check pieces against
 };
 
-static inline const packed &packed_of(const nib_weight *weight) {
-    return ((const gpu_weight *)weight)->arrays;
+static inline const packed &packed_of(const nib_weight *weight, nib_dtype rows = NIB_BF16) {
+    const gpu_weight *handle = (const gpu_weight *)weight;
+    return rows == NIB_F16 ? handle->f16_arrays : handle->arrays;
 }
 
 // Follows whatever writes a weight.
@@ -88,8 +89,8 @@ INLINE int unit_in_header(const packed &weight, int unit) {
 ANYWHERE constexpr int step_bytes(int bits) { return PANEL * STEP * bits / 8; }
 
 // Panels are counted through all experts.
-INLINE words4 *codes_at(const packed &weight, int bits, int64_t panel, int step) {
-    return weight.codes + (panel * weight.steps + step) * (bits / 4 * WARP) + lane_index();
+INLINE uint8_t *codes_at(const packed &weight, int bits, int64_t panel, int step) {
+    return weight.codes + (panel * weight.steps + step) * step_bytes(bits);
 }
 
 INLINE uint8_t *header_at(const packed &weight, int64_t panel, int header) {
@@ -103,18 +104,6 @@ INLINE int lane_output() { return lane_index() / 4 * 2; }
 // this power of two.
 INLINE int deficit_of(int bits, nib_dtype dtype) {
     return (dtype == NIB_F16 ? 15 : 127) - (bits == 4 ? 1 : 7);
-}
-
-// Register r of a lane's A fragment holds output 2 (lane / 4) + r % 2, at inputs
-// 2 (lane % 4) + 8 (r / 2) and the next. Their codes lie 16 bits apart, at this place among the
-// lane's words of a step.
-struct code_place {
-    int word, shift;
-};
-
-INLINE code_place place_of(int bits, int unit, int r) {
-    int per_half = 16 / bits;
-    return {unit * (bits / 4) + r / per_half, r % per_half * bits};
 }
 
 #endif

@@ -38,13 +38,14 @@ constexpr int CUBLAS_ROWS = 512;
 // needs.
 static constexpr bool has_tile(int tile, int codec, nib_dtype dtype) {
     bool folds = dtype == NIB_BF16 || CODEC[codec].scale == NIB_SCALE_E4M3;
-    return TILE[tile].panels < 4 || (CODEC[codec].bits == 4 && !CODEC[codec].offsets && folds);
+    bool is_plain = CODEC[codec].element != NIB_ELEMENT_IQ4 && !CODEC[codec].offsets;
+    return TILE[tile].panels < 4 || (CODEC[codec].bits == 4 && is_plain && folds);
 }
 
 static constexpr int outputs_of(int tile) { return TILE[tile].warps * TILE[tile].panels * PANEL; }
 
 static constexpr int stage_steps(int tile, int codec) {
-    int loads_per_step = TILE[tile].panels * CODEC[codec].bits / 4;
+    int loads_per_step = TILE[tile].panels * ((CODEC[codec].bits + 2) / 4);
     return loads_per_step < STAGE_LOADS ? STAGE_LOADS / loads_per_step : 1;
 }
 

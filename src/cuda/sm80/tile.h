@@ -19,18 +19,18 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
     using format = decoder<CODEC_INDEX, DTYPE, DTYPE == NIB_BF16 && ROWS >= FOLDING_ROWS>;
     // With no branch between groups the compiler overlaps them, which many rows lack registers for.
     static constexpr int SPAN = format::SCALES_GROUPS && ROWS >= FOLDING_ROWS ? 0 : format::SPAN;
-    static constexpr int LOADS = format::BITS / 4, OCTETS = ROWS / 8;
+    static constexpr int CODE_BYTES = step_bytes(format::BITS), OCTETS = ROWS / 8;
     // A thread copies the same 16 bytes of every ROWS_PER_PASS-th row.
     static constexpr int RUNS = STEPS * STEP / RUN, ROWS_PER_PASS = THREADS / RUNS;
     static constexpr int PASSES = (ROWS + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
 
     struct stage_codes {
-        words4 loads[STEPS][PANELS][LOADS];
+        step_codes<format::BITS> steps[STEPS][PANELS];
     };
 
     const tile_job &job;
     int first_step, end_step, batch_rows;
-    const words4 *next_codes;     // the lane's, in the warp's first panel
+    const uint8_t *next_codes;    // of the warp's first panel
     const uint8_t *first_headers; // of that panel
     uint32_t x_runs[PASSES];      // where the rows begin
     int last_panel;               // of the expert, counted from the warp's first
@@ -71,7 +71,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
 
     // ---- Loading -----------------------------------------------------------------------------
 
-    DEVICE int header_bytes() const { return format::SPAN ? PANEL : job.weight.header_bytes; }
+    DEVICE int header_bytes() const { return format::header_bytes(job.weight); }
 
     DEVICE int panel_header_bytes() const { return job.stage_headers * header_bytes(); }
 
@@ -85,14 +85,13 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
 
     DEVICE void load_codes(int step, stage_codes &codes) {
         UNROLLED_FOR (p, PANELS) {
-            const words4 *source =
-                next_codes + (int64_t)(clamped(p) * job.weight.steps) * (LOADS * WARP);
-            UNROLLED_FOR (i, STEPS * LOADS) {
-                if (step + i / LOADS < end_step)
-                    codes.loads[i / LOADS][p][i % LOADS] = load_streaming(source + i * WARP);
+            const uint8_t *source =
+                next_codes + (int64_t)(clamped(p) * job.weight.steps) * CODE_BYTES;
+            UNROLLED_FOR (s, STEPS) {
+                if (step + s < end_step) codes.steps[s][p] = {source + s * CODE_BYTES, true};
             }
         }
-        next_codes += STEPS * LOADS * WARP;
+        next_codes += STEPS * CODE_BYTES;
     }
 
     DEVICE void copy_rows(int step, uint8_t *stage) const {
@@ -107,14 +106,9 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         }
     }
 
-    DEVICE int header_for(int unit) const {
-        if constexpr (SPAN != 0) return (int)((uint32_t)unit / SPAN);
-        return header_of(job.weight, unit);
-    }
-
     DEVICE void copy_headers(int step, uint8_t *stage) const {
-        int first = header_for(step * STEP_UNITS);
-        int last = header_for(min_int(step + STEPS, end_step) * STEP_UNITS - 1);
+        int first = format::header_of(job.weight, step * STEP_UNITS);
+        int last = format::header_of(job.weight, min_int(step + STEPS, end_step) * STEP_UNITS - 1);
         int bytes = (last - first + 1) * header_bytes();
         ROLLED for (int at = lane_index() * 16; at < bytes; at += WARP * 16) {
             UNROLLED_FOR (p, PANELS)
@@ -177,10 +171,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         }
     }
 
-    // Called after each unit, with the number of the next within the stage.
+    // Called after each unit, or each step of sub-blocks, with the number of the next unit within
+    // the stage.
     DEVICE bool passes_header(int unit) {
         if constexpr (SPAN != 0) return unit % SPAN == 0;
-        if (format::SCALE == NIB_SCALE_NONE || --units_left) return false;
+        units_left -= format::SUB_SPAN ? STEP_UNITS : 1;
+        if (format::SCALE == NIB_SCALE_NONE || units_left) return false;
         units_left = job.weight.span;
         return true;
     }
@@ -190,13 +186,13 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         words4 inputs = {};
         auto multiply = [&](int s, int u) {
             words4 weights[PANELS];
-            UNROLLED_FOR (p, PANELS) weights[p] = format::fragment(groups[p], codes.loads[s][p], u);
+            UNROLLED_FOR (p, PANELS) weights[p] = format::fragment(groups[p], codes.steps[s][p], u);
             multiply_unit(stage, s * STEP_UNITS + u, weights, inputs);
         };
         auto advance = [&](int unit) {
             if constexpr (format::SUB_SPAN != 0) {
+                if (unit % STEP_UNITS) return;
                 if (passes_header(unit)) headers += header_bytes();
-                if (unit % format::SUB_SPAN) return;
                 end_group();
                 begin_group(headers);
             } else {
@@ -210,7 +206,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
             if (s > 0 && step + s >= end_step) break;
             if (s > 0) advance(s * STEP_UNITS);
             // A step within one group runs with no branch between its units.
-            if (format::SCALE == NIB_SCALE_FLOAT && !format::SUB_SPAN && units_left >= STEP_UNITS) {
+            if (format::SCALE == NIB_SCALE_FLOAT && units_left >= STEP_UNITS) {
                 UNROLLED_FOR (u, STEP_UNITS) multiply(s, u);
                 units_left -= STEP_UNITS - 1;
                 continue;

@@ -96,9 +96,8 @@ template <int PENDING> PRIMITIVE void wait_for_products();
 PRIMITIVE void pin(float &value);
 PRIMITIVE void pin(uint32_t &value);
 
-// ex2.approx.ftz and rcp.approx.ftz, which are good to about 2^-22.
+// ex2.approx.ftz, which is good to about 2^-22.
 PRIMITIVE float quick_exp2(float value);
-PRIMITIVE float quick_reciprocal(float value);
 
 #ifdef __CUDACC__
 #include "cuda/sm90/ptx.h"

@@ -50,7 +50,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct few_rows_co
             float unscaled[OCTETS][4] = {};
             UNROLLED_FOR (u, UNITS) {
                 int unit = (first + u) % STEP_UNITS;
-                words4 weights = format::fragment(groups[member], codes[member].loads, unit);
+                words4 weights = format::fragment(groups[member], codes[member], unit);
                 UNROLLED_FOR (octet, OCTETS)
                     mma(DTYPE, format::SCALES_GROUPS ? unscaled[octet] : sums[member][octet],
                         weights, inputs[octet].word[unit % 2 * 2],

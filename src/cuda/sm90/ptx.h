@@ -153,9 +153,4 @@ PRIMITIVE float quick_exp2(float value) {
     return value;
 }
 
-PRIMITIVE float quick_reciprocal(float value) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
-}
-
 #endif

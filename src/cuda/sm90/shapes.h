@@ -31,7 +31,9 @@ static constexpr int threads_of(int kernel) {
 
 // Of each stage, for a warp.
 static constexpr int own_steps(int kernel, int codec) {
-    return KERNEL_SHAPE[kernel].panels * CODEC[codec].bits <= 8 ? 2 : 1;
+    // A tile has few registers to spare, and sub-blocks take as many as three more bits would.
+    int words = CODEC[codec].bits + (CODEC[codec].sub_span && !has_few_rows(kernel) ? 3 : 0);
+    return KERNEL_SHAPE[kernel].panels * words <= 8 ? 2 : 1;
 }
 
 constexpr int ROW_BYTES = STEP * 2;

@@ -5,21 +5,10 @@
 #include "cuda/common/decode.h"
 #include "cuda/sm90/job.h"
 
-// A lane's codes of one step of a panel.
-template <int BITS> struct step_codes {
-    words4 loads[BITS / 4];
-
-    step_codes() = default;
-
-    DEVICE step_codes(const uint8_t *step) {
-        UNROLLED_FOR (i, BITS / 4) loads[i] = ((const words4 *)step)[i * WARP + lane_index()];
-    }
-};
-
-// The units that share a grid, if the format settles that, and otherwise 0.
+// The units that one reading of a header serves, if the format settles that, and otherwise 0.
 template <typename format> INLINE constexpr int fixed_units() {
-    if (format::SCALE == NIB_SCALE_NONE) return STEP_UNITS;
-    return format::SPAN ? format::SPAN : format::SUB_SPAN;
+    if (format::SCALE == NIB_SCALE_NONE || format::SUB_SPAN) return STEP_UNITS;
+    return format::SPAN;
 }
 
 // Whether the groups may change at this unit of a warp's steps.
@@ -28,22 +17,18 @@ template <typename format> INLINE bool begins_groups(const schedule &plan, int u
     return unit == 0 || (unit & (units - 1)) == 0;
 }
 
-template <typename format> INLINE int header_bytes_of(const packed &weight) {
-    return format::SPAN ? PANEL : weight.header_bytes;
-}
-
 // How many headers lie between those of unit `first`, which begins a step, and `later` units on.
 template <typename format> INLINE int headers_between(const packed &weight, int first, int later) {
     if constexpr (format::SPAN != 0) return (int)((uint32_t)later / format::SPAN);
-    return header_of(weight, first + later) - header_of(weight, first);
+    return format::header_of(weight, first + later) - format::header_of(weight, first);
 }
 
 // `headers` begins with that of unit `first`.
 template <typename format>
 INLINE void read_staged_header(const packed &weight, const uint8_t *headers, int first, int later,
                                group_state groups[2]) {
-    headers += headers_between<format>(weight, first, later) * header_bytes_of<format>(weight);
-    format::read_header(weight, headers, unit_in_header(weight, first + later), groups);
+    headers += headers_between<format>(weight, first, later) * format::header_bytes(weight);
+    format::read_header(weight, headers, format::unit_in_header(weight, first + later), groups);
 }
 
 // Adds the sums of units that share their groups, and applies any scale that was not folded.

@@ -103,7 +103,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
                     if (u && begins_groups<format>(job.plan, 1))
                         read_headers<format>(groups, step, half * HALF_UNITS + u);
                     UNROLLED_FOR (p, PANELS) {
-                        decoded[u][p] = format::fragment(groups[p], codes[s][p].loads, first + u);
+                        decoded[u][p] = format::fragment(groups[p], codes[s][p], first + u);
                         UNROLLED_FOR (r, 4) pin(decoded[u][p].word[r]);
                     }
                 }
@@ -132,12 +132,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
         return !warp_ballot(!folds);
     }
 
-    DEVICE void multiply_unit(const item &work, int step, int s, int unit) {
-        group_state groups[PANELS][2] = {};
-        read_headers<unfolded>(groups, step, s * STEP_UNITS + unit);
+    DEVICE void multiply_unit(const item &work, int step, int s, int unit,
+                              group_state groups[PANELS][2]) {
+        if (unit == 0 || !format::SUB_SPAN)
+            read_headers<unfolded>(groups, step, s * STEP_UNITS + unit);
         words4 weights[PANELS];
-        UNROLLED_FOR (p, PANELS)
-            weights[p] = unfolded::fragment(groups[p], load_codes(p, s).loads, unit);
+        UNROLLED_FOR (p, PANELS) weights[p] = unfolded::fragment(groups[p], load_codes(p, s), unit);
         // One ldmatrix brings two octets. The swizzle turns each row's runs by its place in them.
         int row = lane_index() % OCTET, matrix = lane_index() / OCTET;
         const uint8_t *inputs = rows_of(s) + (matrix / 2 * OCTET + row) * ROW_BYTES +
@@ -158,7 +158,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
         ROLLED for (int step = steps.first; step < steps.end; step += job.stage_steps) {
             wait_for_phase(at.full, at.parity);
             ROLLED for (int s = 0; s < OWN_STEPS; s++) {
-                UNROLLED_FOR (unit, STEP_UNITS) multiply_unit(work, step, s, unit);
+                group_state groups[PANELS][2] = {};
+                UNROLLED_FOR (unit, STEP_UNITS) multiply_unit(work, step, s, unit, groups);
             }
             release(at.empty(), true);
             at.advance();

@@ -24,26 +24,39 @@ static const char *path_name(nib_cuda_tuning tuning) {
 enum { LOUD_COLUMNS = 128 };
 
 // Of a part's first columns, which face zeros in x, and of the others.
-static const struct {
+static const struct magnitude {
     double first, others;
-} MAGNITUDES[] = {{1, 1}, {1e-12, 1e-12}, {1e9, 1e9}, {1e-6, 1e-6}, {1e9, 1}, {1, 1e-5}};
+    double outlier; // one in each unit, which puts zero at an end of a grid with an offset
+} MAGNITUDES[] = {{1, 1, -20}, {1e-12, 1e-12}, {1e9, 1e9}, {1e-6, 1e-6, 2e-5}, {1e9, 1}, {1, 1e-5}};
 enum { PARTS = COUNT(MAGNITUDES) };
+
+// As far apart as f16 scales allow.
+static struct magnitude within_f16(struct magnitude given) {
+    double lowering = fmin(1, 1e4 / given.first);
+    return (struct magnitude){fmax(given.first * lowering, 1e-5),
+                              fmax(given.others * lowering, 1e-5), given.outlier};
+}
 
 // Each part of the concatenation is judged alone, or the largest would hide the others' errors.
 static void check_concatenation(const char *format, nib_dtype dtype, nib_cuda_tuning tuning) {
     static const struct scenario PART = {"", MATMUL, 68, 400, 0, 3, NIB_F32};
     begin_case("magnitudes, %s, %s x, %s", format, dtype_name(dtype), path_name(tuning));
     set_tuning(tuning);
+    nib_format described = format_named(format);
     struct product parts[PARTS];
     nib_quantized views[PARTS];
     for (int i = 0; i < PARTS; i++) {
         parts[i] = new_product(&PART, format, dtype);
         nib_matrix weights = gaussian(NIB_F32, PART.outputs, PART.inputs, 1);
         // Unscaled weights are rounded to x's type, whose range one row must then fit.
-        int64_t loud = format_named(format).scale == NIB_SCALE_NONE ? 0 : LOUD_COLUMNS;
-        for (int64_t at = 0; at < PART.outputs * PART.inputs; at++)
-            ((float *)weights.data)[at] *=
-                (float)(at % PART.inputs < loud ? MAGNITUDES[i].first : MAGNITUDES[i].others);
+        int64_t loud = described.scale == NIB_SCALE_NONE ? 0 : LOUD_COLUMNS;
+        struct magnitude size =
+            has_f16_range(&described) ? within_f16(MAGNITUDES[i]) : MAGNITUDES[i];
+        for (int64_t at = 0; at < PART.outputs * PART.inputs; at++) {
+            float *weight = (float *)weights.data + at;
+            *weight *= (float)(at % PART.inputs < loud ? size.first : size.others);
+            *weight += at % 16 == 3 ? (float)size.outlier : 0;
+        }
         quantize_layer(cpu, &parts[i].trial.wholes[0], &weights, NIB_ROUNDING_DEFAULT);
         views[i] = layer_to_device(&parts[i], 0);
         parts[i].host.x = parts[0].host.x;
@@ -65,8 +78,6 @@ void check_magnitudes(void) {
     const nib_cuda_tuning PATHS[] = {
         {0}, {.cublas_rows = 1}, {.tile = "32x128 sm90"}, {.tile = "128x256 sm90"}};
     for (size_t f = 0; format_at(f); f++) {
-        nib_format format = format_named(format_at(f));
-        if (has_f16_range(&format)) continue;
         for (size_t i = 0; i < 2 * COUNT(PATHS); i++)
             check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, PATHS[i / 2]);
     }
@@ -74,7 +85,11 @@ void check_magnitudes(void) {
 
 // ---- Codes -------------------------------------------------------------------------------------
 
-enum { BYTE_VALUES = 256, CODE_COLUMNS = 32, NAN_CODE_ROW = 100 };
+enum { BYTE_VALUES = 256, CODE_COLUMNS = 64, NAN_CODE_ROW = 100 };
+
+static bool is_small_integer(nib_entry entry) {
+    return entry == NIB_ENTRY_UNSIGNED || entry == NIB_ENTRY_SIGNED;
+}
 
 // Output n has scale byte n and small integers near n, where the format has such, and a run of
 // codes.
@@ -84,7 +99,7 @@ static void write_every_code(const struct layer *layer) {
     int64_t row_bytes = layer->sizes.code_row_bytes, groups = layer->sizes.scale_columns;
     for (int64_t i = 0; i < BYTE_VALUES * row_bytes; i++) {
         int64_t row = i / row_bytes;
-        codes[i] = (uint8_t)(layer->format.bits == 4 ? i * 17 + row : i + row / 8);
+        codes[i] = (uint8_t)(layer->format.bits < 8 ? i * 17 + row : i + row / 8);
         if (layer->format.element == NIB_ELEMENT_E4M3 && (codes[i] & 0x7F) == 0x7F) codes[i] = 0;
     }
     if (layer->format.element == NIB_ELEMENT_E4M3) codes[NAN_CODE_ROW * row_bytes] = 0xFF;
@@ -93,10 +108,17 @@ static void write_every_code(const struct layer *layer) {
     for (nib_plane_role role = NIB_PLANE_SCALES; role < NIB_PLANE_ROLES; role++) {
         nib_plane_extent extent = layer->sizes.planes[role];
         uint8_t *entries = nib_quantized_plane(planes, role).data;
-        for (int64_t i = 0; extent.entry == NIB_ENTRY_UNSIGNED && i < BYTE_VALUES * extent.columns;
-             i++)
-            entries[i] = (uint8_t)((i / extent.columns + 9 * (int64_t)role) %
-                                   (1 << layer->format.planes[role].bits));
+        int values = 1 << layer->format.planes[role].bits % 16;
+        if (role == NIB_PLANE_HIGH_BITS) {
+            for (int64_t i = 0; i < BYTE_VALUES * extent.row_bytes; i++)
+                entries[i] = (uint8_t)(i * 29 + i / 64);
+        } else if (is_small_integer(extent.entry)) {
+            for (int64_t i = 0; i < BYTE_VALUES * extent.columns; i++)
+                entries[i] =
+                    (uint8_t)((i / extent.columns + 9 * (int64_t)role + 5 * (i % extent.columns)) %
+                                  values -
+                              (extent.entry == NIB_ENTRY_SIGNED ? values / 2 : 0));
+        }
     }
 }
 
@@ -147,12 +169,14 @@ static void check_bad_block(const char *format, nib_dtype dtype) {
     int64_t block = (BAD_OUTPUT + 1) * layer->sizes.scale_columns - 1;
     void *scales = layer->quantized.scales.data;
     nib_dtype scale_dtype = layer->format.scale == NIB_SCALE_F16 ? NIB_F16 : NIB_F32;
-    nib_plane_role role = has_sub_blocks(&layer->format) ? NIB_PLANE_MINIMUMS : NIB_PLANE_ZEROS;
+    nib_plane_role role = !has_sub_blocks(&layer->format) ? NIB_PLANE_ZEROS
+                          : layer->format.zero            ? NIB_PLANE_MINIMUMS
+                                                          : NIB_PLANE_SUB_SCALES;
     nib_plane_format small = layer->format.planes[role];
     uint8_t *entries = nib_quantized_plane(&layer->quantized, role).data;
-    if (small.entry == NIB_ENTRY_UNSIGNED && small.bits < 8)
+    if (is_small_integer(small.entry) && small.bits < 8)
         entries[(BAD_OUTPUT + 1) * layer->sizes.planes[role].columns - 1] =
-            (uint8_t)(1 << small.bits);
+            (uint8_t)(1 << (small.bits - (small.entry == NIB_ENTRY_SIGNED)));
     else
         store_float(scales, scale_dtype, block, INFINITY);
     load_product(&product, COMPACT);
@@ -169,7 +193,8 @@ void check_codes(void) {
         nib_format format = format_named(format_at(f));
         if (format.scale == NIB_SCALE_NONE) continue;
         for (nib_dtype dtype = NIB_F16; dtype <= NIB_BF16; dtype++) {
-            if (is_integer(&format)) check_bad_block(format_at(f), dtype);
+            if (is_integer(&format) || format.scale == NIB_SCALE_F16)
+                check_bad_block(format_at(f), dtype);
             for (size_t t = 0; t < COUNT(TILES); t++)
                 check_every_code(format_at(f), dtype, (nib_cuda_tuning){.tile = TILES[t]});
             check_every_code(format_at(f), dtype, (nib_cuda_tuning){.cublas_rows = 1});

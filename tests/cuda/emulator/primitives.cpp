@@ -84,6 +84,11 @@ uint32_t shuffle_xor(uint32_t value, int lane_mask) {
     return operands.result;
 }
 
+uint32_t shuffle_in_quad(uint32_t value, int member) {
+    if (member < 0 || member >= 4) fault("shfl.sync from lane %d of 4", member);
+    return shuffle_xor(value, thread_index() % 4 ^ member);
+}
+
 // ---- Memory ------------------------------------------------------------------------------------
 
 uint8_t *shared_memory() { return shared_memory_base(); }

@@ -36,16 +36,35 @@ nib_status plan(nib_context *context, const view &source) {
 }
 
 void check_unlisted_pairings(nib_context *context) {
-    view byte_scales = view_of(context, "int4-g32", 64), high_bits = byte_scales;
+    view byte_scales = view_of(context, "int4-g32", 64),
+         unsigned_scales = view_of(context, "q6_k", 64);
     view float_scales = view_of(context, "mxfp4", 64), wider = float_scales;
     byte_scales.format.scale = NIB_SCALE_E8M0;
-    high_bits.format.planes[NIB_PLANE_HIGH_BITS] = {NIB_ENTRY_UNSIGNED, 1, 1, 1};
+    unsigned_scales.format.planes[NIB_PLANE_SUB_SCALES].entry = NIB_ENTRY_UNSIGNED;
     float_scales.format.scale = NIB_SCALE_FLOAT;
     wider.format.block_columns = 64;
-    for (const view &source : {byte_scales, high_bits, float_scales, wider})
+    for (const view &source : {byte_scales, unsigned_scales, float_scales, wider})
         expect(plan(context, source) == NIB_UNSUPPORTED &&
                    std::strstr(nib_last_error(context), "no GPU kernel"),
                source.arrays.format, "a variant with no kernel is refused");
+}
+
+// The bytes that GGUF takes for 256 weights.
+void check_sizes(nib_context *context) {
+    constexpr int ROWS = 64, BLOCKS = 32;
+    static const struct {
+        const char *name;
+        size_t bytes;
+    } SIZES[] = {{"q4_0", 144},   {"q4_1", 160},   {"q5_0", 176}, {"q5_1", 192}, {"q8_0", 272},
+                 {"q2_k", 84},    {"q3_k", 110},   {"q4_k", 144}, {"q5_k", 176}, {"q6_k", 210},
+                 {"iq4_nl", 144}, {"iq4_xs", 136}, {"f32", 1024}};
+    for (auto [name, bytes] : SIZES) {
+        view source = view_of(context, name, 256 * BLOCKS);
+        nib_weight weight = {.rows = ROWS, .experts = 1};
+        expect(nib_cuda_plan_weight(context, &source, &weight) == NIB_OK &&
+                   weight.bytes <= ROWS * (BLOCKS * bytes + 2 * sizeof(output_note)),
+               name, "it is packed at its own size");
+    }
 }
 
 // Taken a value at a time and backwards, the steps must give what the CPU gives for the block.
@@ -98,6 +117,7 @@ int main() {
             if (source.format.scale) check_steps(context, name, rounding);
     }
     check_unlisted_pairings(context);
+    check_sizes(context);
     nib_context_destroy(context);
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }
