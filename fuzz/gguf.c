@@ -1,7 +1,12 @@
 // A GGUF file; or if the input holds "GGUF" again, the two parts of a split one. Every tensor must
-// be readable to its last byte, and any part of a layer must have the whole's values.
+// be readable to its last byte, and any part of a layer must have the whole's values. What
+// quantizing makes of it must open.
 #include "folder.h"
 
+#include <nibblas/rewrite.h>
+
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 static void check_metadata(const nib_checkpoint *checkpoint) {
@@ -24,6 +29,21 @@ static void check_layer(const nib_layer *layer, input *choices) {
     require_values(&values, &whole, layer->rows, &part, 0);
 }
 
+static void check_quantizing(const nib_checkpoint *checkpoint, input *choices) {
+    static const char *const RECIPES[] = {"q4_0", "q3_k_m", "mxfp4_moe", "bf16"};
+    char path[PATH_MAX];
+    nib_checkpoint *output;
+    (void)snprintf(path, sizeof path, "%s/output.gguf", folder());
+    accepted(nib_inspect_checkpoint(context(), folder(), NULL, NULL));
+    if (!accepted(nib_quantize_checkpoint(context(), folder(), path, RECIPES[draw(choices, 4)],
+                                          NULL, NULL)))
+        return;
+    REQUIRE(nib_checkpoint_open(context(), path, &output) == NIB_OK);
+    REQUIRE(nib_checkpoint_tensor_count(output) == nib_checkpoint_tensor_count(checkpoint));
+    check_tensors(output);
+    nib_checkpoint_close(output);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const uint8_t *second = size ? memmem(data + 1, size - 1, "GGUF", 4) : NULL;
     remove_files();
@@ -43,6 +63,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             check_layer(nib_checkpoint_layer_at(checkpoint, at), &choices);
             release_all();
         }
+        check_quantizing(checkpoint, &choices);
     }
     nib_checkpoint_close(checkpoint);
     return 0;

@@ -6,7 +6,7 @@ import re
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -120,10 +120,22 @@ def dialect_seeds() -> dict[str, str]:
     }
 
 
-def gguf_seed(formats: str, **options: Any) -> bytes:
-    """A stack in each format, with what may lie beside it. Parts follow each other."""
+def gguf_bytes(write: Callable[[gguf.GGUFWriter], None], **options: Any) -> bytes:
+    """The parts of a split file follow each other."""
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(Path(folder, "a.gguf"), "llama", **options)
+        write(writer)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return b"".join(file.read_bytes() for file in sorted(Path(folder).iterdir()))
+
+
+def gguf_seed(formats: str, **options: Any) -> bytes:
+    """A stack in each format, with what may lie beside it."""
+
+    def write(writer: gguf.GGUFWriter) -> None:
         if not options:
             writer.add_custom_alignment(8)
         writer.add_token_list(["a", "bc"])
@@ -134,17 +146,25 @@ def gguf_seed(formats: str, **options: Any) -> bytes:
             writer.add_tensor(f"{name}.weight", blocks.reshape(2, 1, -1), raw_dtype=kind)
         for extra in "scale", "bias":
             writer.add_tensor(f"{name}.{extra}", np.ones(2, np.float32))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return b"".join(file.read_bytes() for file in sorted(Path(folder).iterdir()))
+
+    return gguf_bytes(write, **options)
+
+
+def float_gguf_seed() -> bytes:
+    def write(writer: gguf.GGUFWriter) -> None:
+        writer.add_block_count(2)
+        writer.add_head_count([4, 4])
+        for name, shape in {"token_embd": (1, 32), "blk.1.ffn_down_exps": (2, 1, 256)}.items():
+            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float16))
+
+    return gguf_bytes(write)
 
 
 def gguf_seeds() -> dict[str, bytes]:
     return {
         "gguf/blocks": gguf_seed("f16 q5_1 mxfp4 nvfp4"),
         "gguf/super-blocks": gguf_seed("q3_k iq2_xs q4_k"),
+        "gguf/floats": float_gguf_seed(),
         "gguf/split": gguf_seed("f32 q8_0", split_max_tensors=2),
     }
 
