@@ -3,6 +3,7 @@
 #include "layouts/ggml_blocks.h"
 
 #include "layouts/ggml_types.h"
+#include "runtime/context.h"
 #include "runtime/numbers.h"
 
 #include <string.h>
@@ -12,6 +13,7 @@
     _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 
 enum { VECTOR = 16, MOST_RUN_VECTORS = 4 };
+enum { AHEAD = 4096 }; // hardware prefetchers stop at the end of a page
 
 typedef uint8_t vbyte __attribute__((vector_size(VECTOR)));
 typedef uint64_t vword __attribute__((vector_size(VECTOR)));
@@ -189,6 +191,8 @@ INLINE void move_blocks(bool to_planes, const struct block_type *type, uint8_t *
     }
     for (int64_t i = 0; i < count; i++) {
         uint8_t *block = blocks + i * block_bytes;
+        UNROLLED_FOR (line, (int)divide_up(block_bytes, CACHE_LINE))
+            __builtin_prefetch(block + AHEAD + line * CACHE_LINE);
         if (!to_planes) memset(block, 0, (size_t)block_bytes);
         UNROLLED_FOR (role, NIB_PLANE_ROLES) {
             const int bytes = plane_bytes(type, role);
