@@ -1,7 +1,5 @@
 """Quantizing a float GGUF file. The gguf package reads what is written."""
 
-import os
-import subprocess
 from pathlib import Path
 
 import gguf
@@ -9,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cli_support import TROUBLE, USAGE, refusal, run, run_json
-from gguf_files import EVERY_KIND_OF_KEY, TYPES, random_blocks, read_gguf, values_of, write_gguf
+from gguf_files import RECIPES, deep_model, types_of, EVERY_KIND_OF_KEY, TYPES, random_blocks, read_gguf, values_of, write_gguf
 
 import nibblas
 
@@ -61,10 +59,6 @@ def quantized(model, recipe, **options):
     return read_gguf(output)
 
 
-def types_of(tensors):
-    return {name.removesuffix(".weight"): kind.name.lower() for name, (_, kind) in tensors.items()}
-
-
 @pytest.mark.parametrize(
     ("recipe", "format", "head", "error"),
     [
@@ -113,46 +107,10 @@ def test_many_pieces_give_the_values_of_the_whole(tmp_path):
     assert (report["convention"], report["error"]) == ("gguf", pytest.approx(error, rel=0.03))
 
 
-def deep_model(path, blocks, **settings):
-    names = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down"
-    tensors = {"token_embd.weight": floats(2, 256)} | {
-        f"blk.{i}.{name}.weight": floats(2, 256) for i in range(blocks) for name in names.split()
-    }
-    settings = {"head_count": 8, "head_count_kv": 8} | settings
-    keys = {f"attention.{k}" if "head" in k else k: value for k, value in settings.items()}
-    keys |= {"block_count": blocks, "context_length": 8, "embedding_length": 256}
-    typed = [(f"llama.{name}", value, "UINT32") for name, value in keys.items()]
-    return write_gguf(
-        path, tensors, [*typed, ("llama.attention.layer_norm_rms_epsilon", 1e-5, "FLOAT32")]
-    )
-
-
 def test_q4_k_m_gives_more_bits_where_llama_cpp_does(tmp_path):
     types = types_of(quantized(deep_model(tmp_path / "a.gguf", 16), "q4_k_m")[1])
     raised = [f"blk.{i}.{n}" for i in (0, 1, 4, 7, 10, 13, 14, 15) for n in ("attn_v", "ffn_down")]
     assert types == dict.fromkeys(types, "q4_k") | dict.fromkeys(["token_embd", *raised], "q6_k")
-
-
-RECIPES = "q2_k q3_k q3_k_s q3_k_l iq4_xs iq4_nl q4_0 q4_1 q4_k q4_k_s q5_0 q5_k q5_k_s q6_k q8_0"
-
-
-@pytest.mark.skipif("LLAMA_QUANTIZE" not in os.environ, reason="needs llama.cpp's llama-quantize")
-@pytest.mark.parametrize(
-    ("blocks", "settings"),
-    [
-        (22, {}),
-        (32, {"head_count_kv": 2}),
-        (80, {"head_count_kv": 1}),
-        (32, {"expert_count": 8, "expert_used_count": 2}),
-    ],
-)
-def test_each_recipe_chooses_the_types_of_llama_quantize(tmp_path, blocks, settings):
-    model = deep_model(tmp_path / "a.gguf", blocks, **settings)
-    for recipe in [*RECIPES.split(), "mxfp4_moe"]:
-        command = [os.environ["LLAMA_QUANTIZE"], model, tmp_path / "theirs.gguf", recipe, "1"]
-        subprocess.run(command, check=True, capture_output=True)
-        (keys, tensors), theirs = quantized(model, recipe), read_gguf(tmp_path / "theirs.gguf")
-        assert (keys, types_of(tensors)) == (theirs[0], types_of(theirs[1])), recipe
 
 
 def test_rows_that_are_no_whole_blocks(tmp_path):
@@ -245,7 +203,7 @@ def test_a_run_that_fails_leaves_nothing(tmp_path, model):
     for output in "old.gguf", "a/b/new.gguf":
         with pytest.raises(KeyboardInterrupt):
             nibblas.quantize_checkpoint(model, tmp_path / output, "q8_0", force=True, progress=stop)
-    for recipe in [*RECIPES.split(), "f16", "mxfp4"]:
+    for recipe in [*RECIPES, "f16", "mxfp4"]:
         with pytest.raises(ValueError, match=r"blk\.0\.attn_q.* NaN or infinity"):
             nibblas.quantize_checkpoint(bad, tmp_path / "old.gguf", recipe, force=True)
     assert files_in(tmp_path) == before

@@ -4,6 +4,8 @@ import gguf
 import numpy as np
 
 TYPES = gguf.GGMLQuantizationType
+RECIPES = ["q2_k", "q3_k_s", "q3_k", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q4_k_s", "q4_k"]
+RECIPES += ["q5_0", "q5_1", "q5_k_s", "q5_k", "q6_k", "q8_0", "mxfp4_moe"]
 
 
 def write_gguf(path, tensors, keys=(), *, architecture="llama", alignment=None, **options):
@@ -48,6 +50,26 @@ def read_gguf(path):
         if not name.startswith("GGUF.")
     }
     return keys, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+
+
+def types_of(tensors):
+    return {name.removesuffix(".weight"): kind.name.lower() for name, (_, kind) in tensors.items()}
+
+
+def deep_model(path, blocks, **settings):
+    """Many blocks of tiny layers, for the choice of their types."""
+    weights = np.ones((2, 256), np.float16)
+    names = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down"
+    tensors = {"token_embd.weight": weights} | {
+        f"blk.{i}.{name}.weight": weights for i in range(blocks) for name in names.split()
+    }
+    settings = {"head_count": 8, "head_count_kv": 8} | settings
+    keys = {f"attention.{k}" if "head" in k else k: value for k, value in settings.items()}
+    keys |= {"block_count": blocks, "context_length": 8, "embedding_length": 256}
+    typed = [(f"llama.{name}", value, "UINT32") for name, value in keys.items()]
+    return write_gguf(
+        path, tensors, [*typed, ("llama.attention.layer_norm_rms_epsilon", 1e-5, "FLOAT32")]
+    )
 
 
 EVERY_KIND_OF_KEY = [
