@@ -24,7 +24,7 @@ static const struct {
 } REFUSED[] = {
     {"bitsandbytes, bitsandbytes_4bit, bitsandbytes_8bit, aqlm, vptq, higgs, exl3",
      "nibblas runs no format with its codebooks or scales"},
-    {"gguf", "nibblas does not read GGML's blocks"},
+    {"gguf", "nibblas reads ggml's blocks only from a GGUF file"},
     {"hqq, sinq", "its zero points are not integers"},
     {"spqr", "it keeps outliers apart from the codes"},
     {"bitnet, gemma", "it has codes of 2 bits, and needs its activations rounded"},

@@ -97,7 +97,7 @@ static nib_status ignore_matches(struct job *job, const char *pattern, struct li
                        job->context->message);
     TRY(status);
     // A tied model does not store its lm_head.
-    if (ignoring.matched || same(pattern, "lm_head")) return NIB_OK;
+    if (ignoring.matched || (same(pattern, "lm_head") && !job->config->is_gguf)) return NIB_OK;
     return nib_report_note(job->report, pattern, "this pattern to ignore matches no layer");
 }
 

@@ -7,7 +7,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cli_support import TROUBLE, USAGE, refusal, run, run_json
-from gguf_files import RECIPES, deep_model, types_of, EVERY_KIND_OF_KEY, TYPES, random_blocks, read_gguf, values_of, write_gguf
+from gguf_files import (
+    EVERY_KIND_OF_KEY,
+    RECIPES,
+    TYPES,
+    deep_model,
+    random_blocks,
+    read_gguf,
+    types_of,
+    values_of,
+    write_gguf,
+)
 
 import nibblas
 
@@ -119,14 +129,16 @@ def test_rows_that_are_no_whole_blocks(tmp_path):
     model = write_gguf(tmp_path / "a.gguf", tensors)
     for format, nearest in {"q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0"}.items():
         assert [*types_of(quantized(model, format)[1]).values()] == ["q8_0", nearest, format, "f16"]
-    report = nibblas.quantize_checkpoint(model, tmp_path / "b.gguf", "q5_k", ignore="attn_k")
+    ignore = ["attn_k", "lm_head"]
+    report = nibblas.quantize_checkpoint(model, tmp_path / "b.gguf", "q5_k", ignore=ignore)
     assert {layer.name: layer.reason or layer.format for layer in report.layers} == {
         "token_embd": "q8_0",
         "blk.1.attn_q": "q5_1",
         "blk.1.attn_k": "ignored as asked",
         "blk.1.ffn_up": "its inputs are not a multiple of 32",
     }
-    assert report.notes[0].message.endswith("blocks of 32: 2")
+    assert report.notes[0] == ("lm_head", "this pattern to ignore matches no layer")
+    assert report.notes[1].message.endswith("blocks of 32: 2")
 
 
 def test_fp4_experts_stay_and_are_made(tmp_path, model):

@@ -13,7 +13,9 @@ import nibblas
 from bench.llama import files
 
 for_stress = pytest.mark.skipif(not os.environ.get("NIBBLAS_STRESS"), reason="for `make stress`")
-each_family = pytest.mark.parametrize("name", ["llama", "qwen3-moe", "gpt-oss", "gemma", "deepseek"])
+each_family = pytest.mark.parametrize(
+    "name", ["llama", "qwen3-moe", "gpt-oss", "gemma", "deepseek"]
+)
 
 
 def in_f16(name, folder):
