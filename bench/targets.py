@@ -60,15 +60,18 @@ DENSE = (
     #      formats               precision   yardstick          1 row       4-64  512 rows
     Target("mxfp4|u?int4-g32.*", "fast",     GGML, "int4-g32",  read(0.85), 2.4,  2.7),
     Target("mxfp4|u?int4-g32.*", "accurate", GGML, "int4-g32",  1.45,       1.3,  1.45),
-    Target(r"q\d_k",             "fast",     GGML, "int4-g32",  read(0.85), 2.4,  2.7),
-    Target(r"q\d_k",             "accurate", GGML, "int4-g32",  1.45,       1.3,  1.45),
+    Target("q[4-6]_k|iq4_xs",    "fast",     GGML, "int4-g32",  read(0.85), 2.4,  2.7),
+    Target("q[4-6]_k|iq4_xs",    "accurate", GGML, "int4-g32",  read(0.80), 1.3,  1.45),
+    Target("i?q[2-5]_.*",        "fast",     GGML, "int4-g32",  read(0.85), 2.0,  2.3),
+    Target("i?q[2-5]_.*",        "accurate", GGML, "int4-g32",  read(0.80), 1.1,  1.25),
     Target("u?int4-.*",          "fast",     ORT,  "int4-g128", read(0.80), 2.0,  2.4),
     Target("u?int4-.*",          "accurate", ORT,  "int4-g128", 1.35,       1.1,  1.35),
     Target("nvfp4",              "fast",     GGML, None,        read(0.80), 6.0,  8.0),
     Target("nvfp4",              "accurate", GGML, None,        2.1,        3.2,  4.3),
-    Target("u?int8-.*",          "fast",     GGML, "int8-g32",  read(0.85), 2.0,  2.0),
-    Target("u?int8-.*",          "accurate", GGML, "int8-g32",  read(0.80), 1.4,  1.6),
+    Target("u?int8-.*|q8_0",     "fast",     GGML, "int8-g32",  read(0.85), 2.0,  2.0),
+    Target("u?int8-.*|q8_0",     "accurate", GGML, "int8-g32",  read(0.80), 1.4,  1.6),
     Target(".*fp8.*|b?f16",      ".*",       GGML, "bf16",      read(0.80), 1.4,  f32(0.88)),
+    Target("f32",                ".*",       GGML, None,        read(0.80), 1.4,  f32(0.88)),
 )
 EXPERTS = Target("mxfp4",        "fast",     GGML, None,        read(0.80), 2.5,  4.0)
 

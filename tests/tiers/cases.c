@@ -122,8 +122,8 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     nib_format format;
     nib_plane_sizes sizes;
     if (nib_format_describe(context, q.format, &format) != NIB_OK) abort();
-    bool is_divided = format.planes[NIB_PLANE_SUB_SCALES].entry;
-    if (is_integer(&format) && format.block_columns && !is_divided && one_in(4)) {
+    if (is_integer(&format) && format.block_columns && format.scale == NIB_SCALE_FLOAT &&
+        one_in(4)) {
         int32_t *g_idx = take_bytes((size_t)q.columns * sizeof *g_idx);
         q.groups = (q.columns + format.block_columns - 1) / format.block_columns;
         for (int64_t k = 0; k < q.columns; k++) g_idx[k] = (int32_t)random_below(q.groups);
@@ -183,9 +183,12 @@ static void add_dead_columns(nib_context *context, const nib_quantized *q, const
 // ---- Cases -----------------------------------------------------------------------------------
 
 static const char *format_of(int64_t number) {
-    size_t count = 0;
-    while (nib_format_at(count)) count++;
-    return count ? nib_format_at((size_t)number % count) : NULL;
+    static const char *const UNCOMMON[] = {"q4_0", "q4_1", "q5_0", "q5_1",   "q8_0",   "q2_k",
+                                           "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "f32"};
+    size_t common = 0;
+    while (nib_format_at(common)) common++;
+    size_t index = (size_t)number % (common + sizeof UNCOMMON / sizeof *UNCOMMON);
+    return index < common ? nib_format_at(index) : UNCOMMON[index - common];
 }
 
 static void add_experts(nib_context *context, nib_quantized shape, struct test_case *test) {

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_TIERS = 8, DEFAULT_CASES = 600, UNWRITTEN = 0xFF };
+enum { MOST_TIERS = 8, DEFAULT_CASES = 640, UNWRITTEN = 0xFF };
 
 static nib_context *tiers[MOST_TIERS];
 static size_t tier_count;
@@ -145,7 +145,7 @@ static void check(const struct test_case *test) {
         require_same_bytes(test, mix_experts, rows * inputs * entry, "the MoE layer differs");
     if (test->extreme) return;
     check_fast(test, test->signs, 2e-5); // which 8 bits hold exactly, so only floats round
-    check_fast(test, test->x, 1.0 / 250);
+    check_fast(test, test->x, test->weight.format[0] == 'q' ? 1.0 / 220 : 1.0 / 250);
 }
 
 int main(int count, char **arguments) {

@@ -19,12 +19,13 @@ enum {
 // How activations meet weights. A 32-bit word of activations is broadcast and multiplied by a
 // vector of decoded weights, so a form says how many inputs one such step covers.
 enum form {
-    FORM_BYTES,    // 4 inputs, as 8-bit integers
-    FORM_DIGITS,   // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
-    FORM_SHORTS,   // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
-    FORM_WINOGRAD, // the same again, for Winograd's inner product
-    FORM_FLOATS,   // 1 input
-    FORM_BF16,     // 2 inputs, as bf16
+    FORM_BYTES,          // 4 inputs, as 8-bit integers
+    FORM_DIGITS,         // 4 inputs, as 16-bit integers in two base-255 digits, each a row of bytes
+    FORM_SHORTS,         // 2 inputs, as 16-bit integers: the same sums as FORM_DIGITS
+    FORM_WINOGRAD,       // the same again, for Winograd's inner product
+    FORM_WINOGRAD_BYTES, // the same sums as FORM_BYTES, likewise
+    FORM_FLOATS,         // 1 input
+    FORM_BF16,           // 2 inputs, as bf16
     FORMS
 };
 
@@ -67,6 +68,10 @@ FOLDABLE bool fills_byte(int element) {
 
 static inline bool is_float_form(enum form form) { return form >= FORM_FLOATS; }
 
+static inline bool is_byte_form(enum form form) {
+    return form == FORM_BYTES || form == FORM_WINOGRAD_BYTES;
+}
+
 static inline bool is_short_form(enum form form) {
     return form == FORM_SHORTS || form == FORM_WINOGRAD;
 }
@@ -84,7 +89,9 @@ static inline int64_t unit_bytes(enum form form) {
 }
 
 // Whether sums come out too large, by a term of the weights alone and one of the activations alone.
-static inline bool has_excess(enum form form) { return form == FORM_WINOGRAD; }
+static inline bool has_excess(enum form form) {
+    return form == FORM_WINOGRAD || form == FORM_WINOGRAD_BYTES;
+}
 
 // The size of a widened segment's header, in steps.
 static inline int header_steps(enum form form) { return has_excess(form) ? 3 : 2; }

@@ -67,6 +67,8 @@ static inline struct plan plan_batch(const struct run *run, struct batch batch) 
     const struct tier *tier = weight->tier;
     int element = weight->common.format.element;
     enum form form = tier->form_for(element, run->product->precision, batch.rows);
+    // Activations at their full range leave no room for a code.
+    if (form == FORM_WINOGRAD_BYTES && weight->byte_limit == LARGEST_DIGIT) form = FORM_BYTES;
     bool widens = tier->widens(weight, form, batch.rows);
     int height = tier->tile_rows(form, widens);
     int64_t tiles = divide_up(batch.rows, height);

@@ -148,6 +148,8 @@ nib_status nib_cpu_plan_panels(nib_context *context, const struct view *source,
     plan->scale_bytes = source->sizes.scale_bytes;
     plan->zero_bytes = source->sizes.zero_bytes;
     plan->sub_block_units = has_sub_blocks(&source->format) ? grain_of(&source->format) / UNIT : 0;
+    plan->byte_limit =
+        plan->tier->byte_limit ? plan->tier->byte_limit(&source->format) : LARGEST_DIGIT;
     plan->panels = divide_up(plan->common.rows, panel_width(context->tier));
     plan->layout_count = order_count(source);
 

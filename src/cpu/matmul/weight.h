@@ -74,7 +74,8 @@ struct cpu_weight {
     float *margins;     // by expert and input; see cpu/matmul/margins.h
     bool *has_weak_columns; // by expert: whether a margin is negative
     uint8_t *data;
-    float least; // no magnitude above zero is less, among codes that meet FORM_BF16
+    int byte_limit; // the largest 8-bit activation
+    float least;    // no magnitude above zero is less, among codes that meet FORM_BF16
 };
 
 // As strchr does, it gives back no less access than the caller had.

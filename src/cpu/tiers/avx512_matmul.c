@@ -7,9 +7,13 @@
 
 enum { SUM_REGISTERS = 28, FOLDS_SCALES = true, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 256 << 10 };
 
-enum { TALLEST_TILE = 10, FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS) };
+enum {
+    TALLEST_TILE = 10,
+    TALLEST_DECODING_TILE = 6,
+    FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS)
+};
 
-enum { WIDENING_ROWS = 64 }; // no shorter batch repays it
+enum { WIDENING_ROWS = 64, JOINING_ROWS = 20 }; // no shorter batch repays these
 
 // Zen multiplies bf16 pairs at twice the rate of f32. Intel's cores gain nothing from it.
 INLINE bool has_quick_pairs(void) {
@@ -25,9 +29,15 @@ INLINE bool is_plain_integer(int element) {
     return element == NIB_ELEMENT_INT4 || element == NIB_ELEMENT_INT8;
 }
 
+// Whether its codes leave room for an activation in the same byte.
+INLINE bool is_narrow(int element) { return is_integer(element) && element_bits(element) <= 5; }
+
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
-        if (precision == NIB_FAST) return FORM_BYTES;
+        if (precision == NIB_FAST)
+            return is_narrow(element) && rows > JOINING_ROWS && has_spare_adders()
+                       ? FORM_WINOGRAD_BYTES
+                       : FORM_BYTES;
         // Other decoding leaves no room for Winograd's sums, until the weights are widened.
         bool tall = rows > (is_plain_integer(element) ? 6 : WIDENING_ROWS);
         return tall && has_spare_adders() ? FORM_WINOGRAD : FORM_SHORTS;
@@ -49,6 +59,7 @@ INLINE int streams_for(enum form form, int rows) {
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
 INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
+    if (form == FORM_WINOGRAD_BYTES) return true;
     bool shuffles = (has_integer_values(element) && !is_plain_integer(element)) ||
                     (form == FORM_BF16 && !is_bf16(element));
     return (shuffles || costly_headers) && rows > WIDENING_ROWS;
@@ -71,6 +82,7 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
 #include "cpu/tiers/overrides/winograd.h"
 
 #include "cpu/tiers/overrides/bf16_pairs.h"
+#include "cpu/tiers/overrides/winograd_bytes.h"
 
-const struct tier nib_tier_avx512 = {.name = "avx512",
-                                     SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES};
+const struct tier nib_tier_avx512 = {
+    .name = "avx512", SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES WINOGRAD_BYTES_ENTRIES};

@@ -4,7 +4,11 @@
 
 enum { SUM_REGISTERS = 8, FOLDS_SCALES = false, FAST_SEGMENT_UNITS = 8, CHUNK_BYTES = 24 << 10 };
 
-enum { TALLEST_TILE = 6, FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS };
+enum {
+    TALLEST_TILE = 6,
+    TALLEST_DECODING_TILE = 4,
+    FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS
+};
 
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     (void)rows;

@@ -11,8 +11,13 @@ enum {
     CHUNK_BYTES = 16 << 10  // how much of a panel all the tiles of a batch share at a time
 };
 
-// What form_for() and tile_rows() can return. No other kernel is compiled.
-enum { TALLEST_TILE = 4, FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS };
+// What form_for() and tile_rows() can return. No other kernel is compiled. The second is for plain
+// tiles that decode integers as they go, and counts rows of digits.
+enum {
+    TALLEST_TILE = 4,
+    TALLEST_DECODING_TILE = 2,
+    FORMS_TAKEN = 1 << FORM_BYTES | 1 << FORM_SHORTS | 1 << FORM_FLOATS
+};
 
 // The form of a batch. For `fast` it must not depend on `rows`, since it decides the bits.
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
@@ -58,6 +63,8 @@ INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
            (shift_left((vint)high, 16) >> 16) + ((vint)high >> 16);
 }
 
+// A unit is so much code here that its loop costs nothing.
+#define TILE_UNROLLS(...) false
 #include "cpu/matmul/kernels/table.h"
 
 const struct tier nib_tier_portable = {.name = "portable", SHARED_ENTRIES};

@@ -22,6 +22,8 @@ struct tier {
     bool (*widens)(const struct cpu_weight *weight, enum form form, int64_t rows);
     // May join segments of a new weight's layout for `fast`, and may be NULL.
     void (*join_segments)(const struct cpu_weight *weight, struct layout *layout);
+    // May hold a format's 8-bit activations below LARGEST_DIGIT, and may be NULL.
+    int (*byte_limit)(const nib_format *format);
 
     void (*prepare_row)(const struct row_job *job);
     void (*widen[FORMS])(const struct tile_job *job, uint8_t *widened);

@@ -194,18 +194,24 @@ INLINE struct header_type header_type_of(int source, enum form form,
     return type;
 }
 
-// A panel's header, decoded. A widened segment begins with one, or else each of its sub-blocks.
+// A panel's header, decoded. A widened segment has one, or else each of its sub-blocks.
 struct header {
     vfloat scale[PANEL_VECTORS];
     // What a code of `sum_offset` stands for: in steps under a zero point, or as a float under an
     // offset. It meets the sum of the activations. Where scales are folded, it is their
     // folded_start().
     vint centre[PANEL_VECTORS];
-    vint start[PANEL_VECTORS]; // of each sum, only if the form has_excess()
+    vint excess[PANEL_VECTORS]; // the weights' share, only if the form has_excess()
 };
 
 INLINE int64_t widened_header_bytes(enum form form) {
     return header_steps(form) * PANEL_VECTORS * VECTOR;
+}
+
+// A widened header lies where it is first needed: after its units, unless scales are folded.
+// Hardware prefetches a stream less well if it is read out of order.
+INLINE int64_t widened_header_at(enum form form, bool folded, int64_t units) {
+    return folded ? 0 : units * source_unit_bytes(WIDENED, form);
 }
 
 INLINE void read_header_as(enum scale_type scale, struct header_type type, const uint8_t *packed,

@@ -3,6 +3,9 @@
 //
 // This file is included once for each kind of tile, with TILE(name) defined to give its functions
 // a prefix. An override also defines those of the steps below that it replaces.
+//
+// A compiler inlines all of this into each kernel before it folds any constant. So each function is
+// called in as few places as it can be, since every other call multiplies the time to compile.
 #include "cpu/matmul/kernels/multiply.h"
 
 // Sets a segment's sums to their starting values.
@@ -44,58 +47,54 @@ INLINE void TILE(pass_unit)(struct shape shape, int unit, struct invariants fixe
     at->codes += source_unit_bytes(shape.source, shape.form);
 }
 
-// Forms the exact sums of a segment or a sub-block, whose notes end at `notes_end`, and adds them
-// to the totals.
-INLINE void TILE(pass_sums)(struct shape shape, int units, enum note notes_end,
-                            struct headers headers, struct invariants fixed, struct cursor *at,
-                            vfloat *totals) {
-    shape.units = units;
+// Forms the exact sums of a segment or a sub-block, and adds them to the totals.
+INLINE void TILE(pass_sums)(struct shape shape, struct headers headers, struct invariants fixed,
+                            struct cursor *at, vfloat *totals) {
     const uint8_t *notes = at->inputs;
-    at->inputs += note_offset(shape.form, shape.rows, 0, notes_end);
-    if (shape.source == WIDENED) {
-        headers.first = at->codes;
-        at->codes += TILE_HEADER_BYTES(shape.form);
-    }
+    at->inputs += note_offset(shape.form, shape.rows, 0,
+                              shape.has_sub_blocks ? sub_block_notes_end(fixed.type.zero) : NOTES);
+    int64_t units = shape.units == ANY_UNITS ? summed_units(shape, fixed, *at) : shape.units;
+    int64_t header_bytes = shape.source == WIDENED ? TILE_HEADER_BYTES(shape.form) : 0;
+    if (shape.source == WIDENED)
+        headers.first = at->codes + widened_header_at(shape.form, shape.folded, units);
+    if (shape.folded) at->codes += header_bytes;
 
     tile_sums sums;
     TILE_START(shape, sums, headers, notes);
-    UNROLLED_FOR (unit, units) TILE(pass_unit)(shape, unit, fixed, at, sums);
-    if (units == ANY_UNITS) {
-        int64_t left = summed_units(shape, fixed, *at);
-        do TILE(pass_unit)(shape, 0, fixed, at, sums);
-        while (--left);
-    }
+    const int at_once = shape.units == ANY_UNITS ? 1 : shape.units;
+    do {
+        UNROLLED_FOR (unit, at_once) TILE(pass_unit)(shape, unit, fixed, at, sums);
+    } while (units -= at_once);
+    if (!shape.folded) at->codes += header_bytes;
     TILE_END(shape, sums, headers, notes, totals);
 }
 
-INLINE void TILE(pass_sub_blocks)(struct shape shape, int units, struct invariants fixed,
-                                  block_headers *decoded, struct cursor *at, vfloat *totals) {
-    vfloat room[MOST_TILE_ROWS * SUMS_STRIDE];
-    vfloat *subtotals = TILE_HOLDS_TOTALS(shape) ? room : in_memory(room);
-    clear_totals(shape, subtotals);
-    struct headers headers = {(const uint8_t *)&decoded[0][at->segment->first_sub_block],
-                              sizeof decoded[0], fixed.type};
-    for (int64_t left = units_in(at->segment); left > 0; left -= fixed.sub_block_units) {
-        TILE(pass_sums)(shape, units, sub_block_notes_end(fixed.type.zero), headers, fixed, at,
-                        subtotals);
-        headers.first += sizeof(struct header);
-    }
-    add_subtotals(shape, subtotals, at->inputs, totals);
-    at->inputs += shape.rows * sizeof(float);
-}
-
+// `decoded` has the headers of a packed segment's block, in each stream, if it has sub-blocks.
 INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants fixed,
                                block_headers *decoded, struct cursor *at, vfloat *totals) {
+    shape.units = units;
     struct headers headers = {fixed.panel + at->segment->header, fixed.stream_bytes, fixed.type};
     if (shape.source != WIDENED) at->codes = fixed.panel + at->segment->codes;
-    if (shape.has_sub_blocks)
-        TILE(pass_sub_blocks)(shape, units, fixed, decoded, at, totals);
-    else
-        TILE(pass_sums)(shape, units, NOTES, headers, fixed, at, totals);
+    vfloat room[MOST_TILE_ROWS * SUMS_STRIDE], *subtotals = totals;
+    if (shape.has_sub_blocks) {
+        subtotals = TILE_HOLDS_TOTALS(shape) ? room : in_memory(room);
+        clear_totals(shape, subtotals);
+        headers.first = (const uint8_t *)&decoded[0][at->segment->first_sub_block];
+        headers.stream_bytes = sizeof *decoded;
+    }
+    int64_t left = units_in(at->segment);
+    do {
+        TILE(pass_sums)(shape, headers, fixed, at, subtotals);
+        headers.first += sizeof(struct header);
+    } while (shape.has_sub_blocks && (left -= fixed.sub_block_units) > 0);
+    if (shape.has_sub_blocks) {
+        add_subtotals(shape, subtotals, at->inputs, totals);
+        at->inputs += shape.rows * sizeof(float);
+    }
     at->segment++;
 }
 
-INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) {
+INLINE void TILE(multiply)(struct shape shape, const struct tile_job *job) {
     const struct invariants fixed = invariants_of(shape, job);
     const struct segment *first = job->layout->segments + job->segments.begin;
     const struct segment *end = job->layout->segments + job->segments.end;
@@ -125,48 +124,31 @@ INLINE void TILE(pass_segments)(struct shape shape, const struct tile_job *job) 
                 read_block(shape.source, fixed.panel + at.segment->header + s * fixed.stream_bytes,
                            decoded[s]);
         }
-        if (TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 2))
-            TILE(pass_segment)(shape, 2, fixed, decoded, &at, totals);
-        else if (TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 1))
-            TILE(pass_segment)(shape, 1, fixed, decoded, &at, totals);
-        else
-            TILE(pass_segment)(shape, ANY_UNITS, fixed, decoded, &at, totals);
+        int unrolled = TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 2) ? 2
+                       : TILE_UNROLLS(shape, fixed.type.zero, summed_units(shape, fixed, at), 1)
+                           ? 1
+                           : ANY_UNITS;
+        UNROLLED_FOR (units, 3) // makes `unrolled` a constant
+            if (units == unrolled) TILE(pass_segment)(shape, units, fixed, decoded, &at, totals);
     } while (at.segment < end);
 
     UNROLLED_FOR (r, held_rows)
         UNROLLED_FOR (v, vectors) stored[r * SUMS_STRIDE + v] = held[r * SUMS_STRIDE + v];
 }
 
-// The loop stands twice, so that its shape is a constant in each.
-INLINE void TILE(multiply)(int source, enum form form, int rows, const struct tile_job *job) {
-    int streams = without_sub_blocks(source) == WIDENED ? 1 : streams_for(form, rows);
-    struct shape shape = {.source = without_sub_blocks(source),
-                          .form = form,
-                          .rows = rows,
-                          .streams = streams,
-                          .has_sub_blocks = source >= IN_SUB_BLOCKS};
-    if ((source == NIB_ELEMENT_E2M1 || source == WIDENED) && folds_scales(job->weight, form)) {
-        shape.folded = true;
-        TILE(pass_segments)(shape, job);
-    } else {
-        TILE(pass_segments)(shape, job);
-    }
-}
-
-// Widens the units of a segment or a sub-block, after their header. Returns where they end.
-INLINE uint8_t *TILE(widen_units)(int element, enum form form, const struct cpu_weight *weight,
-                                  const uint8_t *codes, int64_t units, uint8_t *widened) {
-    struct header *header = (struct header *)widened;
+// Widens the units of a segment or a sub-block, and completes their header.
+INLINE void TILE(widen_units)(int element, enum form form, const struct cpu_weight *weight,
+                              const uint8_t *codes, int64_t units, struct header *header,
+                              uint8_t *widened) {
     vint shifts[PANEL_VECTORS], excess[PANEL_VECTORS] = {0};
     UNROLLED_FOR (v, PANEL_VECTORS) shifts[v] = code_shifts(form, weight, header->centre[v]);
-    for (widened += widened_header_bytes(form); units > 0; units--) {
-        TILE_WIDEN_UNIT(element, form, codes, shifts, excess, widened);
+    while (units--) {
+        TILE_WIDEN_UNIT(element, form, !units, codes, shifts, excess, widened);
         codes += source_unit_bytes(element, form);
         widened += source_unit_bytes(WIDENED, form);
     }
     UNROLLED_FOR (v, PANEL_VECTORS)
-        if (has_excess(form)) header->start[v] = -excess[v];
-    return widened;
+        if (has_excess(form)) header->excess[v] = excess[v];
 }
 
 INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job, uint8_t *widened) {
@@ -177,6 +159,7 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
     const uint8_t *panel = job->panel;
     const int64_t sub_block_units =
         comes_in_sub_blocks(element) && weight.sub_block_units ? sub_blocks_of(element).units : 0;
+    const bool folded = element == NIB_ELEMENT_E2M1 && folds_scales(&weight, form);
     block_headers decoded;
     for (const struct segment *segment = first; segment < end; segment++) {
         const uint8_t *packed = panel + segment->header, *codes = panel + segment->codes;
@@ -184,15 +167,17 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
         const struct header *next = &decoded[segment->first_sub_block];
         int64_t left = units_in(segment), units = sub_block_units ? sub_block_units : left;
         for (; left > 0; left -= units, codes += units * source_unit_bytes(element, form)) {
-            struct header *header = (struct header *)widened;
+            struct header *header =
+                (struct header *)(widened + widened_header_at(form, folded, units));
             if (sub_block_units)
                 copy_header(type.zero, next++, header);
             else
                 read_header(element, type, packed, header);
-            widened = TILE(widen_units)(element, form, &weight, codes, units, widened);
+            TILE(widen_units)(element, form, &weight, codes, units, header,
+                              widened + folded * widened_header_bytes(form));
             UNROLLED_FOR (v, PANEL_VECTORS)
-                if (element == NIB_ELEMENT_E2M1 && folds_scales(&weight, form))
-                    header->centre[v] = folded_start(packed, v);
+                if (folded) header->centre[v] = folded_start(packed, v);
+            widened += widened_header_bytes(form) + units * source_unit_bytes(WIDENED, form);
         }
     }
 }

@@ -16,11 +16,11 @@ INLINE int input_offset(enum form form, int rows, int digit_row, int byte) {
 }
 #endif
 
-// The activations' share of a sum's excess, from a vector that begins at `first` within its unit.
+// The activations' share of a sum's excess, from one of its units, which must be one vector.
 // An override whose form has_excess() defines this first.
 #ifndef input_excess
 _Static_assert(!(FORMS_TAKEN >> FORM_WINOGRAD & 1), "include the override before the shared code");
-#define input_excess(whole, first) splat_int(0)
+#define input_excess(form, whole, is_last, limit) splat_int(0)
 #endif
 
 INLINE int note_offset(enum form form, int rows, int row, enum note note) {
@@ -84,25 +84,22 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
         vint paired = pick(upper, odds(0, whole, whole), evens(0, whole, whole));
         store_halves(unit + input_offset(form, rows, row, part * LANES * 2), paired);
         sums[0] += whole;
-        if (has_excess(form)) sums[1] = wrapping_sum(sums[1], -input_excess(whole, part * LANES));
         return;
     }
     vint high = round_to_int(to_float(whole) * (1.0f / DIGIT_BASE));
     UNROLLED_FOR (d, digits_of(form)) {
-        vint digit = form == FORM_BYTES ? whole : d ? high : whole - high * DIGIT_BASE;
+        vint digit = is_byte_form(form) ? whole : d ? high : whole - high * DIGIT_BASE;
         store_bytes(unit + input_offset(form, rows, row * digits_of(form) + d, part * LANES),
                     digit);
         sums[d] += SPLIT_SUMS ? pick(upper, shift_left(digit, 16), digit) : digit;
     }
 }
 
-// A sum starts at whatever cancels the offset of the decoded weights, and the inputs' excess.
+// A sum starts at whatever cancels the offset of the decoded weights.
 INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
     if (is_short_form(form)) {
         notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
         notes[NOTE_START] = notes[NOTE_SUM] * -offset;
-        if (has_excess(form))
-            notes[NOTE_START] = wrapping_sum(notes[NOTE_START], reduce_each(REDUCE_SUM, sums[1]));
         return;
     }
     UNROLLED_FOR (d, digits_of(form)) {
@@ -125,6 +122,9 @@ INLINE void write_notes(enum form form, const struct row_job *job, struct unnote
     vint notes[NOTES] = {[NOTE_SCALE] = as_int(scales)};
     for (int i = count; i < LANES; i++) unnoted->sums[0][i] = unnoted->sums[1][i] = splat_int(0);
     note_sums(form, sum_offset(job->weight), unnoted->sums, notes);
+    if (has_excess(form))
+        notes[NOTE_START] =
+            wrapping_sum(notes[NOTE_START], -reduce_each(REDUCE_SUM, unnoted->sums[1]));
     if (end != NOTES) notes[NOTE_SUM] = as_int(to_float(notes[NOTE_SUM]));
     UNROLLED_FOR (note, NOTES) {
         if (note >= (int)end || (note == NOTE_SECOND_START && digits_of(form) == 1)) continue;
@@ -139,23 +139,27 @@ struct row_cursor {
     uint8_t *target;
     const uint8_t *ahead; // in the next row
     int64_t pace;         // its bytes per unit
-    int rows, row;
+    int rows, row, limit;
 };
 
 // Quantizes a segment or a sub-block, and leaves room for its notes, which end at `end`.
 INLINE void quantize_units(enum form form, int64_t units, float reciprocal, enum note end,
                            struct row_cursor *at, struct unnoted *unnoted, int index) {
+    enum { TARGET_AHEAD = 2048 }; // a tile's first row finds every line cold
     vint sum[2] = {0};
     unnoted->notes[index] = at->target;
     at->target += note_offset(form, at->rows, 0, end);
-    for (; units > 0; units--) {
+    while (units--) {
         UNROLLED_FOR (part, UNIT_VECTORS) {
             vfloat value = as_float(load(at->values + part * LANES));
             vint whole =
                 as_int(fused(value, splat(reciprocal), splat(ROUNDER))) - as_int(splat(ROUNDER));
             store_integers(form, at->target, at->rows, at->row, part, whole, sum);
+            if (has_excess(form))
+                sum[1] = wrapping_sum(sum[1], input_excess(form, whole, !units, at->limit));
         }
         __builtin_prefetch(at->ahead);
+        __builtin_prefetch(at->target + TARGET_AHEAD, 1);
         at->ahead += at->pace;
         at->values += UNIT;
         at->target += at->rows * unit_bytes(form);
@@ -188,7 +192,7 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
                 largest = max_int(largest, load(next + part * LANES) & F32_MAGNITUDE);
         maxima[i] = largest;
     }
-    float limit = form == FORM_BYTES ? LARGEST_DIGIT : LARGEST_SHORT;
+    int limit = is_byte_form(form) ? job->weight->byte_limit : LARGEST_SHORT;
     vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima));
     if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
 
@@ -200,8 +204,10 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
         .pace = pace,
         .rows = job->tile.rows,
         .row = job->row,
+        .limit = limit,
     };
-    return (struct scaled_segments){segments, count, largest * worth / limit, limit / largest, at};
+    return (struct scaled_segments){segments, count, largest * worth / (float)limit,
+                                    (float)limit / largest, at};
 }
 
 INLINE void quantize_segments(enum form form, int each, const struct row_job *job,

@@ -15,9 +15,21 @@ struct shape {
     enum form form;
     int rows, streams;
     bool has_sub_blocks;
-    bool folded; // see folds_scales()
-    int units;   // of the segment or sub-block in hand, or ANY_UNITS
+    bool has_float_sums; // which an override has converted already
+    bool folded;         // see folds_scales()
+    int units;           // of the segment or sub-block in hand, or ANY_UNITS
 };
+
+INLINE struct shape shape_of(int source, enum form form, int rows, bool folded) {
+    return (struct shape){
+        .source = without_sub_blocks(source),
+        .form = form,
+        .rows = rows,
+        .streams = without_sub_blocks(source) == WIDENED ? 1 : streams_for(form, rows),
+        .has_sub_blocks = source >= IN_SUB_BLOCKS,
+        .folded = folded,
+    };
+}
 
 typedef vint tile_sums[MOST_TILE_ROWS][MOST_VECTORS]; // by row of digits
 
@@ -72,7 +84,7 @@ INLINE void start_segment(struct shape shape, tile_sums sums, struct headers hea
 }
 
 INLINE vint exact_sum(enum form form, tile_sums sums, int row, int vector) {
-    if (is_short_form(form)) return sums[row][vector];
+    if (is_short_form(form) || has_excess(form)) return sums[row][vector];
     if (form == FORM_BYTES) return finish_bytes(sums[row][vector], 1);
     return finish_bytes(sums[2 * row][vector], 1) +
            finish_bytes(sums[2 * row + 1][vector], DIGIT_BASE);
@@ -85,6 +97,7 @@ INLINE vint add_product(enum form form, vint sum, vint centre, vint input_sum) {
 }
 
 INLINE vfloat sum_as_float(struct shape shape, vint sum) {
+    if (shape.has_float_sums) return as_float(sum);
     return sums_within_float(shape) ? as_float(sum) - ROUNDER : to_float(sum);
 }
 
@@ -109,9 +122,13 @@ INLINE vfloat add_sub_block_sum(struct shape shape, nib_zero_kind zero, vfloat s
 INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
                         const struct header *headers[], const uint8_t *notes, vfloat *totals) {
     vfloat scales[MOST_VECTORS];
+    vint centres[MOST_VECTORS];
+    const bool holds_centres = zero != NIB_ZERO_NONE && SUM_REGISTERS >= 16;
     KEEP_LOADS_BELOW();
-    UNROLLED_FOR (v, shape.streams * PANEL_VECTORS)
+    UNROLLED_FOR (v, shape.streams * PANEL_VECTORS) {
         scales[v] = headers[v / PANEL_VECTORS]->scale[v % PANEL_VECTORS];
+        if (holds_centres) centres[v] = headers[v / PANEL_VECTORS]->centre[v % PANEL_VECTORS];
+    }
     UNROLLED_FOR (r, shape.rows) {
         KEEP_LOADS_BELOW(); // or gcc hoists them all above the branch on `zero`, and spills
         vfloat row[MOST_VECTORS];
@@ -123,7 +140,8 @@ INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
             }
             vint sum = exact_sum(shape.form, sums, r, v), centre = {0}, input_sum = {0};
             if (zero != NIB_ZERO_NONE) {
-                centre = headers[v / PANEL_VECTORS]->centre[v % PANEL_VECTORS];
+                centre = holds_centres ? centres[v]
+                                       : headers[v / PANEL_VECTORS]->centre[v % PANEL_VECTORS];
                 input_sum = note(shape, notes, r, NOTE_SUM);
             }
             row[v] = shape.has_sub_blocks

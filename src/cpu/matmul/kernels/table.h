@@ -31,13 +31,25 @@ INLINE bool uses_height(int source, enum form form, int rows) {
 
 // These make entries of the table from tile##_multiply and tile##_widen, which loop.h defines. The
 // constants halve the time to compile: a compiler inlines all that it cannot rule out at once.
+#define IS_WIDENED(source) ((source) % IN_SUB_BLOCKS == WIDENED)
+#define TALLEST(source, form)                                                                      \
+    (IS_WIDENED(source) || (form) > FORM_SHORTS                                                    \
+         ? TALLEST_TILE                                                                            \
+         : TALLEST_DECODING_TILE / ((form) == FORM_DIGITS ? 2 : 1))
+#define MAY_FOLD(source, form)                                                                     \
+    (FOLDS_SCALES && (form) == FORM_BYTES &&                                                       \
+     ((int)(source) == NIB_ELEMENT_E2M1 || (int)(source) == WIDENED))
 #define DEFINE_KERNEL(tile, source, form, rows)                                                    \
     __attribute__((unused)) static void tile##_##source##_##form##_##rows(                         \
         const struct tile_job *job) {                                                              \
-        if ((rows) > TALLEST_TILE || !(FORMS_TAKEN >> (form) & 1))                                 \
+        if ((rows) > TALLEST(source, form) || !(FORMS_TAKEN >> (form) & 1))                        \
             __builtin_trap();                                                                      \
-        else if (uses_height(source, form, rows))                                                  \
-            tile##_multiply(source, form, rows, job);                                              \
+        else if (!uses_height(source, form, rows))                                                 \
+            return;                                                                                \
+        else if (MAY_FOLD(source, form) && folds_scales(job->weight, form))                        \
+            tile##_multiply(shape_of(source, form, rows, true), job);                              \
+        else                                                                                       \
+            tile##_multiply(shape_of(source, form, rows, false), job);                             \
     }
 #define LIST_KERNEL(tile, source, form, rows)                                                      \
     .multiply[source][form][(rows) - 1] = tile##_##source##_##form##_##rows,

@@ -82,17 +82,18 @@ INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, in
                           const uint8_t *inputs, tile_sums sums) {
     enum { LEAST_ROWS = 7, PARTS = 4, PART_STEPS = UNIT / PARTS };
     (void)unit;
-    if (shape.form != FORM_FLOATS || shape.rows < LEAST_ROWS || INPUT_WORDS > 1) {
-        multiply_steps(shape, steps_per_unit(shape.form), codes, stream_bytes, inputs, sums);
-        return;
-    }
-    // Over all 16 steps of a tall tile, gcc loses track of the sums and copies them about.
-    _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) {
-        multiply_steps(shape, PART_STEPS, codes, stream_bytes, inputs, sums);
+    // Over all 16 steps of a tall tile of floats, gcc loses track of the sums and copies them
+    // about.
+    bool in_parts = shape.form == FORM_FLOATS && shape.rows >= LEAST_ROWS && INPUT_WORDS == 1;
+    int left = PARTS;
+    _Pragma("GCC unroll 1") do {
+        multiply_steps(shape, in_parts ? PART_STEPS : steps_per_unit(shape.form), codes,
+                       stream_bytes, inputs, sums);
         codes += source_unit_bytes(shape.source, shape.form) / PARTS;
         inputs += PART_STEPS * sizeof(float);
     }
-    pin_sums(shape, sums);
+    while (in_parts && --left);
+    if (in_parts) pin_sums(shape, sums);
 }
 
 #endif

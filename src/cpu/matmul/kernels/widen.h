@@ -51,10 +51,11 @@ INLINE void store_unit(enum form form, unit_weights decoded, uint8_t *widened) {
             store(widened + (step * PANEL_VECTORS + v) * VECTOR, decoded[step][v]);
 }
 
-// An override may add to `excess` what its tile's sums would be too large by.
-INLINE void widen_unit(int element, enum form form, const uint8_t *codes, const vint *shifts,
-                       vint *excess, uint8_t *widened) {
-    (void)excess;
+// An override may add to `excess` what its tile's sums would be too large by. `is_last` marks
+// the last unit of those sums.
+INLINE void widen_unit(int element, enum form form, bool is_last, const uint8_t *codes,
+                       const vint *shifts, vint *excess, uint8_t *widened) {
+    (void)is_last, (void)excess;
     unit_weights decoded;
     decode_unit(element, form, codes, shifts, decoded);
     store_unit(form, decoded, widened);

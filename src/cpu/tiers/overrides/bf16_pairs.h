@@ -69,9 +69,9 @@ INLINE void bf16_pairs_unit(struct shape shape, int unit, const uint8_t *codes,
     }
 }
 
-INLINE void bf16_pairs_widen_unit(int element, enum form form, const uint8_t *codes,
+INLINE void bf16_pairs_widen_unit(int element, enum form form, bool is_last, const uint8_t *codes,
                                   const vint *shifts, vint *excess, uint8_t *widened) {
-    (void)shifts, (void)excess;
+    (void)is_last, (void)shifts, (void)excess;
     unit_weights decoded;
     UNROLLED_FOR (step, steps_per_unit(form))
         UNROLLED_FOR (v, PANEL_VECTORS)

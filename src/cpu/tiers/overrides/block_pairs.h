@@ -137,11 +137,12 @@ INLINE void widen_pairs(const struct tile_job *job, uint8_t *widened) {
     for (const uint8_t *panel = job->panel; segment < end; segment++) {
         const uint8_t *codes = panel + segment->codes;
         int64_t units = units_in(segment);
-        read_pair_scales(panel + segment->header, units, (struct pair_header *)widened);
-        find_pair_factors((struct pair_header *)widened);
-        widened += PAIR_HEADER_BYTES;
+        struct pair_header *header =
+            (void *)(widened + widened_header_at(FORM_BYTES, false, units));
+        read_pair_scales(panel + segment->header, units, header);
+        find_pair_factors(header);
         if (units == 1) {
-            widen_unit(NIB_ELEMENT_E2M1, FORM_BYTES, codes, NULL, NULL, widened);
+            widen_unit(NIB_ELEMENT_E2M1, FORM_BYTES, true, codes, NULL, NULL, widened);
             return;
         }
         UNROLLED_FOR (unit, 2) {
@@ -152,6 +153,7 @@ INLINE void widen_pairs(const struct tile_job *job, uint8_t *widened) {
                 }
             }
         }
+        widened += PAIR_HEADER_BYTES;
     }
 }
 
@@ -164,11 +166,11 @@ INLINE void widen_pairs(const struct tile_job *job, uint8_t *widened) {
 #include "cpu/matmul/kernels/loop.h"
 
 // Other formats share these entries, and go on to the plain code.
-INLINE void block_pairs_multiply(int source, enum form form, int rows, const struct tile_job *job) {
+INLINE void block_pairs_multiply(struct shape shape, const struct tile_job *job) {
     if (pairs_blocks(job->weight))
-        paired_multiply(source, form, rows, job);
+        paired_multiply(shape, job);
     else
-        plain_multiply(source, form, rows, job);
+        plain_multiply(shape, job);
 }
 
 static void block_pairs_widen(const struct tile_job *job, uint8_t *widened) {

@@ -77,9 +77,9 @@ INLINE void matrices_end(struct shape shape, tile_sums sums, struct headers head
     end_segment(shape, sums, headers, notes, totals);
 }
 
-INLINE void matrices_widen_unit(int element, enum form form, const uint8_t *codes,
+INLINE void matrices_widen_unit(int element, enum form form, bool is_last, const uint8_t *codes,
                                 const vint *shifts, vint *excess, uint8_t *widened) {
-    (void)excess;
+    (void)is_last, (void)excess;
     unit_weights decoded;
     decode_unit(element, form, codes, shifts, decoded);
     UNROLLED_FOR (turn, steps_per_unit(form) / 2)

@@ -14,10 +14,19 @@
 
 _Static_assert(LARGEST_SHORT + UINT8_MAX <= INT16_MAX, "a weight is added to an input");
 
-// The products x0 x1.
-INLINE vint winograd_input_excess(vint whole, int first) {
-    vint paired = ((lane_numbers() + first) & 6) == 0;
-    return evens(0, whole, whole) * odds(0, whole, whole) & paired;
+// Whether winograd_bytes.h joins the first or second two steps of one of a sum's units.
+INLINE bool joins_bytes(bool is_last, int turn) { return is_last || turn == 0; }
+
+// The products x0 x1. With bytes, also what the codes are moved by, times their activations, and
+// the float in whose last places a sum is kept.
+INLINE vint winograd_input_excess(enum form form, vint whole, bool is_last, int limit) {
+    if (form == FORM_WINOGRAD)
+        return evens(0, whole, whole) * odds(0, whole, whole) & ((lane_numbers() & 6) == 0);
+    vint seconds = (vint)_mm512_shuffle_i32x4((__m512i)whole, (__m512i)whole, 0xF5);
+    vint products =
+        whole * pick((lane_numbers() & 4) == 0, seconds + limit, splat_int(limit - 128));
+    if (!joins_bytes(is_last, 1)) return products & (lane_numbers() < UNIT / 2);
+    return products - as_int(splat(ROUNDER)) / LANES;
 }
 #define input_excess winograd_input_excess
 
@@ -28,14 +37,7 @@ enum { WINOGRAD_STEPS = 4 };
 INLINE void winograd_start(struct shape shape, tile_sums sums, struct headers headers,
                            const uint8_t *notes) {
     start_segment(shape, sums, headers, notes);
-    UNROLLED_FOR (r, shape.rows) {
-        UNROLLED_FOR (v, PANEL_VECTORS) {
-            if (shape.source == WIDENED)
-                sums[r][v] = wrapping_sum(sums[r][v], widened_header(headers)->start[v]);
-            else
-                sums[shape.rows][v] = splat_int(0);
-        }
-    }
+    UNROLLED_FOR (v, PANEL_VECTORS) sums[shape.rows][v] = splat_int(0);
 }
 
 INLINE void winograd_rows(struct shape shape, step_weights weights, const uint8_t *inputs, int step,
@@ -70,17 +72,18 @@ INLINE void winograd_unit(struct shape shape, int unit, const uint8_t *codes, in
 INLINE void winograd_end(struct shape shape, tile_sums sums, struct headers headers,
                          const uint8_t *notes, vfloat *totals) {
     pin_sums(shape, sums);
-    if (shape.source != WIDENED) {
-        UNROLLED_FOR (v, PANEL_VECTORS) PIN(sums[shape.rows][v]);
-        UNROLLED_FOR (r, shape.rows)
-            UNROLLED_FOR (v, PANEL_VECTORS)
-                sums[r][v] = wrapping_sum(sums[r][v], -sums[shape.rows][v]);
+    UNROLLED_FOR (v, PANEL_VECTORS) {
+        vint excess =
+            shape.source == WIDENED ? widened_header(headers)->excess[v] : sums[shape.rows][v];
+        PIN(excess);
+        UNROLLED_FOR (r, shape.rows) sums[r][v] = (vint)((vuint)sums[r][v] - (vuint)excess);
     }
     add_to_totals(shape, sums, headers, notes, totals);
 }
 
-INLINE void winograd_widen_unit(int element, enum form form, const uint8_t *codes,
+INLINE void winograd_widen_unit(int element, enum form form, bool is_last, const uint8_t *codes,
                                 const vint *shifts, vint *excess, uint8_t *widened) {
+    (void)is_last;
     unit_weights decoded;
     decode_unit(element, form, codes, shifts, decoded);
     UNROLLED_FOR (turn, steps_per_unit(form) / WINOGRAD_STEPS) {
