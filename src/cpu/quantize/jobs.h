@@ -14,11 +14,13 @@ struct quantize_job {
     const uint8_t *codes_place;  // if not NULL, where the target's codes go next, as one piece
 };
 
+enum { LEAST_WINDOW = 256 };
+
 // The quantizer takes `lanes` rows at a time, in windows of whole blocks.
 static inline int64_t quantizer_window(const struct view *target) {
     int64_t columns = target->arrays.columns, width = target->format.block_columns;
     if (!width) width = target->format.block_rows == 1 ? columns : UNIT;
-    return smaller(round_up(256, width), columns);
+    return smaller(round_up(LEAST_WINDOW, width), columns);
 }
 
 // Values and entries wait in scratch, a vector each, with room to be transposed in place.
@@ -29,7 +31,7 @@ static inline int64_t waiting_vectors(int64_t count) {
 // A rule sets a block's zero even where none is stored.
 static inline int64_t waiting_entries(const struct view *target, nib_plane_role role) {
     if (role == NIB_PLANE_HIGH_BITS && has_plane(&target->format, role))
-        return waiting_vectors(quantizer_window(target));
+        return waiting_vectors(divide_up(quantizer_window(target), 16)); // of 2 bits at most
     if (role == NIB_PLANE_ZEROS) role = NIB_PLANE_SCALES;
     if (!is_block_plane(&target->format, role)) return 0;
     return waiting_vectors(target->sizes.planes[role].columns);

@@ -9,27 +9,47 @@ INLINE vfloat nearest_f16(vfloat value) {
     return pick_float(is_nan(value), not_a_number(), pick_float(value < 0, -size, size));
 }
 
-// The offset makes up for the rounding of the scale.
-INLINE struct grid in_f16(const struct rule *rule, struct free_fit fit) {
-    vfloat scale = nearest_f16(fit.scale), zero = splat(0);
-    if (!has_offset(rule)) return (struct grid){scale, zero, zero};
-    return (struct grid){scale, zero,
-                         nearest_f16(fused(fit.scale - scale, fit.mean_level, fit.offset))};
+// The scale that best serves the integers nearest to a grid. Each half of the block has its own
+// sums, since a sum waits on itself.
+INLINE vfloat refit_scale(const struct rule *rule, const struct block *block, vfloat scale) {
+    vfloat zero = splat(0), reciprocal = reciprocal_of(scale);
+    vfloat squares[2] = {zero, zero}, products[2] = {zero, zero};
+    FOR_EACH_PAIR (k, other, block) {
+        vfloat values[2] = {block->values[k], k < other ? block->values[other] : zero};
+        UNROLLED_FOR (i, 2) {
+            vfloat level = nearest_level(rule, values[i], reciprocal, zero);
+            squares[i] = fused(level, level, squares[i]);
+            products[i] = fused(level, values[i], products[i]);
+        }
+    }
+    return pick_float(magnitude(reciprocal) > 0,
+                      (products[0] + products[1]) / (squares[0] + squares[1]), scale);
 }
 
-// Integers keep the levels of the spanning grid, and without an offset refit its scale to them.
+// Integers keep the levels of the spanning grid, as in llama.cpp, so no block has more error than
+// there.
 INLINE struct grid plain_fitted_grid(const struct rule *rule, const struct block *block,
                                      struct grid spanning) {
-    if (has_offset(rule))
-        return (struct grid){nearest_f16(spanning.scale), splat(0), nearest_f16(spanning.offset)};
-    return in_f16(rule, fit_freely(rule, block, spanning, 0, 0, has_iq4_levels(rule) ? TRIALS : 1));
+    if (has_iq4_levels(rule))
+        spanning.scale = fit_freely(rule, block, spanning, 0, 0).scale;
+    else if (!has_offset(rule))
+        spanning.scale = refit_scale(rule, block, spanning.scale);
+    return spanning;
+}
+
+INLINE struct grid in_f16(const struct rule *rule, struct grid grid) {
+    grid.scale = nearest_f16(grid.scale);
+    if (has_offset(rule)) grid.offset = nearest_f16(grid.offset);
+    return grid;
 }
 
 INLINE struct grid search_fitted_grid(const struct rule *rule, const struct block *block,
                                       struct grid spanning, struct grid plain) {
     int first = has_iq4_levels(rule) ? TRIALS : 0; // past those that the plain rule has tried
-    struct free_fit fit = fit_freely(rule, block, spanning, rule->reach, first, TRIALS);
-    struct grid grids[2] = {plain, in_f16(rule, fit)};
+    struct free_fit fit = fit_freely(rule, block, spanning, rule->reach, first);
+    // The offset makes up for the rounding of the scale.
+    fit.offset = fused(fit.scale - nearest_f16(fit.scale), fit.mean_level, fit.offset);
+    struct grid grids[2] = {plain, in_f16(rule, (struct grid){fit.scale, plain.zero, fit.offset})};
     vfloat errors[2];
     measure_grids(rule, block, 2, grids, errors);
     vint better = errors[1] < to_beat(splat(1), errors[0]);
@@ -37,14 +57,21 @@ INLINE struct grid search_fitted_grid(const struct rule *rule, const struct bloc
                          pick_float(better, grids[1].offset, plain.offset)};
 }
 
-INLINE struct encoder choose_fitted_grid(const struct rule *rule, struct block *block) {
-    struct grid spanning = spanning_grid(rule, span_of(block, false));
-    struct grid grid = plain_fitted_grid(rule, block, spanning);
-    if (rule->rounding == NIB_ROUNDING_SEARCH)
-        grid = search_fitted_grid(rule, block, spanning, grid);
+// It also sets the block's stored scale and zero.
+INLINE struct encoder fitted_encoder(const struct rule *rule, struct block *block,
+                                     struct grid grid) {
     block->scale = encode_f16(grid.scale);
     block->zero = has_offset(rule) ? encode_f16(grid.offset) : splat_int(0);
     return level_encoder(rule, grid);
+}
+
+// The CPU takes these same stages, but each for several blocks in turn.
+INLINE struct encoder choose_fitted_grid(const struct rule *rule, struct block *block) {
+    struct grid spanning = spanning_grid(rule, span_of(block, false));
+    struct grid grid = in_f16(rule, plain_fitted_grid(rule, block, spanning));
+    if (rule->rounding == NIB_ROUNDING_SEARCH)
+        grid = search_fitted_grid(rule, block, spanning, grid);
+    return fitted_encoder(rule, block, grid);
 }
 
 #endif

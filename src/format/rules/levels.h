@@ -104,17 +104,17 @@ struct sums {
 
 // Returns the sum of the positions. The trials run side by side, since each sum waits on itself.
 INLINE vfloat sum_trials(const struct rule *rule, const struct block *group, struct grid spanning,
-                         int first, int count, struct sums *sums) {
+                         int first, struct sums *sums) {
     vfloat per_step = reciprocal_of(spanning.scale), total = splat(0);
     struct trial trials[FITS_AT_ONCE];
-    UNROLLED_FOR (i, count) {
+    UNROLLED_FOR (i, FITS_AT_ONCE) {
         trials[i] = trial_at(rule, first + i);
         sums[i] = (struct sums){total, total, total};
     }
     for (int64_t k = 0; k < group->count; k++) {
         vfloat position = above_offset(rule, spanning, group->values[k]) * per_step;
         total += position;
-        UNROLLED_FOR (i, count) {
+        UNROLLED_FOR (i, FITS_AT_ONCE) {
             vfloat level =
                 nearest_level(rule, position, splat(trials[i].stretch), splat(trials[i].shift));
             sums[i].levels += level;
@@ -139,18 +139,17 @@ INLINE struct free_fit pick_fit(vint condition, struct free_fit yes, struct free
 
 enum { TRIALS = 2 * FITS_AT_ONCE };
 
-// The best fit from `count` trials, which is 1 or TRIALS. Its offset is at most `top_offset`.
+// The best fit from TRIALS trials, starting at `first`. Its offset is at most `top_offset`.
 INLINE struct free_fit fit_freely(const struct rule *rule, const struct block *group,
-                                  struct grid spanning, float top_offset, int first, int count) {
+                                  struct grid spanning, float top_offset, int first) {
     vfloat zero = splat(0), values = splat((float)group->count);
     vfloat ceiling = (top_offset - spanning.offset) * reciprocal_of(spanning.scale);
     struct free_fit best = {splat(1), zero, zero}; // stays if every position is 0
     vfloat least_cost = as_float(splat_int(F32_INFINITY));
-    int at_once = count < FITS_AT_ONCE ? count : FITS_AT_ONCE;
-    for (int done = 0; done < count; done += at_once) {
+    for (int done = 0; done < TRIALS; done += FITS_AT_ONCE) {
         struct sums sums[FITS_AT_ONCE];
-        vfloat total = sum_trials(rule, group, spanning, first + done, at_once, sums);
-        UNROLLED_FOR (i, at_once) {
+        vfloat total = sum_trials(rule, group, spanning, first + done, sums);
+        UNROLLED_FOR (i, FITS_AT_ONCE) {
             struct sums sum = sums[i];
             struct free_fit fit = {zero, zero, zero};
             vfloat explained = sum.products, cost = zero; // the squared error, less a constant

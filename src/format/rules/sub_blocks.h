@@ -59,7 +59,7 @@ INLINE struct free_fit kept_fit(const struct free_fits *fits, int index) { retur
 INLINE struct free_fit fit_sub_block(const struct rule *rule, const struct block *part) {
     struct span span = span_of(part, false);
     if (has_offset(rule)) span.low = at_most(span.low, splat(0));
-    return fit_freely(rule, part, spanning_grid(rule, span), 0, 0, TRIALS);
+    return fit_freely(rule, part, spanning_grid(rule, span), 0, 0);
 }
 
 // ---- The block's grid ------------------------------------------------------------------------

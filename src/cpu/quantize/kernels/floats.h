@@ -25,23 +25,34 @@ static void convert(void *to, nib_dtype to_dtype, const void *from, nib_dtype fr
     }
 }
 
-INLINE vint magnitudes_up_to(int32_t limit, vfloat values) {
-    vint size = magnitude_bits(values);
-    return size & ~(size > limit);
+// bf16 goes two to a lane, as it lies in memory. `bias` is added to each magnitude's bits.
+INLINE int32_t largest_biased(const uint8_t *next, nib_dtype dtype, int64_t count, int32_t bias) {
+    enum { AHEAD = 2048 };
+    bool in_pairs = dtype == NIB_BF16;
+    int64_t step = in_pairs ? 2 * LANES : LANES;
+    int32_t mask = in_pairs ? 0x7FFF7FFF : F32_MAGNITUDE;
+    vint biases = splat_int(in_pairs ? bias | bias >> 16 : bias), high = splat_int(bias),
+         low = high;
+    for (; count > 0; count -= step, next += step * dtype_bytes(dtype)) {
+        __builtin_prefetch(next + AHEAD);
+        vint bits =
+            in_pairs ? load_clipped(next, 2 * count) : as_int(load_floats(next, dtype, count));
+        bits = wrapping_sum(bits & mask, biases);
+        high = max_int(high, bits);
+        if (in_pairs) low = max_int(low, shift_left(bits, 16));
+    }
+    return largest_lane(in_pairs ? max_int(high & ~0xFFFF, low) : high);
 }
 
 static int32_t largest_magnitude(const void *values, nib_dtype dtype, int64_t count,
                                  bool finite_only) {
-    enum { AHEAD = 2048 };
-    int32_t limit = finite_only ? F32_INFINITY - 1 : F32_MAGNITUDE;
-    const uint8_t *next = values;
-    vint largest = {0};
-    for (; count >= LANES; count -= LANES, next += (int64_t)LANES * dtype_bytes(dtype)) {
-        __builtin_prefetch(next + AHEAD);
-        largest = max_int(largest, magnitudes_up_to(limit, load_floats(next, dtype, LANES)));
+    // One more in the exponent carries infinity and NaN into the sign, below all that is finite.
+    int32_t bias = finite_only ? 1 << F32_MANTISSA_BITS : 0, largest = bias;
+    UNROLLED_FOR (known, 3) {
+        if (dtype == (nib_dtype)known)
+            largest = largest_biased(values, (nib_dtype)known, count, bias);
     }
-    if (count) largest = max_int(largest, magnitudes_up_to(limit, load_floats(next, dtype, count)));
-    return largest_lane(largest);
+    return largest - bias;
 }
 
 #endif

@@ -76,44 +76,53 @@ INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, stru
     if (k < window.columns) load_square(dtype, rows, k, window.columns - k, values + k);
 }
 
-// Joins `count` fields of `bits` bits from each lane, and writes them to that lane's row.
-INLINE void store_fields(int bits, vint *fields, int64_t count, uint8_t *const rows[LANES],
-                         int64_t row_count) {
+// Which bits of each waiting entry go to a plane.
+enum part { ALL_BITS, LOW_BITS, HIGH_BITS };
+
+// Joins a field of `bits` bits from each of a lane's entries, and writes them to that lane's row.
+// High bits begin at `shift`. `words` may be the memory of `entries`.
+INLINE void store_fields(const nib_plane *plane, struct window window, enum part part, int bits,
+                         int shift, vint *entries, vint *words) {
     int per_word = 32 / bits;
-    int64_t words = divide_up(count, per_word), bytes = divide_up(count * bits, 8);
-    for (int64_t k = count; k < words * per_word; k++) fields[k] = splat_int(0);
-    for (int64_t w = 0; w < words; w++) {
-        vint word = fields[w * per_word];
-        UNROLLED_FOR (i, per_word - 1)
-            word |= shift_left(fields[w * per_word + i + 1], (i + 1) * bits);
-        fields[w] = word;
+    int64_t count = divide_up(window.columns, per_word),
+            bytes = divide_up(window.columns * bits, 8);
+    for (int64_t k = window.columns; k < count * per_word; k++) entries[k] = splat_int(0);
+    for (int64_t w = 0; w < count; w++) {
+        vint word = splat_int(0);
+        UNROLLED_FOR (i, per_word) {
+            vint field = entries[w * per_word + i];
+            if (part == LOW_BITS) field &= (1 << bits) - 1;
+            if (part == HIGH_BITS) field >>= shift;
+            word |= shift_left(field, i * bits);
+        }
+        words[w] = word;
     }
-    for (int64_t w = 0; w < words; w += LANES) {
-        transpose(fields + w);
-        for (int64_t i = 0; i < row_count; i++)
-            store_clipped(rows[i] + 4 * w, bytes - 4 * w, fields[w + i]);
-    }
-}
-
-static void store_plane(const nib_plane *plane, struct window window, int64_t bits, vint *fields) {
-    uint8_t *rows[LANES] = {0};
-    for (int64_t i = 0; i < window.rows; i++)
-        rows[i] =
-            plane_row(plane, window.expert, window.first_row + i) + window.first_column * bits / 8;
-    UNROLLED_FOR (i, 6) {
-        if (bits == 1 << i) store_fields(1 << i, fields, window.columns, rows, window.rows);
+    uint8_t *first =
+        plane_row(plane, window.expert, window.first_row) + window.first_column * bits / 8;
+    for (int64_t w = 0, row_bytes = plane->row_bytes; w < count; w += LANES) {
+        transpose(words + w);
+        for (int64_t i = 0; i < window.rows; i++)
+            store_clipped(first + i * row_bytes + 4 * w, bytes - 4 * w, words[w + i]);
     }
 }
 
-// `spare` takes any high bits.
-INLINE void store_codes(const struct view *target, struct window window, vint *codes, vint *spare) {
-    int low = low_bits_of(target->format.element), high = high_bits_of(target->format.element);
-    if (high) {
-        for (int64_t k = 0; k < window.columns; k++)
-            spare[k] = codes[k] >> low, codes[k] &= (1 << low) - 1;
-        store_plane(&target->arrays.high_bits, window, high, spare);
+static void store_plane(const nib_plane *plane, struct window window, int64_t bits, vint *entries) {
+    UNROLLED_FOR (i, 5) {
+        if (bits == 2 << i) store_fields(plane, window, ALL_BITS, 2 << i, 0, entries, entries);
     }
-    store_plane(&target->arrays.codes, window, low, codes);
+}
+
+// `spare` has room for any high bits.
+static void store_codes(const struct view *target, struct window window, vint *codes, vint *spare) {
+    const nib_quantized *arrays = &target->arrays;
+    if (!has_plane(&target->format, NIB_PLANE_HIGH_BITS))
+        store_plane(&arrays->codes, window, target->format.bits, codes);
+    UNROLLED_FOR (element, ELEMENTS) {
+        int low = low_bits_of(element), high = high_bits_of(element);
+        if (!high || target->format.element != (nib_element)element) continue;
+        store_fields(&arrays->high_bits, window, HIGH_BITS, high, low, codes, spare);
+        store_fields(&arrays->codes, window, LOW_BITS, low, 0, codes, codes);
+    }
 }
 
 // NULL unless blocks span rows.
@@ -133,13 +142,44 @@ INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const 
         block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
         block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
         quantize_sub_blocks(*rule, format, &block);
-    } else if (kind == RULE_FITTED) {
-        quantize_fitted(*rule, &block);
     } else {
         quantize_block(rule, &block);
     }
     entries[NIB_PLANE_SCALES][column] = block.scale;
     entries[NIB_PLANE_ZEROS][column] = block.zero;
+}
+
+// As quantize_fitted(), for a whole window. Most of its stages are one chain of dependent steps,
+// which takes as long as the block's values do unless the chains of several blocks overlap.
+INLINE void quantize_in_stages(const struct quantize_job *job, const struct rule *rule,
+                               struct next_rows *next, vint *values, int64_t columns, vint *scales,
+                               vint *zeros) {
+    enum { WIDTH = 32, MOST = LEAST_WINDOW / WIDTH };
+    struct block blocks[MOST];
+    struct span spans[MOST];
+    struct grid spanning[MOST], grids[MOST];
+    int64_t count = divide_up(columns, WIDTH);
+    for (int64_t i = 0; i < count; i++) {
+        blocks[i].values = (vfloat *)(blocks[i].codes = values + i * WIDTH);
+        blocks[i].count = smaller(WIDTH, columns - i * WIDTH);
+        prefetch_share_of(job, next, WIDTH / 4);
+        spans[i] = span_of(&blocks[i], false);
+    }
+    for (int64_t i = 0; i < count; i++) spanning[i] = spanning_grid(rule, spans[i]);
+    for (int64_t i = 0; i < count; i++) {
+        prefetch_share_of(job, next, WIDTH / 4);
+        grids[i] = plain_fitted_grid(rule, &blocks[i], spanning[i]);
+    }
+    for (int64_t i = 0; i < count; i++) grids[i] = in_f16(rule, grids[i]);
+    for (int64_t i = 0; i < count && rule->rounding == NIB_ROUNDING_SEARCH; i++)
+        grids[i] = search_fitted_grid(rule, &blocks[i], spanning[i], grids[i]);
+    for (int64_t i = 0; i < count; i++) {
+        struct block block = blocks[i];
+        struct encoder encoder = fitted_encoder(rule, &block, grids[i]);
+        scales[i] = block.scale, zeros[i] = block.zero;
+        prefetch_share_of(job, next, WIDTH / 2);
+        encode_block(rule, &encoder, &block);
+    }
 }
 
 // `kind` is RULE_NONE for all the rules of quantize_block().
@@ -167,7 +207,15 @@ INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job
                 load_window_as((nib_dtype)dtype, job, window, &next, values);
         }
         int64_t column = scale_column(target, window.first_column);
-        for (int64_t k = 0; k < window.columns; k += width, column++) {
+        UNROLLED_FOR (levels, 3) {
+            struct rule known = rule;
+            known.kind = RULE_FITTED;
+            if (kind == RULE_FITTED && restate_levels(levels, &known))
+                quantize_in_stages(job, &known, &next, values, window.columns,
+                                   entries[NIB_PLANE_SCALES] + column,
+                                   entries[NIB_PLANE_ZEROS] + column);
+        }
+        for (int64_t k = 0; kind != RULE_FITTED && k < window.columns; k += width, column++) {
             int64_t count = smaller(width, window.columns - k);
             if (!is_one_block(job)) prefetch_share_of(job, &next, count);
             rule.largest = maxima ? maxima + column : NULL;
