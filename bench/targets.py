@@ -78,6 +78,7 @@ EXPERTS = Target("mxfp4",        "fast",     GGML, None,        read(0.80), 2.5,
 OTHER_EXPERTS  = Goal(1 / 1.15, "dense")        # at the same rows per expert
 QUANTIZE_RATE  = 2e9                            # elements a second, on each thread
 QUANTIZE_MXFP4 = Goal(10, GGML)
+QUANTIZE_GGUF  = Goal(5, GGML)                  # in place of the rate, and with no more error
 SEARCH         = Goal(1, GGML)                  # against its plain quantizer
 MOVE           = Goal(1 / 2, "memcpy")          # of the larger side
 FUSED_LAYOUT   = Goal(1 / 1.15, "plain")        # the same quantizer, with no layout

@@ -73,7 +73,7 @@ static void add_outliers(const nib_matrix *x) {
 
 bool suits_format(const struct scenario *scenario, const nib_format *format) {
     return !scenario->act_order ||
-           (is_integer(format) && format->block_columns && !has_sub_blocks(format));
+           (is_integer(format) && format->block_columns && format->scale == NIB_SCALE_FLOAT);
 }
 
 struct trial new_trial(nib_context *context, const struct scenario *scenario, const char *format,

@@ -16,7 +16,7 @@ from bench.workloads import Array, Layer, checked_error, checked_outputs, gaussi
 
 # A 4-bit weight of this shape passes 32 MiB, above which malloc always returns fresh pages.
 LARGE = 8448, 8192
-WEIGHT_TOLERANCE = 0.2  # a 4-bit weight is about a tenth away from its floats
+WEIGHT_TOLERANCE = 0.35  # a 2-bit weight is about three tenths away from its floats
 
 
 def _weight_error(name: str, decoded: Array, floats: Array) -> float:
@@ -32,12 +32,17 @@ def _quantizer(floats: Array, format: str, rounding: str) -> Contender:
     return Contender("nibblas", rotation([into_same_arrays]), error)
 
 
+def _require_no_more_error(format: str, mine: Contender, peer: Contender) -> None:
+    if (mine.error or 0) > (peer.error or 0):
+        raise SystemExit(f"{format} has an error of {mine.error}, above ggml's {peer.error}")
+
+
 def quantize(plan: Plan) -> Iterator[Result]:
     """From bf16, plainly and with a search for scales, beside ggml's plain quantizer from f32."""
     threads, floats = nibblas.threads(), gaussian_weights(*SQUARE)
     limit = Timing("limit", [floats.size / targets.QUANTIZE_RATE / threads])
     for format in plan.formats_or():
-        roundings = ["default"] if format in ("bf16", "f16") else ["default", "search"]
+        roundings = ["default"] if format in ("bf16", "f16", "f32") else ["default", "search"]
         contenders = [_quantizer(floats, format, rounding) for rounding in roundings]
         if format in ggml.TYPES and "ggml" in plan.peers:
             blocks = ggml.Blocks(format, floats, threads)
@@ -47,11 +52,15 @@ def quantize(plan: Plan) -> Iterator[Result]:
                     "ggml", rotation([blocks.quantize]), _weight_error("ggml", decoded, floats)
                 )
             )
+            if format in ggml.GGUF_FORMATS:
+                _require_no_more_error(format, contenders[0], contenders[-1])
         timings = race(contenders, plan.rounds)
         for rounding, timing in zip(roundings, timings, strict=False):
             others = timings[len(roundings) :]
             if rounding == "search":
                 goals = [targets.SEARCH] if format in ggml.TYPES else []
+            elif format in ggml.GGUF_FORMATS:
+                goals = [targets.QUANTIZE_GGUF]
             else:
                 others.append(limit)
                 goals = [Goal(1, limit.name)] + [targets.QUANTIZE_MXFP4] * (format == "mxfp4")

@@ -90,9 +90,9 @@ FOLDABLE float f16_reach(const nib_format *format) {
     return F16_LARGEST * (float)steps;
 }
 
-// Under act-order a group's inputs are scattered, so it needs a whole entry of each plane.
+// Act-order comes from GPTQ, whose formats are integers with scales of any float type.
 FOLDABLE bool takes_act_order(const nib_format *format) {
-    return is_integer(format->element) && !has_sub_blocks(format);
+    return is_integer(format->element) && format->scale == NIB_SCALE_FLOAT;
 }
 
 // The safetensors conventions and the layouts know only codes, scales, zeros and a global scale,

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from gguf_blocks import by_gguf
-from reference import BF16, FLOATS, GGUF_FORMATS, decode, wide
+from reference import BF16, GGUF_FORMATS, decode, wide
 from samples import (
     arrays_of,
     assert_same_bits,
@@ -18,7 +18,6 @@ import nibblas
 from nibblas import layouts
 
 each_format = pytest.mark.parametrize("format", GGUF_FORMATS)
-each_rounding = pytest.mark.parametrize("rounding", [None, "search"])
 
 
 def any_bits(rng, format, shape):
@@ -71,79 +70,28 @@ def test_a_packed_weight_is_within_5_percent_of_its_size_in_gguf(rng, shape):
     assert weight.nbytes <= 1.05 * np.prod(shape) / elements * block_bytes
 
 
-SHAPE = 512, 1024
-WEIGHTS = {
-    "gaussian": lambda rng: rng.standard_normal(SHAPE) * 0.02,
-    "small": lambda rng: rng.standard_normal(SHAPE) * 2e-4,
-    "heavy tails": lambda rng: rng.standard_t(3, SHAPE) * 0.02,
-    "uniform": lambda rng: rng.uniform(-1, 1, SHAPE),
-    "positive": lambda rng: rng.uniform(0, 1, SHAPE),
-    "negative": lambda rng: rng.standard_normal(SHAPE) - 3,
-    "uneven": lambda rng: rng.laplace(size=SHAPE) * np.exp(rng.standard_normal(32)).repeat(32),
-}
-
-# The root mean square error of llama.cpp's Q4_K quantizer, as llama-cpp-python 0.3.38 has it, on
-# those weights with the seed 0.
-LLAMA_CPP_ERRORS = {
-    "gaussian": 0.0014285,
-    "small": 1.5014e-05,
-    "heavy tails": 0.0031908,
-    "uniform": 0.031534,
-    "positive": 0.016854,
-    "negative": 0.072748,
-    "uneven": 0.3349,
-}
-
-
-@pytest.mark.parametrize("kind", WEIGHTS)
-def test_the_error_is_below_that_of_llama_cpp(kind):
-    weights = WEIGHTS[kind](np.random.default_rng(0)).astype(np.float32)
-    plain, searched = (
-        np.sqrt(
-            np.mean(wide(by_gguf(nibblas.quantize(weights, "q4_k", rounding=rule)) - weights) ** 2)
-        )
-        for rule in (None, "search")
-    )
-    assert searched < plain < LLAMA_CPP_ERRORS[kind]
-
-
-@each_rounding
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_short_blocks_and_constant_ones(isa, rng, dtype, rounding):
-    for columns in 1, 31, 33, 257, 300:
-        weights = gaussian(rng, (20, columns), dtype)
-        weights[0], weights[1], weights[2, :32], weights[3, :32] = 1.5, -1.5, 0.75, -0.75
-        errors = abs(decode(nibblas.quantize(weights, "q4_k", rounding=rounding)) - wide(weights))
-        assert errors[:2].max() < 0.002
-        assert errors[2:4, :32].max() < 0.05
-        assert errors.max() < 0.4
-
-
-@each_rounding
-def test_weights_are_held_up_to_the_reach_of_f16_and_then_refused(isa, rng, rounding):
-    reach = 65504 * 63
-    weights = (rng.uniform(-1, 1, (64, 256)) * reach).astype(np.float32)
-    weights[:32, ::32], weights[16:48, 1::32] = -reach, reach
-    values = nibblas.quantize(weights, "q4_k", rounding=rounding).dequantize()
-    assert abs(values - weights).max() < 0.15 * reach
-    with pytest.raises(ValueError, match=r"q4_k holds at most 4\.12675e\+06$"):
-        nibblas.quantize(weights * 1.01, "q4_k", rounding=rounding)
-
-
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("format", "change", "message"),
     [
-        ({"sub_scales": np.full((4, 10), 64)}, "sub_scales holds 64 .* at most 63"),
-        ({"minimums": np.full((4, 10), 200)}, "minimums holds 200"),
-        ({"minimums": None}, "needs minimums"),
-        ({"minimums": np.ones((4, 2), int)}, r"must have \(4, 10\)"),
-        ({"scales": np.ones((4, 2), np.float32)}, "must be float16"),
-        ({"g_idx": np.zeros(300, int)}, "without sub-blocks"),
+        ("q4_k", {"sub_scales": np.full((4, 10), 64)}, "sub_scales holds 64 .* at most 63"),
+        ("q4_k", {"minimums": np.full((4, 10), 200)}, "minimums holds 200"),
+        ("q4_k", {"minimums": None}, "needs minimums"),
+        ("q3_k", {"sub_scales": np.full((4, 19), 32)}, "holds 32 .* at least -32 and at most 31"),
+        ("iq4_xs", {"sub_scales": np.full((4, 10), -33)}, "holds -33"),
+        ("q6_k", {"sub_scales": np.full((4, 19), 128, np.uint8)}, "holds 128"),
+        ("q6_k", {"minimums": np.ones((4, 19), int)}, "takes no minimums"),
+        ("q5_0", {"high_bits": None}, "needs high_bits"),
+        ("q6_k", {"high_bits": np.zeros((4, 38), np.uint8)}, r"must have \(4, 75\)"),
+        ("q4_0", {"high_bits": np.zeros((4, 38), np.uint8)}, "takes no high_bits"),
+        ("q5_0", {"g_idx": np.zeros(300, int)}, "g_idx is for the int and uint formats"),
+        ("q4_k", {"minimums": np.ones((4, 2), int)}, r"must have \(4, 10\)"),
+        ("q4_k", {"scales": np.ones((4, 2), np.float32)}, "must be float16"),
+        ("q4_k", {"g_idx": np.zeros(300, int)}, "g_idx is for the int and uint formats"),
     ],
 )
-def test_bad_arrays_are_refused(rng, change, message):
+def test_bad_arrays_are_refused(rng, format, change, message):
     with pytest.raises(ValueError, match=message):
-        nibblas.Quantized("q4_k", (4, 300), **random_arrays(rng, "q4_k", (4, 300)) | change)
+        nibblas.Quantized(format, (4, 300), **random_arrays(rng, format, (4, 300)) | change)
 
 
 def test_other_formats_take_no_sub_scales(rng):
@@ -152,13 +100,21 @@ def test_other_formats_take_no_sub_scales(rng):
         nibblas.Quantized("uint4-g256-offset", (4, 256), sub_scales=np.ones((4, 8), int), **arrays)
 
 
-def test_no_safetensors_convention_or_layout_holds_it(rng):
+@each_format
+def test_no_safetensors_convention_or_layout_holds_them(rng, format):
     weights = gaussian(rng, (256, 256))
-    q = nibblas.quantize(weights, "q4_k")
+    q = nibblas.quantize(weights, format)
     for convention in nibblas.conventions():
-        with pytest.raises(ValueError, match=f"{convention} cannot hold q4_k"):
+        with pytest.raises(ValueError, match=f"{convention} cannot hold {format}"):
             nibblas.export_layer(q, convention)
-    with pytest.raises(ValueError, match="Marlin has no form of q4_k"):
+    with pytest.raises(ValueError, match=f"Marlin has no form of {format}"):
         layouts.to_marlin(q)
-    with pytest.raises(ValueError, match="q4_k"):
-        layouts.quantize_arranged(weights, "q4_k")
+    with pytest.raises(ValueError, match=format):
+        layouts.quantize_arranged(weights, format)
+
+
+def test_f32_holds_every_float_and_exports_as_one(isa, rng):
+    weights = gaussian(rng, (5, 37)) * np.float32(2) ** rng.integers(-149, 120, (5, 37), np.int16)
+    q = nibblas.quantize(weights, "f32")
+    assert_same_bits(q[:, 3:].dequantize(), weights[:, 3:])
+    assert_same_bits(nibblas.export_layer(q, "float").tensors["weight"], weights)

@@ -4,7 +4,7 @@ import numpy as np
 import producers
 import pytest
 from producers import MX_RULES, block_errors
-from reference import BF16, E4M3, FLOATS, decode, spec, unpacked_codes, wide
+from reference import BF16, E4M3, FLOATS, GGUF_FORMATS, SPECS, decode, spec, unpacked_codes, wide
 from samples import (
     FORMATS,
     KINDS,
@@ -17,7 +17,8 @@ from samples import (
 
 import nibblas
 
-SCALED = [format for format in FORMATS if spec(format).block]
+EVERY_FORMAT = sorted({*FORMATS, *KINDS, *SPECS})
+SCALED = [format for format in EVERY_FORMAT if spec(format).block]
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_rounding = pytest.mark.parametrize("rounding", [None, "search"])
 
@@ -113,7 +114,7 @@ def test_each_expert_has_its_own_global_scale(isa, rng):
 
 
 @each_rounding
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EVERY_FORMAT)
 def test_zeros_stay_zeros_and_tiny_weights_stay_finite(isa, rng, format, rounding):
     if rounding and not spec(format).block:
         rounding = None
@@ -144,7 +145,8 @@ def test_nan_or_infinity_makes_its_block_nan(isa, rng, format, value, rounding):
 @each_rounding
 @pytest.mark.parametrize("format", SCALED)
 def test_bytes_depend_on_neither_tier_nor_threads(rng, format, rounding):
-    for dtype in FLOATS:
+    # GGUF's formats try many grids, which is slow on the portable tier.
+    for dtype in [BF16] if format in GGUF_FORMATS else FLOATS:
         weights = varied(rng, (2, 150, 331), dtype)
         results = []
         for threads, isa in enumerate(nibblas.available_isas() * 2, start=1):
@@ -211,7 +213,7 @@ def test_search_is_never_worse_on_any_block(rng, format, dtype):
         assert (searched <= errors(rule) * (1 + 1e-5)).all()  # the search sums in float32
 
 
-@pytest.mark.parametrize("format", sorted({*FORMATS, *KINDS}))
+@pytest.mark.parametrize("format", EVERY_FORMAT)
 def test_dequantize_rounds_the_exact_values(isa, rng, format):
     for shape, scale_dtype in zip([(1, 1), (131, 333), (3, 5, 160)], FLOATS, strict=True):
         for act_order in [False, True] if "int" in format and "-g" in format else [False]:

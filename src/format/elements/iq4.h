@@ -9,18 +9,25 @@
 
 enum { IQ4_MIDDLE = 128 };
 
-#ifdef __cplusplus
-// A GPU thread cannot index its registers, so it shifts the table.
-INLINE vint iq4_byte(vint code) {
-    const uint8_t bytes[16] = {IQ4_BYTES};
-    uint64_t half = 0;
-    UNROLLED_FOR (i, 8) half |= (uint64_t)(code & 8 ? bytes[8 + i] : bytes[i]) << 8 * i;
-    return (vint)(half >> 8 * (code & 7) & 0xFF);
-}
-#else
+#if !defined(__cplusplus) && (defined(__AVX2__) || defined(__ARM_NEON))
 INLINE vint iq4_byte(vint code) {
     static const uint8_t BYTES[16] = {IQ4_BYTES};
     return look_up_nibbles(BYTES, code, 0) & 0xFF;
+}
+#else
+// With no instruction that looks up bytes, each bit of the code halves the table.
+INLINE vint iq4_byte(vint code) {
+    const uint8_t bytes[16] = {IQ4_BYTES};
+    vint words[4];
+    UNROLLED_FOR (i, 4) {
+        uint32_t word = 0;
+        UNROLLED_FOR (j, 4) word |= (uint32_t)bytes[4 * i + j] << 8 * j;
+        words[i] = splat_int((int32_t)word);
+    }
+    UNROLLED_FOR (i, 2) words[i] = pick((code & 8) != 0, words[i + 2], words[i]);
+    vint word = pick((code & 4) != 0, words[1], words[0]);
+    word = pick((code & 2) != 0, word >> 16, word);
+    return pick((code & 1) != 0, word >> 8, word) & 0xFF;
 }
 #endif
 

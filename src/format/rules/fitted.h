@@ -26,8 +26,7 @@ INLINE vfloat refit_scale(const struct rule *rule, const struct block *block, vf
                       (products[0] + products[1]) / (squares[0] + squares[1]), scale);
 }
 
-// Integers keep the levels of the spanning grid, as in llama.cpp, so no block has more error than
-// there.
+// Integers start from the levels that llama.cpp gives them, and no later step adds to the error.
 INLINE struct grid plain_fitted_grid(const struct rule *rule, const struct block *block,
                                      struct grid spanning) {
     if (has_iq4_levels(rule))
