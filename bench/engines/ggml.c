@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct ggml_tensor tensor;
 
@@ -50,7 +51,10 @@ void quantize(int type, const float *floats, void *blocks, int64_t rows, int64_t
 }
 
 void dequantize(int type, const void *blocks, float *floats, int64_t count) {
-    ggml_get_type_traits(type)->to_float(blocks, floats, count);
+    if (type == GGML_TYPE_F32)
+        memcpy(floats, blocks, count * sizeof *floats);
+    else
+        ggml_get_type_traits(type)->to_float(blocks, floats, count);
 }
 
 static object *create(void) {

@@ -29,7 +29,10 @@ from bench.workloads import (
     cold_copies,
 )
 
-GGUF_FORMATS = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()
+GGUF_FORMATS = [
+    *["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl"],
+    *["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"],
+]
 TYPES = {
     **{format: format.replace("_k", "_K") for format in GGUF_FORMATS},
     "f32": "f32",
