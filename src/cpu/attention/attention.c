@@ -19,7 +19,6 @@ static struct query_block take_block(const struct blocks *blocks, struct arena *
     block.queries = take(arena, key_size * blocks->each, sizeof(float));
     block.outputs = take(arena, value_size * blocks->each, sizeof(float));
     block.scores = take(arena, KEY_TILE * blocks->each, sizeof(float));
-    block.biases = take(arena, KEY_TILE * blocks->each, sizeof(float));
     block.keys = take(arena, KEY_TILE * key_size, sizeof(float));
     block.values = take(arena, KEY_TILE * value_size, sizeof(float));
     return block;

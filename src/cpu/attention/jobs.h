@@ -7,7 +7,7 @@
 
 enum {
     KEY_TILE = 64,      // keys that meet the queries at a time
-    QUERY_VECTORS = 12, // in a block, at most
+    QUERY_VECTORS = 24, // in a block, at most
 };
 
 // Some of the queries that share a head of keys. They count through its heads, and then the tokens.
@@ -15,11 +15,10 @@ struct query_block {
     const struct attention *attention;
     int64_t key_head, first, count;
 
-    // Scratch. In the first four, queries lie across the lanes.
+    // Scratch. In the first three, queries lie across the lanes.
     float *queries; // [size of q]
     float *outputs; // [padded size of v]
     float *scores;  // [KEY_TILE]
-    float *biases;  // [KEY_TILE]
     float *keys;    // [KEY_TILE][padded size]
     float *values;  // likewise
 };

@@ -18,18 +18,24 @@ enum { STRIP_VECTORS = LANES == 8 ? 3 : 4, SCALAR_ROWS = 4 };
 
 // A strip's arrays are [row][vector].
 struct query_strip {
+    vfloat largest[STRIP_VECTORS], total[STRIP_VECTORS]; // of the scores, and of their exponentials
+    vfloat *queries, *outputs;
     int64_t first, count; // of the block's queries
     int vectors;
-    vfloat *queries, *outputs;
-    vfloat largest[STRIP_VECTORS], total[STRIP_VECTORS]; // of the scores, and of their exponentials
+
+    // A bit for each key of the tile: whether any query sees it, and whether any has a bias for it.
+    uint64_t seen, biased;
 };
 
-// The keys of a tile that some query of the block sees.
+// The keys of a tile that the block sees. Only they are loaded.
 struct key_tile {
-    int64_t columns[KEY_TILE]; // of the mask
+    int64_t first;
+    uint64_t seen;
     int count;
-    bool biased; // whether the mask holds anything but zeros for them
+    uint8_t places[KEY_TILE];
 };
+
+_Static_assert(KEY_TILE == 64, "a tile's keys are the bits of a word");
 
 INLINE uint8_t *head_vector(const nib_head_vectors *array, int64_t token, int64_t head) {
     int64_t at = token * array->token_stride + head * array->head_stride;
@@ -106,26 +112,35 @@ INLINE int64_t token_of_key(const struct attention *attention, int64_t column) {
     return attention->key_tokens ? attention->key_tokens[column] : column;
 }
 
-static void find_keys(const struct query_block *block, int64_t first, struct key_tile *tile) {
-    const struct attention *attention = block->attention;
-    const nib_matrix *mask = attention->mask;
-    int64_t first_token = token_of(block, 0), last_token = token_of(block, block->count - 1);
-    int64_t end = smaller(first + KEY_TILE, attention->keys);
-    tile->count = 0;
-    tile->biased = false;
-    for (int64_t at = first; at < end; at += LANES) {
-        vint seen = splat_int(mask ? 0 : -1), biased = {0};
-        for (int64_t token = first_token; mask && token <= last_token; token++) {
-            vfloat bias = load_floats(matrix_at(mask, token, at), mask->dtype, end - at);
+static void read_mask(const struct query_block *block, int64_t first, struct query_strip *strip) {
+    const nib_matrix *mask = block->attention->mask;
+    int64_t count = smaller(KEY_TILE, block->attention->keys - first);
+    int64_t first_token = token_of(block, strip->first);
+    int64_t last_token = token_of(block, strip->first + strip->count - 1);
+    strip->seen = mask ? 0 : UINT64_MAX;
+    strip->biased = 0;
+    for (int64_t at = 0; mask && at < count; at += LANES) {
+        vint seen = {0}, biased = {0};
+        for (int64_t token = first_token; token <= last_token; token++) {
+            vfloat bias = load_floats(matrix_at(mask, token, first + at), mask->dtype, count - at);
             seen |= bias != -INFINITY;
             biased |= bias != 0;
         }
-        seen &= lane_numbers() < (int32_t)(end - at);
-        tile->biased |= lane_mask(seen & biased) != 0;
-        for (unsigned lanes = lane_mask(seen); lanes; lanes &= lanes - 1) {
-            int64_t column = at + __builtin_ctz(lanes), token = token_of_key(attention, column);
-            if (token >= 0 && token < attention->k.tokens) tile->columns[tile->count++] = column;
-        }
+        strip->seen |= (uint64_t)lane_mask(seen) << at;
+        strip->biased |= (uint64_t)lane_mask(biased) << at;
+    }
+    strip->seen &= UINT64_MAX >> (KEY_TILE - count);
+}
+
+// Lists the keys that are seen, less those that name no token.
+static void list_keys(const struct attention *attention, struct key_tile *tile) {
+    for (uint64_t left = tile->seen; left; left &= left - 1) {
+        int place = __builtin_ctzll(left);
+        int64_t token = token_of_key(attention, tile->first + place);
+        if (token >= 0 && token < attention->k.tokens)
+            tile->places[tile->count++] = (uint8_t)place;
+        else
+            tile->seen &= ~((uint64_t)1 << place);
     }
 }
 
@@ -142,7 +157,7 @@ static void load_heads(const struct query_block *block, const struct key_tile *t
                        const nib_head_vectors *array, float *to) {
     int64_t padded = padded_head(array->size);
     for (int i = 0; i < tile->count; i++, to += padded) {
-        int64_t token = token_of_key(block->attention, tile->columns[i]);
+        int64_t token = token_of_key(block->attention, tile->first + tile->places[i]);
         const uint8_t *from = head_vector(array, token, block->key_head);
         if (array->dtype == NIB_F16)
             load_head_as(NIB_F16, from, array->size, to);
@@ -180,61 +195,81 @@ static void cap_scores(float softcap, vfloat *scores, int64_t count) {
 }
 
 static void add_mask(const struct query_block *block, const struct query_strip *strip,
-                     const struct key_tile *tile, vfloat *scores) {
-    const nib_matrix *mask = block->attention->mask;
-    int64_t first = tile->columns[0], width = (int64_t)strip->vectors * LANES, loaded = -1;
-    float row[KEY_TILE + LANES] = {0};
-    for (int64_t query = 0; query < width; query++) {
-        int64_t token = token_of(block, strip->first + smaller(query, strip->count - 1));
-        if (token != loaded)
-            load_head_as(mask->dtype, (const uint8_t *)matrix_at(mask, token, first),
-                         tile->columns[tile->count - 1] + 1 - first, row);
-        loaded = token;
-        for (int i = 0; i < tile->count; i++)
-            block->biases[i * width + query] = row[tile->columns[i] - first];
+                     const struct key_tile *tile, int count, vfloat *scores) {
+    const struct attention *attention = block->attention;
+    const nib_matrix *mask = attention->mask;
+    for (int v = 0; v < strip->vectors; v++) {
+        const uint8_t *rows[LANES];
+        for (int i = 0; i < LANES; i++) {
+            int64_t query = strip->first + smaller(v * LANES + i, strip->count - 1);
+            rows[i] = matrix_at(mask, token_of(block, query), tile->first);
+        }
+        vint biases[KEY_TILE];
+        for (int at = 0; at <= tile->places[count - 1]; at += LANES) {
+            for (int i = 0; i < LANES; i++)
+                biases[at + i] =
+                    as_int(load_floats(rows[i] + at * dtype_bytes(mask->dtype), mask->dtype,
+                                       attention->keys - tile->first - at));
+            transpose(biases + at);
+        }
+        for (int i = 0; i < count; i++) {
+            vfloat bias = as_float(biases[tile->places[i]]),
+                   *score = &scores[i * strip->vectors + v];
+            *score = pick_float(bias == -INFINITY, bias, *score + bias);
+        }
     }
-    const vfloat *biases = (const vfloat *)block->biases;
-    for (int i = 0; i < tile->count * strip->vectors; i++)
-        scores[i] = pick_float(biases[i] == -INFINITY, biases[i], scores[i] + biases[i]);
 }
 
-// For x up to 0. What is too small to count becomes zero, since subnormals are slow to multiply.
+// exp(x) for x up to 0, to a relative 2e-7. What is too small to count becomes zero, since
+// subnormals are slow to multiply.
 INLINE vfloat softmax_term(vfloat x) {
-    const float LEAST = -60;
-    return pick_float(x < LEAST, splat(0), exponential(at_least(x, splat(LEAST))));
+    // A fit of 2^r for |r| <= 1/2.
+    static const float EXP2[] = {0.00132186978f, 0.00967174403f, 0.0555089347f,
+                                 0.240222373f,   0.693146855f,   1};
+    const vfloat LOG2_E = splat(1.44269504f);
+    vfloat rounded = fused(x, LOG2_E, splat(ROUNDER));
+    vfloat fraction = polynomial(fused(x, LOG2_E, ROUNDER - rounded), EXP2, COUNT(EXP2));
+    vfloat whole = as_float(shift_left(as_int(rounded) + 127, F32_MANTISSA_BITS));
+    return pick_float(x < -60, splat(0), fraction * whole);
 }
 
 // Turns scores into exponentials, and gives the share that the earlier tiles keep.
-static void update_softmax(struct query_strip *strip, int count, vfloat *scores, vfloat *kept) {
-    const int vectors = strip->vectors;
-    for (int v = 0; v < vectors; v++) {
-        vfloat largest = strip->largest[v], total = splat(0);
-        for (int i = 0; i < count; i++) largest = at_least(largest, scores[i * vectors + v]);
-        for (int i = 0; i < count; i++) {
-            scores[i * vectors + v] = softmax_term(scores[i * vectors + v] - largest);
-            total += scores[i * vectors + v];
+INLINE void update_softmax(int vectors, struct query_strip *strip, int count, vfloat *scores,
+                           vfloat *kept) {
+    vfloat largest[STRIP_VECTORS], total[STRIP_VECTORS] = {0};
+    UNROLLED_FOR (v, vectors) largest[v] = strip->largest[v];
+    for (int i = 0; i < count; i++)
+        UNROLLED_FOR (v, vectors) largest[v] = at_least(largest[v], scores[i * vectors + v]);
+    for (; count > 0; count--, scores += vectors) {
+        UNROLLED_FOR (v, vectors) {
+            scores[v] = softmax_term(scores[v] - largest[v]);
+            total[v] += scores[v];
         }
-        kept[v] = softmax_term(strip->largest[v] - largest);
-        strip->total[v] = fused(strip->total[v], kept[v], total);
-        strip->largest[v] = largest;
+    }
+    UNROLLED_FOR (v, vectors) {
+        kept[v] = softmax_term(strip->largest[v] - largest[v]);
+        strip->total[v] = fused(strip->total[v], kept[v], total[v]);
+        strip->largest[v] = largest[v];
     }
 }
 
+// The strip meets the tile's keys up to the last that it sees.
 INLINE void attend_to_tile(int vectors, const struct query_block *block, struct query_strip *strip,
                            const struct key_tile *tile) {
     const struct attention *attention = block->attention;
+    uint64_t met = tile->seen & UINT64_MAX >> __builtin_clzll(strip->seen & tile->seen);
+    int count = __builtin_popcountll(met);
     int64_t key_stride = padded_head(attention->k.size);
     vfloat *scores = (vfloat *)block->scores, kept[STRIP_VECTORS];
-    for (int64_t key = 0; key < tile->count; key += SCALAR_ROWS)
+    for (int64_t key = 0; key < count; key += SCALAR_ROWS)
         multiply_scalars(vectors, block->keys + key * key_stride, key_stride, 1, strip->queries,
                          attention->k.size, NULL, scores + key * vectors);
-    if (attention->softcap != 0)
-        cap_scores(attention->softcap, scores, (int64_t)tile->count * vectors);
-    if (tile->biased) add_mask(block, strip, tile, scores);
-    update_softmax(strip, tile->count, scores, kept);
+    if (attention->softcap != 0) cap_scores(attention->softcap, scores, (int64_t)count * vectors);
+    if (strip->biased & met) add_mask(block, strip, tile, count, scores);
+    update_softmax(vectors, strip, count, scores, kept);
     for (int64_t at = 0; at < attention->v.size; at += SCALAR_ROWS)
         multiply_scalars(vectors, block->values + at, 1, padded_head(attention->v.size), scores,
-                         tile->count, kept, strip->outputs + at * vectors);
+                         count, kept, strip->outputs + at * vectors);
 }
 
 static void attend(const struct query_block *block) {
@@ -250,14 +285,18 @@ static void attend(const struct query_block *block) {
         begin_strip(block, end);
     }
     for (int64_t first = 0; first < attention->keys; first += KEY_TILE) {
-        struct key_tile tile;
-        find_keys(block, first, &tile);
+        struct key_tile tile = {.first = first};
+        for (struct query_strip *strip = strips; strip < end; strip++) {
+            read_mask(block, first, strip);
+            tile.seen |= strip->seen;
+        }
+        list_keys(attention, &tile);
         if (!tile.count) continue;
         load_heads(block, &tile, &attention->k, block->keys);
         load_heads(block, &tile, &attention->v, block->values);
         for (struct query_strip *strip = strips; strip < end; strip++)
             UNROLLED_FOR (less, STRIP_VECTORS)
-                if (strip->vectors == STRIP_VECTORS - less)
+                if (strip->vectors == STRIP_VECTORS - less && strip->seen & tile.seen)
                     attend_to_tile(STRIP_VECTORS - less, block, strip, &tile);
     }
     for (const struct query_strip *strip = strips; strip < end; strip++) end_strip(block, strip);
