@@ -211,7 +211,8 @@ build-sanitize: configure-sanitize
 build-quick-llama: build-packages llama-source
 	cmake -S build/llama/src -B build/llama/quick -G Ninja --log-level=WARNING \
 	    -DCMAKE_BUILD_TYPE=Quick -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF \
-	    -DLLAMA_ALL_WARNINGS=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF
+	    -DLLAMA_ALL_WARNINGS=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF \
+	    -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/tests/llama/quick.cmake"
 	cmake --build build/llama/quick --parallel $(JOBS) --target llama
 
 build-races: test-packages

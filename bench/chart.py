@@ -52,6 +52,11 @@ def draw(report: Record, path: Path) -> None:
         [bars[label] for label in shown], shown, loc="outside lower center", ncols=6, frameon=False
     )
     figure.suptitle(f"{dense[0]['shape']} weights on {report['setting']['machine']}")
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """The same figure always gives the same file."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nibblas"}):
         figure.savefig(path, metadata={"Date": None})
 

@@ -21,7 +21,7 @@ from bench.llama.switch import back_end
 from bench.models.llama_cpp import Model
 from bench.plan import Plan
 from bench.targets import Goal, Result, read
-from bench.timing import Amount, Contender, Timing, race
+from bench.timing import FEWEST_ROUNDS, Amount, Contender, Timing, race
 from bench.workloads import checked_error
 from nibblas._formats import describe
 
@@ -29,6 +29,7 @@ STOCK = "llama.cpp"
 DENSE, SPARSE = NAMES
 TOKENS = 1, 16, 128, 512, 4096  # one token stands for generating
 NEW_TOKENS = 8
+MEMORY_PROMPT = 512
 LONG_PROMPT = 2048  # from here on, one round is steady enough
 TOLERANCE = 0.3  # both round their activations, and a random router then picks other experts
 
@@ -149,13 +150,19 @@ def _speeds(plan: Plan, case: Case, path: Path, vocabulary: int) -> Iterator[Res
             )
 
 
-def _loading(case: Case, path: Path) -> Iterator[Result]:
-    times, sizes = [], []
-    for engine, name in ("nibblas", "nibblas"), ("stock", STOCK):
-        command = sys.executable, "-m", "bench.llama.load", path, str(nibblas.threads()), engine
-        seconds, megabytes = map(float, subprocess.check_output(command).split())
-        times.append(Timing(name, [seconds]))
-        sizes.append(Amount(name, [megabytes], unit="MB"))
+def _loading(plan: Plan, case: Case, path: Path) -> Iterator[Result]:
+    times = Timing("nibblas"), Timing(STOCK)
+    sizes = Amount("nibblas", unit="MB"), Amount(STOCK, unit="MB")
+    for round in range(min(plan.rounds, FEWEST_ROUNDS)):
+        tokens = MEMORY_PROMPT if round == 0 else 1
+        for engine, timing, size in zip(("nibblas", "stock"), times, sizes, strict=True):
+            arguments = map(str, (path, engine, nibblas.threads(), tokens))
+            printed = subprocess.check_output(
+                [sys.executable, "-m", "bench.llama.load", *arguments]
+            )
+            seconds, megabytes = map(float, printed.split())
+            timing.samples.append(seconds)
+            size.samples = size.samples or [megabytes]
     for work, (ours, stock), goal in ("loading", times, LOADING), ("memory", sizes, MEMORY):
         yield Result({"model": case.model, "type": case.type, "work": work}, ours, [stock], [goal])
 
@@ -169,5 +176,5 @@ def measure(plan: Plan, cases: Iterable[Case]) -> Iterator[Result]:
         with tempfile.TemporaryDirectory() as folder:
             path = files.write(Path(folder, "model.gguf"), architecture, case.recipe)
             yield from _speeds(plan, case, path, architecture.vocabulary)
-            if not plan.rows:
-                yield from _loading(case, path)
+            if not plan.rows or 1 in plan.rows:
+                yield from _loading(plan, case, path)

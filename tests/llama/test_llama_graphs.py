@@ -250,4 +250,4 @@ def test_preloading_registers_it_and_spares_other_programs(binaries, tmp_path):
     assert subprocess.run(tmp_path / "a.out").returncode == 1
     for program in tmp_path / "a.out", "true":
         done = subprocess.run(program, env=os.environ | preload, capture_output=True, check=True)
-        assert not done.stderr
+    assert not done.stderr

@@ -80,6 +80,29 @@ static nib_status fast_product(struct caller *caller, const struct call *call) {
     return status;
 }
 
+static nib_status shared_products(struct caller *caller, const struct call *call) {
+    const struct product *dense = &caller->workload.products[MATMUL];
+    nib_projection projections[5];
+    for (size_t i = 0; i < COUNT(projections); i++)
+        projections[i] = (nib_projection){dense->layers->weight, NULL,
+                                          take_floats(caller, dense->y.rows, dense->y.columns)};
+    return nib_matmul_shared(caller->context, projections, COUNT(projections), &dense->x, NIB_FAST);
+}
+
+static nib_status mlp(struct caller *caller, const struct call *call) {
+    const struct product *moe = &caller->workload.products[MOE];
+    nib_matrix y = take_floats(caller, moe->y.rows, moe->y.columns);
+    return nib_mlp(caller->context, NULL, moe->layers[0].weight, moe->layers[1].weight, &moe->x,
+                   &moe->routing, &y, NULL);
+}
+
+static nib_status attention(struct caller *caller, const struct call *call) {
+    const nib_matrix *floats = &caller->scene->floats;
+    nib_head_vectors x = {floats->data, floats->dtype, floats->rows / 4, 2, 32}, y = x;
+    y.data = take(caller, y.tokens * y.heads * y.size * dtype_bytes(y.dtype));
+    return nib_attention(caller->context, &x, &x, &x, &y, NULL);
+}
+
 // These formats take a pass of their own to find the largest weight.
 static nib_status search(struct caller *caller, const struct call *call) {
     const nib_matrix *floats = &caller->scene->floats;
@@ -305,6 +328,9 @@ const struct call *call_at(size_t index) {
         {"moe", step, ARRAYS, MOE},
         {"fast matmul", fast_product, ARRAYS, MATMUL},
         {"fast moe", fast_product, ARRAYS, MOE},
+        {"matmul_shared", shared_products},
+        {"mlp", mlp},
+        {"attention", attention},
         {"quantize", step, ARRAYS, QUANTIZE},
         {"search nvfp4", search, ARRAYS, 0},
         {"search fp8-tensor", search, ARRAYS, 1},
