@@ -191,7 +191,7 @@ static void packing_adds_at_most_a_twentieth(void **state) {
         size_t bytes = 0;
         OK(nib_quantized_sizes(context, &layer, &sizes));
         OK(nib_packed_size(context, &layer, 1, &bytes));
-        assert_in_range(bytes, layer.rows * layer.columns / 2, sizes.total_bytes * 21 / 20);
+        assert_in_range(bytes, layer.rows * sizes.code_row_bytes, sizes.total_bytes * 21 / 20);
     }
 }
 

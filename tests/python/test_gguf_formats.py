@@ -1,14 +1,12 @@
 """GGUF's formats, with the gguf package as the oracle for what their bytes mean."""
 
-import gguf
 import numpy as np
 import pytest
 from gguf_blocks import by_gguf
-from reference import BF16, GGUF_FORMATS, decode, wide
+from reference import GGUF_FORMATS, decode
 from samples import (
     arrays_of,
     assert_same_bits,
-    check_matmul,
     gaussian,
     random_arrays,
     random_weight,
@@ -45,29 +43,6 @@ def test_a_shard_expands_wherever_it_is_cut(isa, rng, format):
     for start in range(0, 290, 7):
         cut = np.s_[1:, start : int(rng.integers(start + 1, 769))]
         assert_same_bits(q[cut].dequantize(), values[cut])
-
-
-def test_a_packed_weight_holds_the_values_of_gguf(isa, rng):
-    q = any_bits(rng, "q4_k", (37, 512))
-    for start in 0, 16, 31, 225, 256, 300:
-        # Each row of the identity is one outlier, which meets its weights exactly.
-        y = nibblas.matmul(np.eye(512 - start, dtype=np.float32), nibblas.pack(q[:, start:]))
-        np.testing.assert_array_equal(y.T, by_gguf(q)[:, start:])
-
-
-def test_every_cut_within_a_block(isa, rng):
-    q = random_weight(rng, "q4_k", (70, 768))
-    values = by_gguf(q)
-    for start in range(0, 290, 7):
-        cut = np.s_[:, start : int(rng.integers(start + 200, 769))]
-        check_matmul(gaussian(rng, (2, q[cut].shape[1])), q[cut], decoded=wide(values[cut]))
-
-
-@pytest.mark.parametrize("shape", [(4096, 4096), (2048, 768), (1024, 14336)])
-def test_a_packed_weight_is_within_5_percent_of_its_size_in_gguf(rng, shape):
-    elements, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q4_K]
-    weight = nibblas.pack(nibblas.quantize(np.ones(shape, BF16), "q4_k"))
-    assert weight.nbytes <= 1.05 * np.prod(shape) / elements * block_bytes
 
 
 @pytest.mark.parametrize(

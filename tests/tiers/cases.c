@@ -122,8 +122,8 @@ static nib_quantized random_weight(nib_context *context, nib_quantized q, bool e
     nib_format format;
     nib_plane_sizes sizes;
     if (nib_format_describe(context, q.format, &format) != NIB_OK) abort();
-    bool is_divided = format.planes[NIB_PLANE_SUB_SCALES].entry;
-    if (is_integer(&format) && format.block_columns && !is_divided && one_in(4)) {
+    if (is_integer(&format) && format.block_columns && format.scale == NIB_SCALE_FLOAT &&
+        one_in(4)) {
         int32_t *g_idx = take_bytes((size_t)q.columns * sizeof *g_idx);
         q.groups = (q.columns + format.block_columns - 1) / format.block_columns;
         for (int64_t k = 0; k < q.columns; k++) g_idx[k] = (int32_t)random_below(q.groups);
