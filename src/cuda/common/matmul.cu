@@ -23,7 +23,7 @@ static matmul_scratch take_scratch(const gpu *state, arena *space, const packed 
                                    int64_t rows) {
     return {state->family->take_partial_sums(state, space, weight, rows),
             take_rows(space, weight, smaller(rows, chunk_rows(state, weight, true))),
-            is_for_cublas(state, rows) ? take_strip(state, space, weight) : strip_space{}};
+            is_for_cublas(state, weight, rows) ? take_strip(state, space, weight) : strip_space{}};
 }
 
 size_t nib_cuda_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows) {
@@ -49,7 +49,8 @@ nib_status nib_cuda_matmul(nib_context *context, const product *call) {
         operand x =
             nib_cuda_gather(work, weight, rows, {rows_of(call->x, first, count)}, room.gathered);
         tile_job job = job_for(*call, rows, x, {rows_of(call->y, first, count)}, room.partial_sums);
-        if (!is_for_cublas(state, count) || !nib_cuda_multiply_expanded(work, job, room.strip))
+        if (!is_for_cublas(state, weight, count) ||
+            !nib_cuda_multiply_expanded(work, job, room.strip))
             work.gpu->family->multiply(work, job);
     }
     return close_queue(work);

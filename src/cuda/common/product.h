@@ -138,8 +138,11 @@ static inline bool needs_gathering(tile_shape tile, const packed &weight, const 
            (tile.reads_steps && x.matrix.columns % STEP);
 }
 
-static inline bool is_for_cublas(const gpu *state, int64_t rows) {
-    return state->cublas && rows >= tuned(state->tuning.cublas_rows, state->family->cublas_rows);
+// A weight that is one strip is expanded into the cache, which pays at half as many rows.
+static inline bool is_for_cublas(const gpu *state, const packed &weight, int64_t rows) {
+    bool is_one_strip = strip_panels(state, weight) == weight.panels;
+    return state->cublas &&
+           rows >= tuned(state->tuning.cublas_rows, state->family->cublas_rows >> is_one_strip);
 }
 
 // For a kernel that waits for the earlier launch itself.

@@ -1,5 +1,4 @@
-// The tiles of the mma kernels, and how one is chosen. The values come from counting registers,
-// shared memory and bytes in flight on an H100. They have not been tuned on a card.
+// The tiles of the mma kernels, and how one is chosen. The rules come from a sweep on an H100.
 #ifndef NIB_CUDA_SM80_CHOICES_H
 #define NIB_CUDA_SM80_CHOICES_H
 
@@ -56,10 +55,20 @@ static constexpr int stage_row_bytes(int tile, int codec) {
 
 static constexpr int sums_row_bytes(int tile) { return outputs_of(tile) * 4 + 16; }
 
+// A tile that leaves over half of the device idle gives way to a lower one, which costs less than
+// joining more splits.
+static inline bool gives_few_blocks(const gpu *state, const packed &weight, int tile,
+                                    int64_t rows_each, int64_t experts) {
+    int64_t blocks =
+        experts * divide_up(rows_each, TILE[tile].rows) * divide_up(weight.rows, outputs_of(tile));
+    return 20 * blocks < 9 * state->traits.multiprocessors;
+}
+
 static inline int choose_tile(const gpu *state, const packed &weight, nib_dtype dtype,
-                              int64_t rows_each, int64_t) {
+                              int64_t rows_each, int64_t experts) {
     int tile = TILES - 1;
     while (TILE[tile].least_rows > rows_each) tile--;
+    while (tile > 1 && gives_few_blocks(state, weight, tile, rows_each, experts)) tile--;
     if (state->forced_tile >= 0) tile = state->forced_tile;
     while (!has_tile(tile, weight.codec, dtype)) tile--;
     return tile;
