@@ -135,13 +135,14 @@ test-python: build-tests build-sanitize build-quick-llama .venv/test.installed
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
 	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
 
-stress: build-tests build-races .venv/test.installed
+stress: build-tests build-sanitize build-races .venv/test.installed
 	cmake --build --preset release --target crowded_speed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
 	$(MAKE) --no-print-directory test-floors test-loaders test-llama
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
+	NIBBLAS_STRESS=1 ctest --preset sanitize --parallel $(JOBS) --tests-regex emulated_
 	fuzz/run.sh 600 header index layers
 	fuzz/run.sh 240 gguf conventions layouts
 

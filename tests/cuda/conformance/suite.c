@@ -41,7 +41,7 @@ static const char *family;
 static char subject[256];
 static unsigned round_number;
 static int64_t cases, comparisons, failures;
-static bool is_verbose;
+static bool is_verbose, takes_every_case;
 
 void reorder_threads(void) { vary_order(++round_number); }
 
@@ -50,6 +50,8 @@ int choice(int choices, int salt) {
     state ^= state >> 29;
     return (int)random_below(&state, choices);
 }
+
+bool is_left_out(size_t index, size_t period) { return !takes_every_case && index % period; }
 
 static void end_case(void) {
     release_mirrors();
@@ -152,6 +154,7 @@ static unsigned read_arguments(char **arguments) {
         if (count == MOST_FORMATS) DIE(EXIT_USAGE, "more than %d formats", MOST_FORMATS);
         formats[count++] = *arguments;
     }
+    takes_every_case = count || !machine.is_emulated || getenv("NIBBLAS_STRESS");
     if (count) return chosen;
     while ((formats[count] = nib_format_at(count))) count++;
     memcpy(formats + count, ODD_FORMATS, sizeof ODD_FORMATS);

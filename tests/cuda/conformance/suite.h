@@ -32,6 +32,10 @@ void reorder_threads(void);
 // Turns through the choices as the cases go by, differently from those with another `salt`.
 int choice(int choices, int salt);
 
+// Whether to leave out this one of many like cases. The emulator is slow, so it takes one in
+// `period`, unless formats are named or NIBBLAS_STRESS is set.
+bool is_left_out(size_t index, size_t period);
+
 // The common formats and some with odd groups, or those asked for; NULL past the last.
 const char *format_at(size_t index);
 nib_format format_named(const char *name);

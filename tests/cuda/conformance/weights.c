@@ -79,7 +79,8 @@ void check_magnitudes(void) {
         {0}, {.cublas_rows = 1}, {.tile = "32x128 sm90"}, {.tile = "128x256 sm90"}};
     for (size_t f = 0; format_at(f); f++) {
         for (size_t i = 0; i < 2 * COUNT(PATHS); i++)
-            check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, PATHS[i / 2]);
+            if (!is_left_out(f + i, 3))
+                check_concatenation(format_at(f), i % 2 ? NIB_F16 : NIB_BF16, PATHS[i / 2]);
     }
 }
 
