@@ -95,10 +95,11 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
 };
 
 // What nib_format_at lists, and so what `nibblas check` and the tests run.
-#define COMMON_FORMATS                                                                             \
-    "mxfp4", "nvfp4", "int4-g32", "int4-g128", "int4-channel", "uint4-g32", "uint4-g128",          \
-    "uint4-g64-offset", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block", "int8-g32",             \
-    "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16", "q4_k"
+#define COMMON_FORMATS "mxfp4", "nvfp4", "int4-g32", "int4-g128", "int4-channel", "uint4-g32",     \
+    "uint4-g128", "uint4-g64-offset", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block",           \
+    "int8-g32", "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16",       \
+    "f32", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",         \
+    "iq4_nl", "iq4_xs"
 // clang-format on
 
 #undef PLANE

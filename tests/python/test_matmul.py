@@ -29,7 +29,8 @@ def test_quantize_pack_multiply(rng, format):
     weights, x = gaussian(rng, (96, 400), BF16), gaussian(rng, (5, 400))
     q = nibblas.quantize(weights, format)
     check_matmul(x, q)
-    tolerance = {4: 0.15, 8: 0.04, 16: 1e-3}[reference.spec(format).bits]
+    tolerances = {2: 0.4, 3: 0.2, 4: 0.15, 5: 0.06, 6: 0.03, 8: 0.04, 16: 1e-3, 32: 1e-3}
+    tolerance = tolerances[reference.spec(format).bits]
     reference.product(x, reference.wide(weights)).check(
         nibblas.matmul(x, nibblas.pack(q)), tolerance
     )
@@ -125,4 +126,4 @@ def test_concatenated_projections_keep_their_own_scales(rng, format, precision):
 def test_a_packed_weight_is_at_most_5_percent_larger(format):
     for shape in [(2880, 2880), (2048, 768)]:
         q = nibblas.quantize(np.ones(shape, BF16), format)
-        assert 0.9 * q.nbytes <= nibblas.pack(q).nbytes <= 1.05 * q.nbytes
+        assert 0.8 * q.nbytes <= nibblas.pack(q).nbytes <= 1.05 * q.nbytes

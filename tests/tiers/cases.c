@@ -183,12 +183,9 @@ static void add_dead_columns(nib_context *context, const nib_quantized *q, const
 // ---- Cases -----------------------------------------------------------------------------------
 
 static const char *format_of(int64_t number) {
-    static const char *const UNCOMMON[] = {"q4_0", "q4_1", "q5_0", "q5_1",   "q8_0",   "q2_k",
-                                           "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "f32"};
-    size_t common = 0;
-    while (nib_format_at(common)) common++;
-    size_t index = (size_t)number % (common + sizeof UNCOMMON / sizeof *UNCOMMON);
-    return index < common ? nib_format_at(index) : UNCOMMON[index - common];
+    size_t count = 0;
+    while (nib_format_at(count)) count++;
+    return count ? nib_format_at((size_t)number % count) : NULL;
 }
 
 static void add_experts(nib_context *context, nib_quantized shape, struct test_case *test) {

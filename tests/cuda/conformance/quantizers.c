@@ -63,12 +63,6 @@ static void add_ties(const nib_matrix *weights) {
     }
 }
 
-static bool is_chosen(const char *format) {
-    size_t f = 0;
-    while (format_at(f) && strcmp(format_at(f), format) != 0) f++;
-    return format_at(f) != NULL;
-}
-
 enum values { GAUSSIAN, EXTREME, TIED };
 
 struct shape {
@@ -105,7 +99,7 @@ static void check_quantizer(const char *format, struct shape shape, nib_dtype dt
     IN_GRAPH(nib_quantize(gpu, &source, &device, &options));
     planes_to_host(&device, &got);
     if (expect(same_planes(&got, &wanted), "the bytes differ from the CPU's") &&
-        rounding == NIB_ROUNDING_DEFAULT && values != TIED && is_chosen(format))
+        rounding == NIB_ROUNDING_DEFAULT && values != TIED)
         check_dequantizer(&wanted, &device);
     nib_quantized_release(cpu, &wanted.quantized);
     nib_quantized_release(cpu, &got.quantized);
@@ -178,16 +172,11 @@ static void check_long_rows(const char *format) {
 }
 
 void check_quantizers(void) {
-    // The formats that nib_format_at leaves out go along with q4_k.
-    static const char *const UNLISTED[] = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0",   "iq4_nl",
-                                           "q2_k", "q3_k", "q5_k", "q6_k", "iq4_xs", "f32"};
     for (size_t f = 0; format_at(f); f++) {
         check_roundings(format_at(f));
         check_long_rows(format_at(f));
         check_views(format_at(f));
     }
-    for (size_t i = 0; is_chosen("q4_k") && i < COUNT(UNLISTED); i++)
-        if (!is_chosen(UNLISTED[i])) check_roundings(UNLISTED[i]);
 }
 
 // A real layer, and more experts than one launch takes.
