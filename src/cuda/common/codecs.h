@@ -29,11 +29,13 @@ static constexpr bool has_byte_scales(const nib_format &format) {
 static constexpr codec codec_for(const nib_format &format) {
     bool joins_family = format.scale == NIB_SCALE_F16 && is_integer(format.element) &&
                         format.bits % 4 == 0 && !has_sub_blocks(&format);
+    bool fixes_span =
+        has_byte_scales(format) || (format.element == NIB_ELEMENT_IQ4 && !has_sub_blocks(&format));
     return {format.element,
             format.bits,
             joins_family ? NIB_SCALE_FLOAT : format.scale,
             format.zero == NIB_ZERO_OFFSET,
-            has_byte_scales(format) ? (int)format.block_columns / UNIT : 0,
+            fixes_span ? (int)format.block_columns / UNIT : 0,
             has_sub_blocks(&format) ? (int)group_columns(&format) / UNIT : 0,
             format.planes[NIB_PLANE_SUB_SCALES].bits};
 }

@@ -35,6 +35,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct few_rows_co
                            DTYPE == NIB_BF16 && CODEC[CODEC_INDEX].scale == NIB_SCALE_E8M0>;
     static constexpr int CODE_BYTES = step_bytes(format::BITS);
     static constexpr int OWN_STEPS = own_steps(KERNEL_INDEX, CODEC_INDEX);
+    // Whether the loop has no registers left to hold the multipliers in.
+    static constexpr bool LOADS_LATE = OCTETS > 1 && format::OFFSETS &&format::SCALES_GROUPS;
 
     const ring_job &job;
     int first_own;            // of the warp's steps in a stage
@@ -104,7 +106,9 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct few_rows_co
             int panel = panel_of(job.plan, work, 0, member);
             if (warp_index() == 0) prefetch_terms(product, work, panel);
             format::start(lane_notes(product.weight, work, panel), groups[member]);
-            load_multipliers<format>(lane_notes(product.weight, work, panel), multipliers[member]);
+            if (!LOADS_LATE)
+                load_multipliers<format>(lane_notes(product.weight, work, panel),
+                                         multipliers[member]);
         }
         step_range steps = steps_of(product.weight, job.plan, work);
         steps.end = uniform(steps.end);
@@ -112,6 +116,10 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct few_rows_co
             multiply<1>(steps);
         else
             multiply<2>(steps);
+        UNROLLED_FOR (member, LOADS_LATE ? 2 : 0)
+            load_multipliers<format>(
+                lane_notes(product.weight, work, panel_of(job.plan, work, 0, member)),
+                multipliers[member]);
         if (steps.first < steps.end)
             UNROLLED_FOR (i, 8 * OCTETS)
                 sums[i % 2][i / 8][i / 2 % 4] *= multipliers[i % 2][i / 4 % 2];

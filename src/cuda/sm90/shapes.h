@@ -31,8 +31,9 @@ static constexpr int threads_of(int kernel) {
 
 // Of each stage, for a warp.
 static constexpr int own_steps(int kernel, int codec) {
-    // A tile has few registers to spare, and sub-blocks take as many as three more bits would.
-    int words = CODEC[codec].bits + (CODEC[codec].sub_span && !has_few_rows(kernel) ? 3 : 0);
+    // A tile has few registers to spare, and GGUF's own codecs need four or five more.
+    bool is_tight = CODEC[codec].scale == NIB_SCALE_F16 && !has_few_rows(kernel);
+    int words = CODEC[codec].bits + (is_tight ? 4 + has_codebook(CODEC[codec].element) : 0);
     return KERNEL_SHAPE[kernel].panels * words <= 8 ? 2 : 1;
 }
 

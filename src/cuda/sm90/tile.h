@@ -136,8 +136,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
                               group_state groups[PANELS][2]) {
         if (unit == 0 || !format::SUB_SPAN)
             read_headers<unfolded>(groups, step, s * STEP_UNITS + unit);
-        words4 weights[PANELS];
-        UNROLLED_FOR (p, PANELS) weights[p] = unfolded::fragment(groups[p], load_codes(p, s), unit);
+        words4 weights[PANELS] = {};
+        UNROLLED_FOR (u, STEP_UNITS) {
+            if (u == unit)
+                UNROLLED_FOR (p, PANELS)
+                    weights[p] = unfolded::fragment(groups[p], load_codes(p, s), u);
+        }
         // One ldmatrix brings two octets. The swizzle turns each row's runs by its place in them.
         int row = lane_index() % OCTET, matrix = lane_index() / OCTET;
         const uint8_t *inputs = rows_of(s) + (matrix / 2 * OCTET + row) * ROW_BYTES +
@@ -159,7 +163,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             wait_for_phase(at.full, at.parity);
             ROLLED for (int s = 0; s < OWN_STEPS; s++) {
                 group_state groups[PANELS][2] = {};
-                UNROLLED_FOR (unit, STEP_UNITS) multiply_unit(work, step, s, unit, groups);
+                ROLLED for (int unit = 0; unit < STEP_UNITS; unit++)
+                    multiply_unit(work, step, s, unit, groups);
             }
             release(at.empty(), true);
             at.advance();
@@ -205,6 +210,9 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
                 prefetch_terms(job.product, work, panel_at(work, place_of_panel(p)));
             UNROLLED_FOR (i, PANELS * 4 * OCTETS) sums[i % PANELS][i / PANELS] = 0;
             if (steps.first < steps.end) {
+                // Keeps the two paths' addresses from being worked out, and held, ahead of this
+                // loop.
+                if (MAY_NOT_FOLD) place = uniform(place), slice = uniform(slice);
                 if (MAY_NOT_FOLD && !can_fold(work))
                     multiply_unfolded(work, steps);
                 else
