@@ -29,8 +29,8 @@ static constexpr bool has_byte_scales(const nib_format &format) {
 static constexpr codec codec_for(const nib_format &format) {
     bool joins_family = format.scale == NIB_SCALE_F16 && is_integer(format.element) &&
                         format.bits % 4 == 0 && !has_sub_blocks(&format);
-    bool fixes_span =
-        has_byte_scales(format) || (format.element == NIB_ELEMENT_IQ4 && !has_sub_blocks(&format));
+    bool fixes_span = has_byte_scales(format) ||
+                      (format.scale == NIB_SCALE_F16 && !joins_family && !has_sub_blocks(&format));
     return {format.element,
             format.bits,
             joins_family ? NIB_SCALE_FLOAT : format.scale,
