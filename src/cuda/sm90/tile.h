@@ -163,8 +163,13 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             wait_for_phase(at.full, at.parity);
             ROLLED for (int s = 0; s < OWN_STEPS; s++) {
                 group_state groups[PANELS][2] = {};
-                ROLLED for (int unit = 0; unit < STEP_UNITS; unit++)
-                    multiply_unit(work, step, s, unit, groups);
+                // Each kind of code spills in the other form of this loop.
+                if constexpr (format::INTEGERS) {
+                    ROLLED for (int unit = 0; unit < STEP_UNITS; unit++)
+                        multiply_unit(work, step, s, unit, groups);
+                } else {
+                    UNROLLED_FOR (unit, STEP_UNITS) multiply_unit(work, step, s, unit, groups);
+                }
             }
             release(at.empty(), true);
             at.advance();
@@ -212,7 +217,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             if (steps.first < steps.end) {
                 // Keeps the two paths' addresses from being worked out, and held, ahead of this
                 // loop.
-                if (MAY_NOT_FOLD) place = uniform(place), slice = uniform(slice);
+                if (MAY_NOT_FOLD && format::INTEGERS)
+                    place = uniform(place), slice = uniform(slice);
                 if (MAY_NOT_FOLD && !can_fold(work))
                     multiply_unfolded(work, steps);
                 else
