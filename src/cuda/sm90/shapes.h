@@ -31,6 +31,8 @@ static constexpr int threads_of(int kernel) {
 
 // Of each stage, for a warp.
 static constexpr int own_steps(int kernel, int codec) {
+    // Two steps of MXFP8 spill there in f16.
+    if (kernel == LOW_TILE && CODEC[codec].bits == 8 && CODEC[codec].span) return 1;
     // A tile has few registers to spare, and GGUF's own codecs need four or five more.
     bool is_tight = CODEC[codec].scale == NIB_SCALE_F16 && !has_few_rows(kernel);
     int words = CODEC[codec].bits + (is_tight ? 4 + has_codebook(CODEC[codec].element) : 0);
