@@ -16,7 +16,7 @@ def llama(plan: Plan) -> Iterator[Result]:
 
 
 def llama_types(plan: Plan) -> Iterator[Result]:
-    """The same for each other type that nibblas takes, on one block."""
+    """The same for each other type that nibblas takes, on two blocks."""
     from bench.llama import speed
 
     return speed.measure(plan, speed.other_types())

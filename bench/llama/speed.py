@@ -29,7 +29,7 @@ STOCK = "llama.cpp"
 DENSE, SPARSE = NAMES
 TOKENS = 1, 16, 128, 512, 4096  # one token stands for generating
 NEW_TOKENS = 8
-MEMORY_PROMPT = 512
+BATCH_TOKENS = 512  # llama.cpp takes longer prompts in pieces, so this touches all its memory
 LONG_PROMPT = 2048  # from here on, one round is steady enough
 TOLERANCE = 0.3  # both round their activations, and a random router then picks other experts
 
@@ -67,7 +67,7 @@ def other_types() -> Iterator[Case]:
         with suppress(ValueError):  # nibblas has no such format
             describe(kind.name.lower())
             if all(case.type != kind.name for case in USUAL if case.model == DENSE):
-                yield Case(DENSE, kind.name, 1, _all_in(kind.name), {})
+                yield Case(DENSE, kind.name, 2, _all_in(kind.name), {})
 
 
 def _architecture(case: Case) -> files.Architecture:
@@ -118,8 +118,8 @@ def _speeds(plan: Plan, case: Case, path: Path, vocabulary: int) -> Iterator[Res
         with back_end(), mock.patch.dict(os.environ, NIBBLAS_PRECISION=precision):
             models[precision] = load()
     rng = np.random.default_rng(plan.seed)
-    short = rng.integers(vocabulary, size=NEW_TOKENS).tolist()
-    logits = {name: model.logits(short).astype(np.float64) for name, model in models.items()}
+    warm_up = rng.integers(vocabulary, size=min(max(lengths), BATCH_TOKENS)).tolist()
+    logits = {name: model.logits(warm_up).astype(np.float64) for name, model in models.items()}
     errors = {name: checked_error(name, logits[name], logits[STOCK], TOLERANCE) for name in models}
 
     for tokens in lengths:
@@ -154,7 +154,7 @@ def _loading(plan: Plan, case: Case, path: Path) -> Iterator[Result]:
     times = Timing("nibblas"), Timing(STOCK)
     sizes = Amount("nibblas", unit="MB"), Amount(STOCK, unit="MB")
     for round in range(min(plan.rounds, FEWEST_ROUNDS)):
-        tokens = MEMORY_PROMPT if round == 0 else 1
+        tokens = BATCH_TOKENS if round == 0 else 1
         for engine, timing, size in zip(("nibblas", "stock"), times, sizes, strict=True):
             arguments = map(str, (path, engine, nibblas.threads(), tokens))
             printed = subprocess.check_output(
@@ -173,8 +173,9 @@ def measure(plan: Plan, cases: Iterable[Case]) -> Iterator[Result]:
         if unwanted or (plan.models and case.model not in plan.models):
             continue
         architecture = _architecture(case)
-        with tempfile.TemporaryDirectory() as folder:
+        tier = mock.patch.dict(os.environ, NIBBLAS_ISA=nibblas.isa())
+        with tier, tempfile.TemporaryDirectory() as folder:
             path = files.write(Path(folder, "model.gguf"), architecture, case.recipe)
             yield from _speeds(plan, case, path, architecture.vocabulary)
-            if not plan.rows or 1 in plan.rows:
+            if not plan.rows:
                 yield from _loading(plan, case, path)

@@ -1,68 +1,113 @@
-// ggml's flash attention, for prompts.
-#include "products.h"
-
-enum source { QUERIES, KEYS, VALUES, MASK, SINKS, KEY_ROWS, SOURCES };
-enum parameter { SCALE, ALIBI, SOFTCAP };
+// Flash attention is one node. Without it, llama.cpp builds
+//
+//   product(v, softmax([scale(tanh(scale(] product(k, q) [)))]))
+#include "attention.h"
 
 // With fewer, the vectors would be partly empty, and there would be too few blocks for the threads.
-enum { LEAST_TOKENS = 4, LEAST_QUERIES = 16 };
+enum { LEAST_TOKENS = 4, LEAST_QUERIES = 16, LEAST_TOKENS_TO_COPY = 32 };
 
-bool can_attend(const struct ggml_tensor *node) {
-    if (node->op != GGML_OP_FLASH_ATTN_EXT || ggml_get_op_params_f32(node, ALIBI) != 0 ||
-        ggml_get_op_params_f32(node, SCALE) == 0)
-        return false;
-    for (int i = 0; i < GGML_MAX_SRC; i++)
-        if (node->src[i] && (i >= SOURCES || (i != KEY_ROWS && !is_readable(node->src[i]))))
-            return false;
-    const struct ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *mask = node->src[MASK];
-    return (!mask || mask->ne[2] == 1) && k->ne[2] == node->src[VALUES]->ne[2] &&
+static float parameter(const struct ggml_tensor *node, uint32_t place) {
+    return ggml_get_op_params_f32(node, place);
+}
+
+bool has_plain_cache(const struct attention *attention) {
+    return attention->flash && is_readable(attention->k) && is_readable(attention->v);
+}
+
+static bool is_expandable(const struct ggml_tensor *cache) {
+    return !packing_of(cache) && cache->nb[0] == ggml_type_size(cache->type) &&
+           ggml_get_type_traits(cache->type)->to_float;
+}
+
+// A sequence with a list of rows may use only a small part of the cache, which is not worth a copy.
+static bool can_read_cache(const struct attention *attention) {
+    const struct ggml_tensor *k = attention->k, *v = attention->v;
+    return has_plain_cache(attention) ||
+           ((is_readable(k) || is_expandable(k)) &&
+            (is_readable(v) || (attention->flash && is_expandable(v))) && !attention->key_rows &&
+            attention->q->ne[1] >= LEAST_TOKENS_TO_COPY);
+}
+
+static bool can_run(const struct attention *attention) {
+    const struct ggml_tensor *q = attention->q, *k = attention->k, *mask = attention->mask;
+    return attention->scale != 0 && is_readable(q) && can_read_cache(attention) &&
+           (!attention->sinks || is_readable(attention->sinks)) &&
+           (!mask || (is_readable(mask) && mask->ne[2] == 1)) && k->ne[2] == attention->v->ne[2] &&
            q->ne[1] >= LEAST_TOKENS && q->ne[1] * q->ne[2] >= LEAST_QUERIES * k->ne[2];
 }
 
-// The last axis counts sequences, and all but the mask repeat theirs for neighbours.
-static nib_head_vectors vectors_of(const struct ggml_tensor *tensor, int token_axis,
-                                   int64_t sequence, int64_t sequences) {
-    int head_axis = 3 - token_axis;
-    size_t offset = (size_t)(sequence / (sequences / tensor->ne[3])) * tensor->nb[3];
-    return (nib_head_vectors){
-        .data = (char *)tensor->data + offset,
-        .dtype = dtype_of(tensor),
-        .tokens = tensor->ne[token_axis],
-        .heads = tensor->ne[head_axis],
-        .size = tensor->ne[0],
-        .token_stride = tensor->ne[token_axis] > 1 ? stride_of(tensor, token_axis) : 0,
-        .head_stride = tensor->ne[head_axis] > 1 ? stride_of(tensor, head_axis) : 0,
-    };
+static bool match_flash(const struct ggml_tensor *node, struct attention *attention) {
+    enum { SCALE, ALIBI, SOFTCAP, SOURCES = 6 };
+    if (node->op != GGML_OP_FLASH_ATTN_EXT || parameter(node, ALIBI) != 0) return false;
+    for (int i = SOURCES; i < GGML_MAX_SRC; i++)
+        if (node->src[i]) return false;
+    *attention = (struct attention){.q = node->src[0],
+                                    .k = node->src[1],
+                                    .v = node->src[2],
+                                    .mask = node->src[3],
+                                    .sinks = node->src[4],
+                                    .key_rows = node->src[5],
+                                    .scale = parameter(node, SCALE),
+                                    .softcap = parameter(node, SOFTCAP),
+                                    .flash = true};
+    return can_run(attention);
 }
 
-static nib_status attend(struct stream *stream, const struct ggml_tensor *node, int64_t sequence) {
-    const struct ggml_tensor *mask = node->src[MASK], *rows = node->src[KEY_ROWS];
-    nib_head_vectors q = vectors_of(node->src[QUERIES], 1, sequence, node->ne[3]);
-    nib_head_vectors k = vectors_of(node->src[KEYS], 1, sequence, node->ne[3]);
-    nib_head_vectors v = vectors_of(node->src[VALUES], 1, sequence, node->ne[3]);
-    nib_head_vectors y = vectors_of(node, 2, sequence, node->ne[3]);
-    nib_attention_options options = {
-        .size = sizeof options,
-        .scale = ggml_get_op_params_f32(node, SCALE),
-        .softcap = ggml_get_op_params_f32(node, SOFTCAP),
-        .sinks = node->src[SINKS] ? node->src[SINKS]->data : NULL,
-    };
-    if (rows) options.key_tokens = (const void *)((char *)rows->data + sequence * rows->nb[1]);
-    nib_matrix biases;
-    if (mask) {
-        biases =
-            (nib_matrix){(char *)mask->data + sequence % mask->ne[3] * mask->nb[3], dtype_of(mask),
-                         q.tokens, rows ? rows->ne[0] : k.tokens, stride_of(mask, 1)};
-        options.mask = &biases;
+// llama.cpp permutes the keys and the queries to bring each head's tokens together.
+static bool is_scoring(const struct ggml_tensor *node) {
+    return node->op == GGML_OP_MUL_MAT && node->src[0]->op == GGML_OP_PERMUTE &&
+           node->src[1]->op == GGML_OP_PERMUTE && node->ne[1] >= LEAST_TOKENS_TO_COPY;
+}
+
+bool may_attend(const struct ggml_tensor *node) {
+    if (node->op != GGML_OP_MUL_MAT || node->src[1]->op != GGML_OP_SOFT_MAX)
+        return is_scoring(node) || match_flash(node, &(struct attention){0});
+    node = node->src[1]->src[0];
+    while (node->op == GGML_OP_SCALE || node->op == GGML_OP_UNARY) node = node->src[0];
+    return is_scoring(node);
+}
+
+// Moves on to a node that is the only one to read the node at `at`, as the given source.
+static const struct ggml_tensor *follow(const struct ggml_cgraph *graph, int *at, enum ggml_op op,
+                                        int source) {
+    int next = *at;
+    const struct ggml_tensor *node = advance(graph, &next, op);
+    if (!node || node->src[source] != graph->nodes[*at] || !is_private(graph, *at, 1)) return NULL;
+    *at = next;
+    return node;
+}
+
+static bool match_unfused(const struct ggml_cgraph *graph, int at, struct attention *attention) {
+    enum { SCALE, BIAS, ALIBI = 1 };
+    const struct ggml_tensor *scores = graph->nodes[at], *outer = NULL;
+    if (!is_scoring(scores)) return false;
+    const struct ggml_tensor *inner = follow(graph, &at, GGML_OP_SCALE, 0);
+    if (inner) {
+        const struct ggml_tensor *tanh = follow(graph, &at, GGML_OP_UNARY, 0);
+        outer = follow(graph, &at, GGML_OP_SCALE, 0);
+        if (!tanh || tanh->op_params[0] != GGML_UNARY_OP_TANH || !outer ||
+            parameter(inner, BIAS) != 0 || parameter(outer, BIAS) != 0)
+            return false;
     }
-    return nib_attention(stream->context, &q, &k, &v, &y, &options);
+    const struct ggml_tensor *softmax = follow(graph, &at, GGML_OP_SOFT_MAX, 0);
+    const struct ggml_tensor *output = follow(graph, &at, GGML_OP_MUL_MAT, 1);
+    if (!softmax || !output || parameter(softmax, ALIBI) != 0) return false;
+    float softcap = outer ? parameter(outer, SCALE) * parameter(softmax, SCALE) : 0;
+    *attention = (struct attention){
+        .q = scores->src[1],
+        .k = scores->src[0],
+        .v = output->src[0],
+        .mask = softmax->src[1],
+        .sinks = softmax->src[2],
+        .scale = inner ? parameter(inner, SCALE) * softcap : parameter(softmax, SCALE),
+        .softcap = softcap,
+        .last = at,
+    };
+    return can_run(attention);
 }
 
-struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at) {
-    const struct ggml_tensor *node = graph->nodes[at];
-    if (!can_attend(node)) return (struct outcome){0};
-    nib_status status = NIB_OK;
-    for (int64_t sequence = 0; status == NIB_OK && sequence < node->ne[3]; sequence++)
-        status = attend(stream, node, sequence);
-    return (struct outcome){at + 1, STEP_ATTENTION, status};
+bool match_attention(const struct ggml_cgraph *graph, int at, struct attention *attention) {
+    if (!match_flash(graph->nodes[at], attention)) return match_unfused(graph, at, attention);
+    attention->last = at;
+    return true;
 }

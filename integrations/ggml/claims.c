@@ -1,8 +1,8 @@
-// Besides its own work, the back end claims the light nodes that follow a product, and delegates
+// Besides its own work, the back end claims the light nodes that follow it, and delegates
 // them. That keeps a whole layer in one split of the graph, where it can be reordered and fused.
 #include "claims.h"
 
-#include "products.h"
+#include "attention.h"
 
 bool is_light(const struct ggml_tensor *node) {
     switch (node->op) {
@@ -27,11 +27,12 @@ bool is_light(const struct ggml_tensor *node) {
     }
 }
 
-static bool follows_product(const struct ggml_tensor *node) {
+// The node itself, or else the one whose result the light nodes before it pass on. May be NULL.
+static const struct ggml_tensor *heavy_source(const struct ggml_tensor *node) {
     enum { FARTHEST = 48 }; // the sum over a token's experts takes a node for each
     for (int distance = 0; node && distance < FARTHEST; distance++, node = node->src[0])
-        if (!is_light(node) && !ggml_op_is_empty(node->op)) return is_our_product(node);
-    return false;
+        if (!is_light(node) && !ggml_op_is_empty(node->op)) return node;
+    return NULL;
 }
 
 // Left to others, such a node would have its weight unpacked and copied for every token.
@@ -52,7 +53,9 @@ static bool reads_a_gpu(const struct ggml_tensor *node) {
 bool claims_node(const struct stream *stream, const struct ggml_tensor *node) {
     if (ggml_op_is_empty(node->op)) return is_sealed(node);
     if (touches_sealed(node)) return ggml_backend_supports_op(stream->cpu, node);
+    const struct ggml_tensor *source = heavy_source(node);
     bool wanted =
-        is_light(node) ? follows_product(node) : stream->takes_attention && can_attend(node);
+        source && (is_our_product(source) ||
+                   (stream->takes_attention && may_attend(source) && !reads_a_gpu(source)));
     return wanted && !reads_a_gpu(node) && ggml_backend_supports_op(stream->cpu, node);
 }

@@ -1,6 +1,6 @@
 // Runs nodes on ggml's CPU back end, which must never see packed bytes.
+#include "attention.h"
 #include "claims.h"
-#include "products.h"
 
 static bool touches_packed(const struct ggml_tensor *node) {
     for (int i = 0; i < GGML_MAX_SRC; i++)
@@ -52,6 +52,6 @@ enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph
     *end = at + 1;
     if (touches_packed(graph->nodes[at])) return run_on_blocks(stream, graph, graph->nodes[at]);
     for (int next; (next = next_working(graph, *end)) < graph->n_nodes; *end = next + 1)
-        if (touches_packed(graph->nodes[next]) || can_attend(graph->nodes[next])) break;
+        if (touches_packed(graph->nodes[next]) || may_attend(graph->nodes[next])) break;
     return run_nodes(stream, graph, graph->nodes + at, *end - at);
 }

@@ -5,13 +5,6 @@
 // With experts, down is then multiplied by the router's weights, and a view of each slot is summed.
 #include "layers.h"
 
-// Moves to the next working node, if it has this operation.
-static struct ggml_tensor *advance(const struct ggml_cgraph *graph, int *at, enum ggml_op op) {
-    int next = next_working(graph, *at + 1);
-    if (next == graph->n_nodes || graph->nodes[next]->op != op) return NULL;
-    return graph->nodes[*at = next];
-}
-
 // Whether `view` is a run of each row of `whole`, made just before `at` for one reader.
 static bool is_private_view(const struct ggml_cgraph *graph, int at, const struct ggml_tensor *view,
                             const struct ggml_tensor *whole, size_t offset) {

@@ -1,13 +1,12 @@
 #include "order.h"
 
+#include "attention.h"
 #include "layers.h"
 
-// A fused layer still reads these while it writes its output.
-static void keep_inputs(const struct ggml_cgraph *graph, const struct layer *layer,
-                        struct ggml_backend_graph_optimize_params *allocator) {
-    struct ggml_tensor *inputs[] = {layer->up.product->src[1], layer->shares};
-    for (int i = 0; i < 2 && inputs[i]; i++)
-        allocator->add_alloc_dep(allocator->user_data, inputs[i], graph->nodes[layer->last]);
+// A fused step still reads its inputs while it writes its output. `input` may be NULL.
+static void keep(struct ggml_backend_graph_optimize_params *allocator, struct ggml_tensor *input,
+                 struct ggml_tensor *output) {
+    if (input) allocator->add_alloc_dep(allocator->user_data, input, output);
 }
 
 static void move_node(struct ggml_cgraph *graph, int from, int to) {
@@ -46,9 +45,16 @@ void order_graph(ggml_backend_t backend, struct ggml_cgraph *graph,
     for (int at = -1; (at = next_working(graph, at + 1)) < graph->n_nodes;) {
         struct projection projection;
         struct layer layer;
+        struct attention attention;
         if (match_layer(graph, at, &layer)) {
-            keep_inputs(graph, &layer, allocator);
             at = layer.last;
+            keep(allocator, layer.up.product->src[1], graph->nodes[at]);
+            keep(allocator, layer.shares, graph->nodes[at]);
+        } else if (match_attention(graph, at, &attention) && !attention.flash) {
+            at = attention.last;
+            keep(allocator, attention.q, graph->nodes[at]);
+            keep(allocator, attention.k, graph->nodes[at]);
+            keep(allocator, attention.mask, graph->nodes[at]);
         } else if (graph->nodes[at]->op == GGML_OP_MUL_MAT &&
                    match_projection(graph, at, &projection)) {
             at = gather_products(graph, &projection);

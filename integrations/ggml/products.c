@@ -49,14 +49,6 @@ nib_precision precision_of(const struct stream *stream, const struct ggml_tensor
     return asked != GGML_PREC_UNDEFINED && asked < GGML_PREC_Q8 ? NIB_ACCURATE : stream->precision;
 }
 
-static void *reserve(struct scratch *scratch, size_t bytes) {
-    if (bytes <= scratch->bytes) return scratch->memory;
-    free(scratch->memory);
-    scratch->memory = malloc(bytes);
-    scratch->bytes = scratch->memory ? bytes : 0;
-    return scratch->memory;
-}
-
 // Copies a tensor's rows, in order, to lie one after another.
 static void *compact(const struct ggml_tensor *tensor, struct scratch *scratch) {
     size_t row_bytes = ggml_row_size(tensor->type, tensor->ne[0]);

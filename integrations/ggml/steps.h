@@ -3,13 +3,8 @@
 #define NIB_GGML_STEPS_H
 
 #include "buffers.h"
+#include "scratch.h"
 #include "usage.h"
-
-// Memory that grows to the most that has been asked of it.
-struct scratch {
-    void *memory;
-    size_t bytes;
-};
 
 // What ggml calls a back end: each of llama.cpp's contexts has one.
 struct stream {
@@ -19,7 +14,7 @@ struct stream {
 
     nib_context *context;
     nib_precision precision;
-    struct scratch ids, rows;
+    struct scratch ids, rows, keys, values;
 
     ggml_backend_t cpu; // ggml's, for the nodes that are delegated
     ggml_backend_set_n_threads_t set_cpu_threads;
@@ -39,8 +34,6 @@ struct outcome try_layer(struct stream *stream, const struct ggml_cgraph *graph,
 struct outcome try_shared_products(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_product(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at);
-
-bool can_attend(const struct ggml_tensor *node);
 
 // Has ggml's CPU back end run the nodes from `at`, up to the next that may be ours. Sets `end`.
 enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph, int at, int *end);

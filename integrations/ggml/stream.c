@@ -98,6 +98,8 @@ static void close_stream(ggml_backend_t backend) {
     nib_context_destroy(stream->context);
     free(stream->ids.memory);
     free(stream->rows.memory);
+    free(stream->keys.memory);
+    free(stream->values.memory);
     free(stream);
 }
 

@@ -29,6 +29,14 @@ static inline int next_working(const struct ggml_cgraph *graph, int at) {
     return at;
 }
 
+// Moves to the next working node, if it has this operation.
+static inline struct ggml_tensor *advance(const struct ggml_cgraph *graph, int *at,
+                                          enum ggml_op op) {
+    int next = next_working(graph, *at + 1);
+    if (next == graph->n_nodes || graph->nodes[next]->op != op) return NULL;
+    return graph->nodes[*at = next];
+}
+
 // Whether a fused step may leave a node unwritten, given that it stands in for so many readers.
 static inline bool is_private(const struct ggml_cgraph *graph, int at, int readers) {
     return ggml_node_get_use_count(graph, at) == readers &&

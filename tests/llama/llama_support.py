@@ -145,7 +145,10 @@ def decode(context, tokens, first=0, *, sequences=1, outputs=True):
     llama.llama_batch_free(batch)
     assert status == 0
     if outputs:
-        return np.ctypeslib.as_array(llama.llama_get_logits(context), (rows, VOCABULARY)).copy()
+        words = llama.llama_vocab_n_tokens(
+            llama.llama_model_get_vocab(llama.llama_get_model(context))
+        )
+        return np.ctypeslib.as_array(llama.llama_get_logits(context), (rows, words)).copy()
 
 
 def converse(context, **options):

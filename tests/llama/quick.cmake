@@ -1,6 +1,2 @@
-# Included in the tests' build of llama.cpp, where most of the time would go to reading headers.
-function(read_headers_once)
-  target_precompile_headers(llama PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_SOURCE_DIR}/src/llama-model.h>")
-  set_target_properties(llama PROPERTIES UNITY_BUILD_BATCH_SIZE 100)
-endfunction()
-cmake_language(DEFER CALL read_headers_once)
+# Included in the tests' build of llama.cpp, where much of the time would go to reading headers.
+cmake_language(DEFER CALL target_precompile_headers llama PRIVATE src/llama-model.h)

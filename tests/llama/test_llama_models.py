@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as TYPES
 from llama_support import (
     LLAMA,
     MODELS,
@@ -107,10 +108,9 @@ def test_an_adapter_applies(file, kind, tmp_path, accurate):
     ("settings", "attends"),
     [
         ({"sequences": 3}, True),
-        ({"sequences": 4, "kv_unified": True}, True),  # its trial graph is large enough to claim
+        ({"sequences": 4, "kv_unified": True}, True),
         ({"n_threads_batch": 3, "n_ubatch": 8}, True),
-        ({"flash_attn_type": 0}, False),
-        ({"type_k": 8, "type_v": 8}, False),  # Q8_0
+        ({"flash_attn_type": 0}, False),  # too few tokens to repay a copy of the cache
     ],
     ids=str,
 )
@@ -118,8 +118,44 @@ def test_settings_of_a_context(file, settings, attends, accurate):
     expected = logits(file("llama", expanded=True), **settings)
     with back_end(), counting() as steps:
         result = logits(file("llama"), **settings)
-    assert error(result, expected) < (FAST if "type_k" in settings else ACCURATE)
+    assert error(result, expected) < ACCURATE
     assert (steps["attention"] > 0) == attends
+
+
+def test_flash_attention_stays_on_when_the_trial_graph_is_large_enough_to_claim(file):
+    settings = {"n_seq_max": 8, "kv_unified": True}
+    with back_end(), loaded(file("llama")) as model, context_of(model, **settings) as context:
+        with counting() as steps:
+            decode(context, PROMPT)
+        assert steps["attention"] == 2
+
+
+UNFUSED = {"flash_attn_type": 0}  # llama-cpp-python's default
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gpt-oss", {"type_k": TYPES.Q8_0, "type_v": TYPES.Q8_0}),
+        ("llama", {"type_k": TYPES.Q8_0}),
+        ("gpt-oss", UNFUSED),
+        ("gemma", UNFUSED),
+        ("deepseek", UNFUSED),
+        ("llama", UNFUSED | {"type_v": TYPES.F32, "n_seq_max": 2, "n_batch": 128}),
+    ],
+    ids=str,
+)
+def test_a_long_prompt_attends_through_a_copy_of_the_cache(file, name, settings, accurate):
+    def run(path):
+        with loaded(path) as model, context_of(model, **settings) as context:
+            return decode(context, PROMPT * 3, sequences=settings.get("n_seq_max", 1))
+
+    expected = run(file(name, expanded=True))
+    with back_end(), counting() as steps:
+        result = run(file(name))
+    # For quantized keys, llama.cpp rounds the queries too.
+    assert error(result, expected) < (FAST / 2 if "type_k" in settings else ACCURATE)
+    assert steps["attention"] == 2
 
 
 def test_a_callback_that_watches_every_node_undoes_the_fusion(file, accurate):
@@ -165,10 +201,11 @@ def bytes_held():
 
 
 def test_repeated_loads_leak_nothing(file):
-    path, sizes = file("deepseek"), []
+    """The allocator's caches blur single loads, but a leak would add to every one."""
+    path, sizes = file("deepseek"), [-2, -1]
     with back_end():
-        for _ in range(12):
+        while sizes[-1] != sizes[-2]:
+            assert len(sizes) < 100, np.diff(sizes)
             with loaded(path) as model, context_of(model) as context:
                 decode(context, PROMPT[:4])
             sizes.append(bytes_held())
-    assert np.median(np.diff(sizes)) < 256
