@@ -93,8 +93,8 @@ def _with_shares(sample: Callable[[], float], shares: dict[str, object]) -> floa
     seconds = sample()
     whole, after = time.perf_counter() - start, nibblas.llama_cpp.usage()
     spent = {step: (after[step].seconds - before[step].seconds) / whole for step in after}
-    attention, _ = spent.pop("attention"), spent.pop("delegated")
-    products = sum(spent.values())
+    attention = spent["attention"]
+    products = sum(spent.values()) - attention - spent["norm"] - spent["delegated"]
     shares.update(products=products, attention=attention, rest=1 - products - attention)
     return seconds
 

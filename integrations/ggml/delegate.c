@@ -8,13 +8,11 @@ static bool touches_packed(const struct ggml_tensor *node) {
     return packing_of(node);
 }
 
-// Threads that meet after every node take longer over a token's light nodes than one thread does.
 static int threads_for(const struct stream *stream, const struct ggml_cgraph *graph) {
-    enum { LEAST_VALUES = 32 << 10 };
     for (int at = next_working(graph, 0); at < graph->n_nodes; at = next_working(graph, at + 1)) {
         const struct ggml_tensor *node = graph->nodes[at];
         if (!is_light(node) ||
-            MAX(ggml_nelements(node), ggml_nelements(node->src[0])) >= LEAST_VALUES)
+            MAX(ggml_nelements(node), ggml_nelements(node->src[0])) >= LEAST_SHARED_VALUES)
             return nib_threads(stream->context);
     }
     return 1;
@@ -47,11 +45,15 @@ static enum ggml_status run_on_blocks(struct stream *stream, const struct ggml_c
     return run_nodes(stream, graph, nodes, 1);
 }
 
+static bool may_be_ours(const struct ggml_tensor *node) {
+    return touches_packed(node) || may_attend(node) || node->op == GGML_OP_RMS_NORM;
+}
+
 enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph, int at,
                           int *end) {
     *end = at + 1;
     if (touches_packed(graph->nodes[at])) return run_on_blocks(stream, graph, graph->nodes[at]);
     for (int next; (next = next_working(graph, *end)) < graph->n_nodes; *end = next + 1)
-        if (touches_packed(graph->nodes[next]) || may_attend(graph->nodes[next])) break;
+        if (may_be_ours(graph->nodes[next])) break;
     return run_nodes(stream, graph, graph->nodes + at, *end - at);
 }

@@ -6,6 +6,9 @@
 #include "scratch.h"
 #include "usage.h"
 
+// A light node with fewer values takes longer on threads, which must then meet, than on one.
+enum { LEAST_SHARED_VALUES = 32 << 10 };
+
 // What ggml calls a back end: each of llama.cpp's contexts has one.
 struct stream {
     struct ggml_backend backend;
@@ -33,6 +36,7 @@ struct outcome {
 struct outcome try_layer(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_shared_products(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_product(struct stream *stream, const struct ggml_cgraph *graph, int at);
+struct outcome try_norm(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at);
 
 // Has ggml's CPU back end run the nodes from `at`, up to the next that may be ours. Sets `end`.

@@ -23,7 +23,7 @@ static void run_on_team(void *pool, int count, nib_task *task, void *argument) {
 // an input of the fused step, and scratch that cannot be had.
 static enum ggml_status run_step(struct stream *stream, const struct ggml_cgraph *graph, int *at) {
     static struct outcome (*const WAYS[])(struct stream *, const struct ggml_cgraph *, int) = {
-        try_layer, try_shared_products, try_product, try_attention};
+        try_layer, try_shared_products, try_product, try_attention, try_norm};
     int64_t began = nanoseconds_now();
     struct outcome last = {0};
     for (size_t i = 0; i < sizeof WAYS / sizeof *WAYS; i++) {

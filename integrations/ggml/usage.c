@@ -13,6 +13,7 @@ static struct {
     [STEP_DENSE_LAYER].name = "dense layer",
     [STEP_EXPERT_LAYER].name = "expert layer",
     [STEP_ATTENTION].name = "attention",
+    [STEP_NORM].name = "norm",
     [STEP_DELEGATED].name = "delegated",
 };
 

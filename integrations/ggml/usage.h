@@ -11,6 +11,7 @@ enum step {
     STEP_DENSE_LAYER,
     STEP_EXPERT_LAYER,
     STEP_ATTENTION,
+    STEP_NORM,
     STEP_DELEGATED,
     STEPS
 };

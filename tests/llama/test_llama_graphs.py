@@ -182,6 +182,14 @@ def test_a_weight_that_the_graph_changes_is_multiplied_as_changed(graph):
     assert_close(*graph.run(graph.mul_mat(weight, x)), inputs @ values.T * 3)
 
 
+def test_a_norm_after_a_product(graph):
+    (weight, values), (x, inputs) = graph.weight(TYPES.Q8_0, 37, 32), graph.floats(1000, 32)
+    (gains, factors), y = graph.floats(37), inputs @ values.T
+    (result,) = graph.run(graph.mul(graph.rms_norm(graph.mul_mat(weight, x), 0.5), gains))
+    assert_close(result, y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.5) * factors)
+    assert graph.steps == {"product": 1, "norm": 1}
+
+
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 

@@ -71,7 +71,8 @@ def test_every_product_reaches_nibblas_and_is_right(file, name, monkeypatch):
         assert error(logits(file(name)), exact) < ACCURATE
     assert error(fast, stock) < FAST
     assert error(fast, exact) < max(1.25 * error(stock, exact), ACCURATE)
-    del steps["delegated"]
+    assert steps["norm"] >= 4
+    del steps["delegated"], steps["norm"]
     assert steps == STEPS[name] | {"attention": 2}
 
 
