@@ -11,7 +11,7 @@ FORMATS = nibblas.formats()
 # One format for each way of decoding.
 KINDS = [
     *["mxfp4", "nvfp4", "mxfp8", "fp8-block", "bf16", "f16", "int4-g32", "uint4-g128"],
-    *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset", "q4_k"],
+    *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset", "q4_k", "q6_k"],
 ]
 INTEGER_KINDS = [format for format in KINDS if "int" in format]
 WITH_ACT_ORDER = [(format, False) for format in KINDS] + [

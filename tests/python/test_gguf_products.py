@@ -6,15 +6,15 @@ import pytest
 import reference
 from gguf_blocks import by_gguf
 from reference import BOUNDS, GGUF_FORMATS, SUB_BLOCKS, spec, wide
-from samples import assert_same_bits, check_matmul, from_codes, gaussian, random_weight
+from samples import assert_same_bits, check_matmul, from_codes, gaussian, random_weight, with_zeros
 from test_gguf_formats import any_bits
 
 import nibblas
 
 each_format = pytest.mark.parametrize("format", GGUF_FORMATS)
 
-# One row, a tile, two tiles, and enough to widen the weights.
-BATCHES = 1, 4, 7, 16, 70
+# One row, a tile, two tiles, first tiles of either height that widen, and widening apart.
+BATCHES = 1, 4, 7, 16, 19, 70
 
 
 @each_format
@@ -67,6 +67,19 @@ def test_extreme_codes_meet_extreme_activations(isa, format):
         for precision in BOUNDS:  # both hold these activations exactly
             y = nibblas.matmul(x, weight, None, precision)
             reference.product(x, wide(by_gguf(q))).check(y, 1e-6)
+
+
+@each_format
+def test_fast_rounds_an_input_by_no_more_than_the_manual_says(isa, rng, format):
+    """Each output meets one input, but for IQ4, which has no zero."""
+    q, x = with_zeros(rng, format, (512, 512), ~np.eye(512, dtype=bool)), gaussian(rng, (20, 512))
+    x[:, 5::200] *= 30
+    block = 128 if format in SUB_BLOCKS else 32
+    largest = abs(x).reshape(20, -1, block).max(axis=2).repeat(block, axis=1)
+    divisor = {"q2": 244, "q3": 244, "q4": 236, "q5": 220}.get(format[:2], 250)
+    y, values = nibblas.matmul(x, nibblas.pack(q), precision="fast"), wide(by_gguf(q))
+    cancelled = 1e-5 * largest.max() * abs(values).max()  # by offsets, in f32
+    assert (abs(y - x @ values.T) <= largest @ abs(values).T / divisor + cancelled).all()
 
 
 @each_format

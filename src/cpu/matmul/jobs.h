@@ -184,6 +184,7 @@ struct tile_job {
     struct tile_input input;
     const uint8_t *panel; // or the widened form of these segments
     int64_t stream_bytes; // from `panel` to the next that a kernel of few rows reads along with it
+    uint8_t *widened;     // where these segments go, if they are to be widened
 
     const uint8_t *prefetch;
     int64_t prefetch_pace; // bytes per unit

@@ -82,21 +82,31 @@ static nib_range chunk_from(const struct plan *plan, int64_t first) {
     return (nib_range){first, layout->segment_of_unit[last] + 1};
 }
 
+// Returns the kernel of a chunk's first tile, having widened the chunk unless that kernel does.
+static tile_kernel *begin_chunk(const struct plan *plan, struct tile_job *job) {
+    const struct tier *tier = plan->weight->tier;
+    int height = tile_input(plan, 0).rows - 1;
+    if (!plan->widens) return plan->kernels[height];
+    int source = source_of(&plan->weight->common.format, false);
+    tile_kernel *both = tier->widen_and_multiply[source][plan->form][height];
+    if (both) return both;
+    tier->widen[plan->form](job, job->widened);
+    job->panel = job->widened;
+    return plan->kernels[height];
+}
+
 // Runs every tile over one chunk of one panel.
-static void multiply_chunk(const struct plan *plan, int64_t panel, struct tile_job *job,
-                           uint8_t *widened) {
+static void multiply_chunk(const struct plan *plan, int64_t panel, struct tile_job *job) {
     const struct tier *tier = plan->weight->tier;
     const struct segment *segments = job->layout->segments;
     int64_t units =
         segments[job->segments.end].first_unit - segments[job->segments.begin].first_unit;
     job->panel = panel_of(plan->weight, plan->batch.expert, panel);
-    if (plan->widens) {
-        tier->widen[plan->form](job, widened);
-        job->panel = widened;
-    }
+    tile_kernel *first = begin_chunk(plan, job);
     for (int64_t tile = 0; tile < plan->tiles; tile++) {
         job->input = tile_input(plan, tile);
-        plan->kernels[job->input.rows - 1](job);
+        (tile == 0 ? first : plan->kernels[job->input.rows - 1])(job);
+        if (plan->widens) job->panel = job->widened;
         // Finishing at once lets the stores drain behind the next tile.
         if (job->segments.end == job->layout->segment_count)
             finish_tile(plan, tile, panel, job->sums);
@@ -113,6 +123,7 @@ static void multiply_strip(const struct plan *plan, nib_range strip, uint8_t *wi
     struct tile_job job = {
         .weight = weight,
         .layout = plan->layout,
+        .widened = widened,
         .prefetch = panel_of(weight, plan->batch.expert, strip.end),
         .prefetch_pace = divide_up(weight->panel_bytes, plan->layout->units * plan->tiles),
     };
@@ -120,7 +131,7 @@ static void multiply_strip(const struct plan *plan, nib_range strip, uint8_t *wi
         job.segments = chunk_from(plan, job.segments.end);
         for (int64_t panel = strip.begin; panel < strip.end; panel++) {
             job.sums = sums + (panel - strip.begin) * panel_width(weight->tier);
-            multiply_chunk(plan, panel, &job, widened);
+            multiply_chunk(plan, panel, &job);
         }
     }
 }

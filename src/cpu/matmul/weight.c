@@ -12,8 +12,11 @@
 // Only `fast` may leave the choice to the tier, since it decides the bits.
 static int64_t most_segment_units(const struct cpu_weight *weight, nib_precision precision) {
     if (!has_integer_values(weight->common.format.element)) return MOST_SEGMENT_UNITS;
-    // In a short row, too few segments average out the one that holds its largest value.
-    if (precision == NIB_ACCURATE || weight->common.columns < 512) return 4;
+    // In a short row, too few segments average out the one that holds its largest value. A row
+    // must be longer still if its activations give up some of their range.
+    if (weight->sub_block_units && weight->common.columns < 256) return MOST_SUB_BLOCK_UNITS;
+    int64_t short_row = 512 << (LARGEST_DIGIT - weight->byte_limit) / 3;
+    if (precision == NIB_ACCURATE || weight->common.columns < short_row) return 4;
     return weight->sub_block_units ? MOST_SEGMENT_UNITS : weight->tier->fast_segment_units;
 }
 

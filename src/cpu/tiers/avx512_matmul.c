@@ -13,7 +13,8 @@ enum {
     FORMS_TAKEN = (1 << FORMS) - 1 - (1 << FORM_DIGITS)
 };
 
-enum { WIDENING_ROWS = 64, JOINING_ROWS = 20 }; // no shorter batch repays these
+// No shorter batch repays widening: by a pass of its own, or else by the first tile.
+enum { WIDENING_ROWS = 64, WIDENING_TILE_ROWS = 15 };
 
 // Zen multiplies bf16 pairs at twice the rate of f32. Intel's cores gain nothing from it.
 INLINE bool has_quick_pairs(void) {
@@ -35,7 +36,7 @@ INLINE bool is_narrow(int element) { return is_integer(element) && element_bits(
 INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
     if (has_integer_values(element)) {
         if (precision == NIB_FAST)
-            return is_narrow(element) && rows > JOINING_ROWS && has_spare_adders()
+            return is_narrow(element) && rows > WIDENING_TILE_ROWS && has_spare_adders()
                        ? FORM_WINOGRAD_BYTES
                        : FORM_BYTES;
         // Other decoding leaves no room for Winograd's sums, until the weights are widened.
@@ -58,11 +59,14 @@ INLINE int streams_for(enum form form, int rows) {
 }
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
-INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
-    if (form == FORM_WINOGRAD_BYTES) return true;
+INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
+    int element = without_sub_blocks(source);
+    bool has_costly_integers = is_integer(element) && (source != element || high_bits_of(element));
+    if (form == FORM_WINOGRAD_BYTES || (form == FORM_BYTES && has_costly_integers))
+        return rows > WIDENING_TILE_ROWS;
     bool shuffles = (has_integer_values(element) && !is_plain_integer(element)) ||
                     (form == FORM_BF16 && !is_bf16(element));
-    return (shuffles || costly_headers) && rows > WIDENING_ROWS;
+    return (shuffles || zeros || source != element) && rows > WIDENING_ROWS;
 }
 
 INLINE vint dot_bytes(vint sum, vint weights, vint inputs, int word) {
@@ -82,7 +86,8 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
 #include "cpu/tiers/overrides/winograd.h"
 
 #include "cpu/tiers/overrides/bf16_pairs.h"
-#include "cpu/tiers/overrides/winograd_bytes.h"
+#include "cpu/tiers/overrides/widening_tile.h"
 
-const struct tier nib_tier_avx512 = {
-    .name = "avx512", SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES WINOGRAD_BYTES_ENTRIES};
+const struct tier nib_tier_avx512 = {.name = "avx512",
+                                     SHARED_ENTRIES BF16_PAIRS_ENTRIES WINOGRAD_ENTRIES
+                                         WINOGRAD_BYTES_ENTRIES WIDENING_TILE_ENTRIES};

@@ -31,8 +31,8 @@ INLINE int streams_for(enum form form, int rows) {
 }
 
 // Decoding takes the multipliers' own pipes, so it pays as soon as a third tile would repeat it.
-INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
-    (void)costly_headers, (void)element;
+INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
+    (void)zeros, (void)source;
     return rows * digits_of(form) > 16;
 }
 

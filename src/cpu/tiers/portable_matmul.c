@@ -35,10 +35,10 @@ INLINE int streams_for(enum form form, int rows) {
     return 1;
 }
 
-// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least. Headers
-// are costly if they have sub-blocks, or zero points that widening absorbs.
-INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
-    (void)costly_headers, (void)element;
+// Whether a batch has enough rows to repay decoding ahead: half a widened tile, at least. `zeros`
+// is what absorbs_zeros() says.
+INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
+    (void)zeros, (void)source;
     return rows > tile_rows(form, false);
 }
 

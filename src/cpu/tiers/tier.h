@@ -28,6 +28,8 @@ struct tier {
     void (*prepare_row)(const struct row_job *job);
     void (*widen[FORMS])(const struct tile_job *job, uint8_t *widened);
     tile_kernel *multiply[SOURCES][FORMS][MOST_TILE_ROWS];
+    // Each may be NULL, or else does the work of `widen` and of a batch's first tile.
+    tile_kernel *widen_and_multiply[SOURCES][FORMS][MOST_TILE_ROWS];
     // Sets a panel's sums for one row, in f32 throughout.
     void (*multiply_floats)(const struct cpu_weight *weight, int64_t expert, int64_t panel,
                             const float *floats, float *sums);

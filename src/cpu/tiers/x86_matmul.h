@@ -24,9 +24,10 @@ INLINE vint dot_floats(vint sum, vint weights, vint inputs, int word) {
 
 #if LANES == 8
 // The fewer steps an element takes to decode, the more rows it takes to repay storing them.
-INLINE bool widens(int element, enum form form, int64_t rows, bool costly_headers) {
+INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
     (void)form;
-    bool plain_bytes = element == NIB_ELEMENT_INT8 && !costly_headers;
+    int element = without_sub_blocks(source);
+    bool plain_bytes = element == NIB_ELEMENT_INT8 && !zeros;
     return rows > (has_codebook(element) || high_bits_of(element) ? 8 : plain_bytes ? 40 : 24);
 }
 #endif

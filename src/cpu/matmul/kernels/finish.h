@@ -44,6 +44,7 @@ INLINE void finish_as(nib_dtype dtype, const struct finish_job *job, int64_t cou
     vfloat multipliers[PANEL_VECTORS], biases[PANEL_VECTORS];
     UNROLLED_FOR (v, PANEL_VECTORS) {
         multipliers[v] = as_float(load(stored + v * LANES));
+        __builtin_prefetch(stored + PANEL + v * LANES); // a short K would wait for the next panel's
         biases[v] = job->bias && count > v * LANES
                         ? load_floats(matrix_at(job->bias, job->expert, panel * PANEL + v * LANES),
                                       job->bias->dtype, count - v * LANES)

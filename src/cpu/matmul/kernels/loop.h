@@ -20,6 +20,10 @@
 #ifndef TILE_END
 #define TILE_END end_segment
 #endif
+// Takes a segment or a sub-block through those three steps.
+#ifndef TILE_SUMS
+#define TILE_SUMS TILE(pass_sums)
+#endif
 // Whether a short segment takes unrolled code.
 #ifndef TILE_UNROLLS
 #define TILE_UNROLLS unrolls
@@ -84,7 +88,7 @@ INLINE void TILE(pass_segment)(struct shape shape, int units, struct invariants 
     }
     int64_t left = units_in(at->segment);
     do {
-        TILE(pass_sums)(shape, headers, fixed, at, subtotals);
+        TILE_SUMS(shape, headers, fixed, at, subtotals);
         headers.first += sizeof(struct header);
     } while (shape.has_sub_blocks && (left -= fixed.sub_block_units) > 0);
     if (shape.has_sub_blocks) {
@@ -104,6 +108,7 @@ INLINE void TILE(multiply)(struct shape shape, const struct tile_job *job) {
         .inputs =
             segment_input(job->weight, job->input, shape.form, job->layout, job->segments.begin),
         .prefetch = job->prefetch,
+        .widened = job->widened,
     };
 
     const int vectors = shape.streams * PANEL_VECTORS;
@@ -137,11 +142,9 @@ INLINE void TILE(multiply)(struct shape shape, const struct tile_job *job) {
 }
 
 // Widens the units of a segment or a sub-block, and completes their header.
-INLINE void TILE(widen_units)(int element, enum form form, const struct cpu_weight *weight,
-                              const uint8_t *codes, int64_t units, struct header *header,
-                              uint8_t *widened) {
-    vint shifts[PANEL_VECTORS], excess[PANEL_VECTORS] = {0};
-    UNROLLED_FOR (v, PANEL_VECTORS) shifts[v] = code_shifts(form, weight, header->centre[v]);
+INLINE void TILE(widen_units)(int element, enum form form, const uint8_t *codes, int64_t units,
+                              const vint *shifts, struct header *header, uint8_t *widened) {
+    vint excess[PANEL_VECTORS] = {0};
     while (units--) {
         TILE_WIDEN_UNIT(element, form, !units, codes, shifts, excess, widened);
         codes += source_unit_bytes(element, form);
@@ -173,7 +176,10 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
                 copy_header(type.zero, next++, header);
             else
                 read_header(element, type, packed, header);
-            TILE(widen_units)(element, form, &weight, codes, units, header,
+            vint shifts[PANEL_VECTORS];
+            UNROLLED_FOR (v, PANEL_VECTORS)
+                shifts[v] = code_shifts(form, &weight, header->centre[v]);
+            TILE(widen_units)(element, form, codes, units, shifts, header,
                               widened + folded * widened_header_bytes(form));
             UNROLLED_FOR (v, PANEL_VECTORS)
                 if (folded) header->centre[v] = folded_start(packed, v);
@@ -186,6 +192,7 @@ INLINE void TILE(widen)(int element, enum form form, const struct tile_job *job,
 #undef TILE_START
 #undef TILE_UNIT
 #undef TILE_END
+#undef TILE_SUMS
 #undef TILE_UNROLLS
 #undef TILE_HOLDS_TOTALS
 #undef TILE_HEADER_BYTES

@@ -7,9 +7,12 @@
 
 // Covers a unit and its share of a header. Several tiles share the work for a widened unit.
 INLINE void prefetch_unit(struct shape shape, const uint8_t *ahead, int64_t stream_bytes) {
-    int lines = shape.source == WIDENED
-                    ? steps_per_unit(shape.form) / 2
-                    : (int)source_unit_bytes(shape.source, shape.form) / CACHE_LINE + 1;
+    int lines = (int)source_unit_bytes(shape.source, shape.form) / CACHE_LINE + 1;
+    if (shape.source == WIDENED) {
+        // Three tiles must cover the widest panels of 6-bit codes.
+        bool may_have_6_bits = shape.has_sub_blocks && shape.form == FORM_BYTES && LANES == 16;
+        lines = steps_per_unit(shape.form) / 2 + may_have_6_bits;
+    }
     UNROLLED_FOR (s, shape.streams) {
         UNROLLED_FOR (line, lines) {
             if (shape.source == WIDENED)
@@ -52,6 +55,7 @@ INLINE struct invariants invariants_of(struct shape shape, const struct tile_job
 struct cursor {
     const struct segment *segment;
     const uint8_t *codes, *inputs, *prefetch;
+    uint8_t *widened;
 };
 
 // How many units go into each exact sum of the segment in hand.

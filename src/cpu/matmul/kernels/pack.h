@@ -173,7 +173,8 @@ static void pack_sub_headers(const struct vector_source *source, const struct la
             for (int i = 0; i < planes; i++) {
                 vint entry = field(entries[i], group, 8) & ((1 << bits) - 1);
                 word |= shift_left(entry, filled);
-                if ((filled += bits) < 32) continue;
+                filled += bits;
+                if (filled < 32) continue;
                 store_lanes(source, target + stored++ * PANEL_VECTORS * VECTOR, 4, word);
                 filled -= 32;
                 word = shift_right(entry, bits - filled);

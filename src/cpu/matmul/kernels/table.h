@@ -29,8 +29,7 @@ INLINE bool uses_height(int source, enum form form, int rows) {
     return uses(source, form) && rows <= tallest && (source != WIDENED || 2 * rows >= tallest);
 }
 
-// These make entries of the table from tile##_multiply and tile##_widen, which loop.h defines. The
-// constants halve the time to compile: a compiler inlines all that it cannot rule out at once.
+// These are constants, since a compiler inlines all that it cannot rule out at once.
 #define IS_WIDENED(source) ((source) % IN_SUB_BLOCKS == WIDENED)
 #define TALLEST(source, form)                                                                      \
     (IS_WIDENED(source) || (form) > FORM_SHORTS                                                    \
@@ -39,6 +38,8 @@ INLINE bool uses_height(int source, enum form form, int rows) {
 #define MAY_FOLD(source, form)                                                                     \
     (FOLDS_SCALES && (form) == FORM_BYTES &&                                                       \
      ((int)(source) == NIB_ELEMENT_E2M1 || (int)(source) == WIDENED))
+
+// These make entries of the table from tile##_multiply and tile##_widen, which loop.h defines.
 #define DEFINE_KERNEL(tile, source, form, rows)                                                    \
     __attribute__((unused)) static void tile##_##source##_##form##_##rows(                         \
         const struct tile_job *job) {                                                              \

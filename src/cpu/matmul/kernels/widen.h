@@ -10,8 +10,8 @@ INLINE bool ever_widens(int element, enum form form) {
 }
 
 static bool widens_weight(const struct cpu_weight *weight, enum form form, int64_t rows) {
-    return widens(weight->common.format.element, form, rows,
-                  absorbs_zeros(weight, form) || weight->sub_block_units);
+    return widens(source_of(&weight->common.format, false), form, rows,
+                  absorbs_zeros(weight, form));
 }
 
 INLINE void copy_header(nib_zero_kind zero, const struct header *from, struct header *to) {

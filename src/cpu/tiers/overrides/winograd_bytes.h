@@ -14,7 +14,7 @@
 
 INLINE int limit_beside(int element) { return (UINT8_MAX + 1 - (1 << element_bits(element))) / 2; }
 
-// Only GGUF's formats give up that range, since llama.cpp rounds their activations as coarsely.
+// Only GGUF's formats give up that range, since llama.cpp rounds activations about as coarsely.
 // Their groups have one or two units.
 static int winograd_byte_limit(const nib_format *format) {
     bool joins = has_spare_adders() && format->scale == NIB_SCALE_F16 && is_narrow(format->element);
@@ -83,9 +83,11 @@ INLINE void winograd_bytes_widen_unit(int element, enum form form, bool is_last,
 #define TILE_WIDEN_UNIT winograd_bytes_widen_unit
 #include "cpu/matmul/kernels/loop.h"
 
+// Only batches of 16 rows or more take this form.
+#define HEIGHTS_FROM_4(X, ...) X(__VA_ARGS__, 4) HEIGHTS_FROM_5(X, __VA_ARGS__)
 #define EACH_WINOGRAD_BYTES_KERNEL(X)                                                              \
-    HEIGHTS_FROM_3(X, winograd_bytes, WIDENED, FORM_WINOGRAD_BYTES)                                \
-    HEIGHTS_FROM_3(X, winograd_bytes, WIDENED_IN_SUB_BLOCKS, FORM_WINOGRAD_BYTES)
+    HEIGHTS_FROM_4(X, winograd_bytes, WIDENED, FORM_WINOGRAD_BYTES)                                \
+    HEIGHTS_FROM_4(X, winograd_bytes, WIDENED_IN_SUB_BLOCKS, FORM_WINOGRAD_BYTES)
 
 EACH_WINOGRAD_BYTES_KERNEL(DEFINE_KERNEL)
 DEFINE_WIDEN(winograd_bytes, FORM_WINOGRAD_BYTES)
