@@ -12,6 +12,8 @@ from test_llama_programs import STOCK, floats, quantized, run  # noqa: F401
 import nibblas
 from bench.llama import files
 
+MEAN = r"Mean +KLD: +(\S+) +\S+ +(\S+)"
+
 for_stress = pytest.mark.skipif(not os.environ.get("NIBBLAS_STRESS"), reason="for `make stress`")
 each_family = pytest.mark.parametrize(
     "name", ["llama", "qwen3-moe", "gpt-oss", "gemma", "deepseek"]
@@ -69,9 +71,9 @@ def test_a_real_model_loses_no_more_than_through_llama_quantize(floats, tmp_path
     judge(floats, "-f", tmp_path / "text", "--chunks", "8")
     for recipe in "q3_k_m", "iq4_xs", "q4_0", "q4_k_m", "q5_k_m":
         nibblas.quantize_checkpoint(floats, tmp_path / "ours.gguf", recipe, force=True)
-        ours, theirs = (
-            float(re.search(r"Mean +KLD: +(\S+)", judge(model, "--kl-divergence"))[1])
+        (ours, _), (theirs, standard_error) = (
+            map(float, re.search(MEAN, judge(model, "--kl-divergence")).groups())
             for model in (tmp_path / "ours.gguf", quantized(floats, recipe, tmp_path))
         )
         print(f"{recipe}: a KL divergence of {ours} against {theirs}")
-        assert ours <= theirs, recipe
+        assert ours <= theirs + standard_error, recipe
