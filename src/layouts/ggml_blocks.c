@@ -9,8 +9,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+// The count is found first, since GCC drops the pragma if a sanitizer puts a check in the
+// condition.
 #define UNROLLED_FOR(index, count)                                                                 \
-    _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+    _Pragma("GCC unroll 16") for (int index = 0, index##_end = (count); index < index##_end;       \
+                                  index++)
 
 enum { VECTOR = 16, MOST_RUN_VECTORS = 4 };
 enum { AHEAD = 4096 }; // hardware prefetchers stop at the end of a page
