@@ -32,7 +32,8 @@ INLINE bool takes_form(int element, enum form form) {
 
 // Integer codes decode as unsigned, and so too large by this.
 INLINE int32_t code_offset(int element) {
-    return has_codebook(element) ? codebook_of(element).middle : 1 << (element_bits(element) - 1);
+    if (has_codebook(element)) return codebook_of(element).middle;
+    return is_integer(element) ? 1 << (element_bits(element) - 1) : 0;
 }
 
 // Widening takes the zero points out of the codes where what is left fits, which saves the kernel a
