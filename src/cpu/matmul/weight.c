@@ -63,7 +63,8 @@ static int64_t lay_out_groups(const struct cpu_weight *weight, nib_precision pre
             if (layout->segments) {
                 layout->segments[layout->segment_count] = (struct segment){
                     (uint32_t)bytes, (uint32_t)header, (uint32_t)layout->units, (uint32_t)group,
-                    (uint32_t)sub_blocks_in(weight, layout->units - first)};
+                    weight->sub_block_units ? (uint32_t)sub_blocks_in(weight, layout->units - first)
+                                            : 0};
                 for (int64_t unit = layout->units; unit < layout->units + units; unit++)
                     layout->segment_of_unit[unit] = (uint32_t)layout->segment_count;
             }
