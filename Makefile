@@ -26,7 +26,9 @@ RUN_PYTHON := PYTHONPATH=build/release/python NIBBLAS_COMMAND=$(abspath $(NIBBLA
 SWEEP := NIBBLAS_STRESS=1 OMP_NUM_THREADS=1 NIBBLAS_COMMAND=$(abspath $(NIBBLAS))
 WITH_PYTHON := -DNIBBLAS_PYTHON=ON -DNIBBLAS_BENCH=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
                -DNIBBLAS_LLAMA_CPP=build/llama/src
-WITH_TESTS := -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON
+CUDA_SAMPLE = $(if $(shell command -v nvidia-smi),OFF,ON)
+WITH_TESTS = -DNIBBLAS_TESTS=ON -DNIBBLAS_EXAMPLES=ON -DNIBBLAS_WERROR=ON \
+             -DNIBBLAS_CUDA_SAMPLE=$(CUDA_SAMPLE)
 C_FILES = $(shell find bench cli examples fuzz include integrations python src tests \
                       -name '*.[ch]' -o -name '*.cu' -o -name '*.cpp')
 TIDIED = $(C_FILES)
@@ -50,7 +52,7 @@ all: configure
 	cmake --build --preset release
 
 configure: build-packages
-	cmake --preset release --log-level=WARNING
+	cmake --preset release --log-level=WARNING -DNIBBLAS_CUDA_SAMPLE=OFF
 
 demo: configure
 	cmake --build --preset release --target nibblas_cli
@@ -135,12 +137,13 @@ test-python: build-tests build-sanitize build-quick-llama .venv/test.installed
 	OMP_WAIT_POLICY=passive $(RUN_PYTHON) -m pytest --ignore tests/bench -n $(JOBS) --dist loadfile
 	PYTHONPATH=build/release/python tests/python/emulate.sh $(BIN)/python build/sanitize
 
+stress: CUDA_SAMPLE = OFF
 stress: build-tests build-sanitize build-races .venv/test.installed
 	cmake --build --preset release --target crowded_speed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
-	$(MAKE) --no-print-directory test-floors test-loaders test-llama
+	$(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-floors test-loaders test-llama
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	NIBBLAS_STRESS=1 ctest --preset sanitize --parallel $(JOBS) --tests-regex emulated_
 	fuzz/run.sh 600 header index layers

@@ -22,6 +22,10 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 enable_language(CUDA)
 
+# The products' kernels take minutes to compile for every format. Where no card will run them, a few
+# formats show that they compile.
+option(NIBBLAS_CUDA_SAMPLE "Compile the CUDA products for three formats only, for tests" OFF)
+
 # An array in local memory costs as much as a spill.
 set(NIBBLAS_REFUSE_SPILLS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
 if(NIBBLAS_WERROR)

@@ -23,6 +23,9 @@ foreach(part sm90 sm80 common)
   target_include_directories(nibblas_cuda_${part} PRIVATE .. ../../include)
   set_target_properties(nibblas_cuda_${part} PROPERTIES
                         CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  if(NIBBLAS_CUDA_SAMPLE)
+    target_compile_definitions(nibblas_cuda_${part} PRIVATE NIB_COMPILED_CODECS=0x1011) # mxfp4, int4, q4_k
+  endif()
   # The quantizers' bytes need every rounding to be the one that the source asks for.
   target_compile_options(nibblas_cuda_${part} PRIVATE --fmad=false)
   # Without exceptions and guarded statics, the host code needs no C++ library.

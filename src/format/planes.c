@@ -61,7 +61,7 @@ static int64_t column_period(const struct view *view) {
     if (view->format.block_columns && !view->arrays.g_idx) return view->format.block_columns;
     int element = view->format.element;
     int narrowest = high_bits_of(element) ? high_bits_of(element) : low_bits_of(element);
-    return narrowest < 8 ? 8 / narrowest : 1;
+    return narrowest && narrowest < 8 ? 8 / narrowest : 1;
 }
 
 static void resolve_scales(struct view *view) {

@@ -94,7 +94,7 @@ static constexpr codec_list list_codecs() {
 static constexpr codec_list CODEC = list_codecs();
 constexpr int CODECS = CODEC.count;
 
-// While working on a kernel, define this as a mask of the codecs to compile it for.
+// A mask of the codecs that products are compiled for. The others then fail to launch.
 #ifndef NIB_COMPILED_CODECS
 #define NIB_COMPILED_CODECS UINT64_MAX
 #endif

@@ -8,12 +8,12 @@
 #include <nibblas/cuda.h>
 
 constexpr int ARRIVALS = 1 << 12;
-constexpr int MAXIMA = MOST_COLUMNS / 64; // two for each group of 128 in a row
+constexpr int MOST_LAUNCHED_EXPERTS = 65535; // a grid's second dimension
 
 // Device memory that a context always has.
 struct counters {
-    uint32_t arrivals[ARRIVALS]; // of the blocks that split a tile; zero between launches
-    int32_t maxima[MAXIMA];      // the quantizers' first pass
+    uint32_t arrivals[ARRIVALS];           // of the blocks that split a tile; zero between launches
+    int32_t maxima[MOST_LAUNCHED_EXPERTS]; // the quantizers' first pass
 };
 
 struct gpu {
