@@ -2,6 +2,7 @@
 #include "cuda/common/quantize.h"
 
 constexpr int THREADS = 256, SHARE = 32, TURNS = 4;
+
 // A global scale ignores what is not finite. The blocks go backwards, to leave in the cache what
 // the next kernel reads first.
 static KERNEL(THREADS, 4) find_maxima(PARAMETER quantize_job job) {
