@@ -129,6 +129,11 @@ nib_status nib_begin_gguf(struct job *job, const char *output) {
     if (count > UINT16_MAX)
         return REFUSE(job, output, "GGUF allows %d parts: use larger shards", UINT16_MAX);
     TRY(nib_files_choose(&job->folder, output));
+    if (count > 1 && nib_exists(job->folder.path))
+        return REFUSE(job, output,
+                      "this file would stay beside the output's %d parts, and be taken for the "
+                      "output: remove it, or choose another name",
+                      count);
     for (int index = 0; index < count; index++) {
         const char *name = name_of_part(job, index, count);
         NEED(name);

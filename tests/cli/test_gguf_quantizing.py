@@ -188,6 +188,7 @@ def test_nothing_is_replaced_by_surprise(tmp_path, model):
     before = files_in(tmp_path)
     for output, force, reason in [
         ("old.gguf", [], "--force replaces it"),
+        ("old.gguf", ["--force", "--shard-size", "7kB"], "would stay beside"),
         ("notes.gguf", ["--force"], "even --force"),
         ("folder.gguf", ["--force"], "even --force"),
         ("float.gguf", ["--force"], "would be the input"),
