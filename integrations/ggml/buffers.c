@@ -119,7 +119,9 @@ static ggml_backend_buffer_t allocate_buffer(ggml_backend_buffer_type_t type, si
     struct storage *storage = malloc(sizeof *storage);
     void *memory = storage ? map_pages(bytes) : NULL;
     if (!memory) {
-        GGML_LOG_ERROR("nibblas: cannot allocate a buffer of %zu bytes\n", bytes);
+        GGML_LOG_ERROR("nibblas: cannot allocate %zu bytes: run a model that is larger than RAM "
+                       "without nibblas\n",
+                       bytes);
         free(storage);
         return NULL;
     }

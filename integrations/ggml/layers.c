@@ -113,11 +113,18 @@ bool match_layer(const struct ggml_cgraph *graph, int at, struct layer *layer) {
     return !experts || match_weighted_sum(graph, layer);
 }
 
+// ggml ends a graph early at a node that a callback watches, and such callbacks read a product's
+// input, as llama-imatrix's does.
+static bool may_be_watched(const struct ggml_cgraph *graph, int at) {
+    return at + 1 == graph->n_nodes && is_product(graph->nodes[at]) &&
+           ggml_node_get_use_count(graph, at) > 0;
+}
+
 struct outcome try_layer(struct stream *stream, const struct ggml_cgraph *graph, int at) {
     struct layer layer;
     nib_matrix x, y, biases[3];
-    if (!match_layer(graph, at, &layer) || !as_matrix(layer.up.product->src[1], &x) ||
-        !as_matrix(graph->nodes[layer.last], &y))
+    if (!match_layer(graph, at, &layer) || may_be_watched(graph, layer.last) ||
+        !as_matrix(layer.up.product->src[1], &x) || !as_matrix(graph->nodes[layer.last], &y))
         return (struct outcome){0};
 
     const struct projection *parts[] = {&layer.gate, &layer.up, &layer.down};

@@ -168,6 +168,30 @@ def test_a_callback_that_watches_every_node_undoes_the_fusion(file, accurate):
     assert steps["expert product"] > 0 == steps["expert layer"]
 
 
+def test_a_callback_can_read_the_input_of_the_one_product_that_it_watches(file, accurate):
+    class Tensor(ctypes.Structure):
+        _fields_ = ("before", ctypes.c_char * 152), ("src", ctypes.c_void_p * 2)
+
+    llama, inputs = library(), []
+    name_of, get = (llama.llama_cpp._lib[f"ggml_{n}"] for n in ("get_name", "backend_tensor_get"))
+    name_of.restype, get.argtypes = ctypes.c_char_p, [ctypes.c_size_t] * 4
+
+    @llama.ggml_backend_sched_eval_callback
+    def watch(tensor, asks, state):
+        weight, x = Tensor.from_address(tensor).src
+        if asks:
+            return bool(weight) and name_of(ctypes.c_void_p(weight)) == b"blk.0.ffn_down.weight"
+        inputs.append(np.empty(256, np.float32))
+        get(x, inputs[-1].ctypes.data, 0, inputs[-1].nbytes)
+        return True
+
+    logits(file("llama", expanded=True), cb_eval=watch)
+    with back_end():
+        logits(file("llama"), cb_eval=watch)
+    expected, result = np.split(np.array(inputs), 2)
+    assert error(result, expected) < ACCURATE
+
+
 def test_models_and_contexts_load_and_run_at_once(file):
     def run(model):
         with context_of(model) as context:
