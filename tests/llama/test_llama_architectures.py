@@ -1,15 +1,45 @@
 """Every architecture that llama.cpp's own tests can make a random model of."""
 
 import os
+import re
 import subprocess
+from collections import Counter
 from pathlib import Path
 
+import gguf
 import pytest
 from llama_support import PROMPT, context_of, counting, decode, error, loaded, logits
 
+from bench.llama import files
 from bench.llama.switch import back_end
 
 FOLDER = Path(__file__).parents[2] / "build/llama/src"
+
+
+def strengthened(path):
+    """The model at a trained one's scale. As llama.cpp makes it, its blocks barely move the logits,
+    and the small scale beside each weight keeps every layer from being fused."""
+    reader, result = gguf.GGUFReader(path), path.with_suffix(".strong")
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    writer = gguf.GGUFWriter(result, fields.pop("general.architecture").contents())
+    for key, field in fields.items():
+        if field.contents() != []:
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        name, values = tensor.name, tensor.data
+        if (
+            re.search(r"(attn_|ffn_|ssm_|output).*\.(input_|k_|v_)?scale$", name)
+            and values.size <= 16
+        ):
+            continue
+        # Sharp attention would magnify each rounding, so the queries' norms stay small.
+        if re.search(r"(?<!_q_)norm.*weight$|scale$", name):
+            values = values + 1
+        elif values.ndim > 1 and name.endswith("weight") and values.dtype.kind == "f":
+            values = values / (values.std() * values.shape[-1] ** 0.5)
+        writer.add_tensor(name, values)
+    path.unlink()
+    return files.finish(writer, result)
 
 
 def unfused(path):
@@ -31,11 +61,13 @@ def test_each_gives_the_logits_of_llama_cpp_alone(binaries, tmp_path, monkeypatc
 
     monkeypatch.setenv("NIBBLAS_PRECISION", "accurate")
     paths = sorted(tmp_path.glob("*.gguf"))
-    for path in paths:
+    layers = Counter()
+    for path in map(strengthened, paths):
         for run in logits, unfused:
             stock = run(path)
             with back_end(), counting() as steps:
                 assert error(run(path), stock) < 2e-3, path.name
             assert steps["product"], path.name
+        layers.update(step for step in steps if "layer" in step)
         path.unlink()
-    assert len(paths) > 100
+    assert min(layers["dense layer"], layers["expert layer"]) > 40
