@@ -8,12 +8,12 @@
 
 #include <string.h>
 
-// Unrolling takes minutes in instrumented builds, and in tests that simulate the instructions.
+// Unrolling takes minutes in instrumented builds, and in the tests that build the library again.
 #ifndef __has_feature
 #define __has_feature(name) 0 // NOLINT: gcc 12 lacks it, and clang has no __SANITIZE_ADDRESS__
 #endif
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) ||                           \
-    defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer) || defined(NIB_SIMULATED)
+    defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer) || defined(NIB_ROLLED)
 #define INSTRUMENTED
 #define INLINE static inline __attribute__((unused))
 #define UNROLL

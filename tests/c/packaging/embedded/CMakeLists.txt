@@ -7,5 +7,6 @@ foreach(package json-c OpenMP PCRE2 PkgConfig Python)
 endforeach()
 set(NIBBLAS_OPENMP OFF)
 set(NIBBLAS_WERROR ON)
+add_compile_definitions(NIB_ROLLED) # the kernels compile several times sooner
 add_subdirectory(../../../.. nibblas)
 add_subdirectory(../../../../examples examples)
