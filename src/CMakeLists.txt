@@ -20,11 +20,14 @@ target_compile_options(nibblas_objects PRIVATE -fno-strict-aliasing)
 # Only a tier's own files may use its instructions. They are optimized even in a debug build, which
 # would otherwise spend minutes on the branches that a kernel's constants rule out. Kernels begin on
 # a cache line, or the same instructions gain and lose 5% as other code grows and shifts them.
+set(always_optimized $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
 function(add_kernels name)
   target_sources(nibblas_objects PRIVATE cpu/tiers/${name}.c)
-  set(options ${ARGN} -falign-functions=64 $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-O1>)
+  set(options ${ARGN} -falign-functions=64 ${always_optimized})
   set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
+
+set_source_files_properties(layouts/ggml_blocks.c PROPERTIES COMPILE_OPTIONS ${always_optimized})
 
 # Tiers with the same vectors share their quantizers and shuffles.
 function(add_vectors name)

@@ -40,9 +40,9 @@ static KERNEL(THREADS, 1) pack_codes(PARAMETER piece_job job) {
     UNROLLED_FOR (side, 2) {
         int64_t row = panel * PANEL + lane_output() + side - job.first_row;
         if (row < 0 || row >= job.piece.arrays.rows) continue;
-        int shift = weight.notes[target_panel * PANEL + lane_output() + side].f16_shift;
+        output_note note = weight.notes[target_panel * PANEL + lane_output() + side];
         rows[side] = {code_row_of(job.piece, expert, row),
-                      job.rounding == NIB_F16 ? power_of_two(shift) : 1};
+                      job.rounding == NIB_F16 ? power_of_two(note.f16_shift) : 1};
     }
     int bits = weight.bits, pairs = pairs_per_word(bits), spare = spare_bits(bits);
     ROLLED for (int index = 0; index < bits; index++) {

@@ -63,7 +63,7 @@ INLINE stored_group load_group(const view &source, int64_t expert, int64_t row, 
     if constexpr (DIVIDED) {
         stored.sub_scale = load_plane_entry(source, NIB_PLANE_SUB_SCALES, expert, row, group, 1);
         if (least_entry(&source.format, NIB_PLANE_SUB_SCALES))
-            stored.sub_scale = (uint32_t)(int8_t)stored.sub_scale;
+            stored.sub_scale = (stored.sub_scale ^ 0x80) - 0x80; // extends its sign
         stored.minimum = load_plane_entry(source, NIB_PLANE_MINIMUMS, expert, row, group, 1);
         group = (skipped_sub_blocks(&source) + group) / groups_per_block(&source.format);
     }

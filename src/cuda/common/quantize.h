@@ -17,8 +17,8 @@ struct quantize_job {
 };
 
 // One kernel takes the rules that need only a block's extremes, and the other all that fit a grid.
-void nib_cuda_quantize_by_extremes(queue &work, const quantize_job &job);
-void nib_cuda_quantize_by_fitting(queue &work, const quantize_job &job);
+extern "C" void nib_cuda_quantize_by_extremes(queue &work, const quantize_job &job);
+extern "C" void nib_cuda_quantize_by_fitting(queue &work, const quantize_job &job);
 
 // A thread for each of `count` items in each expert.
 static inline launch_shape threads_by_expert(const quantize_job &job, int64_t count,

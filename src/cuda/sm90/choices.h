@@ -29,7 +29,7 @@ struct launch_choice {
     bool halves_tail;
 };
 
-// What a block costs, in nanoseconds. Only the ratios matter.
+// What a block costs, in nanoseconds. These are estimates, which no sweep on a card has fitted yet.
 constexpr float MULTIPLIES_PER_NS = 3000, CACHED_BYTES_PER_NS = 45, STEP_DECODING_NS = 1.3f;
 constexpr float START_NS = 1500, CLUSTER_NS = 1000, PART_BYTES_PER_NS = 40;
 
@@ -39,9 +39,9 @@ static inline float estimate(const gpu *state, const packed &weight, const tile 
     int64_t blocks = batches * divide_up(weight.rows, shape.outputs) * splits;
     int64_t processors = state->traits.multiprocessors * (splits > 2 ? 7 : 8) / 8;
     int64_t height = round_up(smaller(rows, shape.rows), has_few_rows(shape.kernel) ? 1 : 16);
-    float bytes = (float)(height * ROW_BYTES + shape.outputs * STEP * weight.bits / 8);
+    int64_t bytes = height * ROW_BYTES + shape.outputs / PANEL * step_bytes(weight.bits);
     float step = fmaxf(fmaxf((float)(height * shape.outputs * STEP) / MULTIPLIES_PER_NS,
-                             bytes / CACHED_BYTES_PER_NS),
+                             (float)bytes / CACHED_BYTES_PER_NS),
                        (float)shape.outputs * STEP_DECODING_NS);
     float block = (float)divide_up(weight.steps, splits) * step + START_NS;
     if (splits > 1) block += CLUSTER_NS + (float)(height * shape.outputs * 4) / PART_BYTES_PER_NS;
