@@ -37,6 +37,7 @@ typedef struct nib_cuda_options {
     bool without_cublas;     // never load cuBLASLt, which is otherwise used if it is installed
 } nib_cuda_options;
 
+// The variable NIBBLAS_CUDA_FAMILY=sm90 gives a Hopper card its own kernels in place of sm80's.
 // Gives NIB_UNSUPPORTED where there is no driver or no suitable device. When this fails,
 // `*context` is NULL or a CPU context that holds the message. Destroy it either way.
 NIB_API nib_status nib_cuda_context_create(const nib_cuda_options *options, nib_context **context);
@@ -55,7 +56,7 @@ typedef struct nib_cuda_tuning {
     int64_t cublas_rows;   // the fewest rows that go to cuBLASLt
     int64_t strip_outputs; // the most outputs expanded for cuBLASLt at a time
     int64_t chunk_rows;    // the most rows or slots that go through the scratch at a time
-    const char *family;    // of kernels: "sm80" or "sm90"; default: the tile's, or the card's own
+    const char *family;    // of kernels: "sm80" or "sm90"; default: the tile's, or the usual one
 } nib_cuda_tuning;
 
 // NULL restores the defaults. Scratch sizes depend on the tuning.

@@ -6,7 +6,7 @@
 
 constexpr int LEAST_CAPABILITY = 80;
 
-// The first that suits a card is its default.
+// The first is the default. Hopper's takes that place on its card once it has passed on one.
 static const kernel_family *family_at(size_t index) {
     return index == 0 ? nib_cuda_sm80_family() : index == 1 ? nib_cuda_sm90_family() : nullptr;
 }
@@ -16,11 +16,19 @@ static bool suits(const kernel_family *family, const device_traits &traits) {
            traits.capability <= family->most_capability;
 }
 
-static const kernel_family *default_family(const device_traits &traits) {
-    const kernel_family *chosen = nullptr;
-    for (size_t i = 0; const kernel_family *family = family_at(i); i++)
-        if (!chosen && suits(family, traits)) chosen = family;
-    return chosen;
+static nib_status find_family(nib_context *context, const char *name, const kernel_family **found) {
+    for (size_t i = 0; (*found = family_at(i)); i++)
+        if (strcmp(name, (*found)->name) == 0) return NIB_OK;
+    return FAIL(context, NIB_INVALID_ARGUMENT,
+                "unknown family of kernels \"%.64s\"; expected sm80 or sm90", name);
+}
+
+static nib_status find_usual_family(nib_context *context, const device_traits &traits,
+                                    const kernel_family **found) {
+    const char *name = getenv("NIBBLAS_CUDA_FAMILY");
+    if (name && *name) TRY(find_family(context, name, found));
+    if (!name || !*name || !suits(*found, traits)) *found = family_at(0);
+    return NIB_OK;
 }
 
 static void close_gpu(nib_context *context) {
@@ -106,6 +114,8 @@ static nib_status move_to_gpu(nib_context *context, const nib_cuda_options *give
     TRY(read_options(context, given, &options, sizeof options));
     TRY(check_allocator(context, &options.allocator));
     TRY(check_device(context, options.device, &traits));
+    const kernel_family *family = nullptr;
+    TRY(find_usual_family(context, traits, &family));
 
     nib_context moved = *context;
     moved.backend = &CUDA_BACKEND;
@@ -118,7 +128,8 @@ static nib_status move_to_gpu(nib_context *context, const nib_cuda_options *give
     if (!moved.gpu) return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate a CUDA context");
     *moved.gpu = {.stream = options.stream,
                   .traits = traits,
-                  .family = default_family(traits),
+                  .family = family,
+                  .usual_family = family,
                   .forced_tile = -1};
     nib_status status = start_gpu(&moved, !options.without_cublas);
     if (status == NIB_OK) {
@@ -163,12 +174,10 @@ nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuni
     int tile = -1;
     const kernel_family *named = nullptr, *of_tile = nullptr;
     for (size_t i = 0; const kernel_family *family = family_at(i); i++) {
-        if (chosen.family && strcmp(chosen.family, family->name) == 0) named = family;
         for (int t = 0; const char *name = family->tile_at(t).name; t++)
             if (chosen.tile && strcmp(chosen.tile, name) == 0) tile = t, of_tile = family;
     }
-    REQUIRE(context, named || !chosen.family, "unknown family \"%.64s\"; expected sm80 or sm90",
-            chosen.family);
+    if (chosen.family) TRY(find_family(context, chosen.family, &named));
     REQUIRE(context, tile >= 0 || !chosen.tile, "unknown tile \"%.64s\"; see nib_cuda_tile_at",
             chosen.tile);
     REQUIRE(context, chosen.splits >= 0 && chosen.splits <= MOST_SPLITS,
@@ -179,7 +188,7 @@ nib_status nib_cuda_set_tuning(nib_context *context, const nib_cuda_tuning *tuni
             chosen.cublas_rows, chosen.strip_outputs, chosen.chunk_rows);
     gpu *state = context->gpu;
     const kernel_family *wanted = named ? named : of_tile;
-    state->family = wanted && suits(wanted, state->traits) ? wanted : default_family(state->traits);
+    state->family = wanted && suits(wanted, state->traits) ? wanted : state->usual_family;
     state->forced_tile = state->family == of_tile ? tile : -1;
     state->tuning = chosen;
     return NIB_OK;

@@ -19,8 +19,8 @@ struct counters {
 struct gpu {
     void *stream;
     device_traits traits;
-    const struct kernel_family *family;
-    struct cublas *cublas; // may be NULL
+    const struct kernel_family *family, *usual_family; // the second is for when no tuning names one
+    struct cublas *cublas;                             // may be NULL
     struct counters *counters;
     nib_cuda_tuning tuning;
     int forced_tile; // or -1

@@ -33,6 +33,8 @@ static void check_contexts(void) {
     nib_cuda_tuning unknown = {sizeof unknown, "3x5"}, negative = {sizeof negative, NULL, -2};
     REFUSED(gpu, NIB_INVALID_ARGUMENT, nib_cuda_set_tuning(gpu, &unknown), "3x5");
     REFUSED(gpu, NIB_INVALID_ARGUMENT, nib_cuda_set_tuning(gpu, &negative), "-2");
+    nib_cuda_tuning foreign = {sizeof foreign, .family = "sm70"};
+    REFUSED(gpu, NIB_INVALID_ARGUMENT, nib_cuda_set_tuning(gpu, &foreign), "sm70");
     REFUSED(gpu, NIB_OUT_OF_MEMORY, nib_reserve_scratch(gpu, (size_t)1 << 50), "1125899906842624");
 
     nib_matrix logits = new_device_matrix(NIB_F32, 1, 8193, COMPACT);

@@ -1,5 +1,5 @@
 // Usage: conformance [SUITE | FORMAT | sm80 | sm90]...    With no suite or no format, all of them.
-// The kernels are the card's own, unless a family is named.
+// Cases take either family of kernels, unless one is named.
 #include "suite.h"
 
 #include <stdarg.h>
@@ -73,9 +73,9 @@ void begin_case(const char *format, ...) {
 
 void set_tuning(nib_cuda_tuning tuning) {
     tuning.size = sizeof tuning;
-    if (!tuning.tile) tuning.family = family;
-    const char *named = tuning.tile ? tuning.tile : family;
-    vary_card((unsigned)choice(60, 0), named && strstr(named, "sm90"));
+    if (!tuning.tile) tuning.family = family ? family : choice(2, 9) ? "sm90" : "sm80";
+    const char *named = tuning.tile ? tuning.tile : tuning.family;
+    vary_card((unsigned)choice(60, 0), strstr(named, "sm90"));
     nib_context_destroy(gpu);
     nib_cuda_options options = {sizeof options, machine.device, machine.stream};
     nib_status status = nib_cuda_context_create(&options, &gpu);
