@@ -222,6 +222,13 @@ typedef struct nib_quantize_options {
 
     // nvfp4 and fp8-tensor: each expert's largest magnitude, if `weights` is only a part of it
     const float *largest;
+
+    // Statistics of the layer's inputs x, of which one may be given, on the CPU only. They are f32,
+    // in any unit, for each expert or once for all. Scales are then searched for. An expert whose
+    // statistics tell nothing gets NIB_ROUNDING_SEARCH, and formats without scales ignore them.
+    const nib_matrix
+        *importance;           // [experts, K]: weights each input's error, such as the sum of x^2
+    const nib_matrix *hessian; // [experts * K, K]: x'x, undamped, for error feedback (GPTQ)
 } nib_quantize_options;
 
 // Fills the planes of `quantized` from `weights`, which is [experts * N, K]. Finite weights that a

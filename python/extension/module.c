@@ -102,13 +102,16 @@ static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    nib_matrix weights = {0};
+    nib_matrix weights = {0}, importance = {0}, hessian = {0};
     nib_quantized quantized;
     nib_quantize_options options = {.size = sizeof options};
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", to_matrix, &weights, to_quantized, &quantized,
-                          to_rounding, &options.rounding, to_data, &options.global_scale) ||
-        !CALL(nib_quantize, &weights, &quantized, &options))
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&|O&O&", to_matrix, &weights, to_quantized, &quantized,
+                          to_rounding, &options.rounding, to_data, &options.global_scale, to_matrix,
+                          &importance, to_matrix, &hessian))
         return NULL;
+    options.importance = if_given(&importance);
+    options.hessian = if_given(&hessian);
+    if (!CALL(nib_quantize, &weights, &quantized, &options)) return NULL;
     Py_RETURN_NONE;
 }
 

@@ -54,7 +54,13 @@ def shard(
     view: View, rows: tuple[int, int], columns: tuple[int, int], /
 ) -> tuple[tuple[int, int, int], tuple[int, int], int, list[tuple[int, int]]]: ...
 def quantize(
-    weights: Matrix, view: View, rounding: str | int | None, global_scale: Array | None, /
+    weights: Matrix,
+    view: View,
+    rounding: str | int | None,
+    global_scale: Array | None,
+    importance: Matrix | None = None,
+    hessian: Matrix | None = None,
+    /,
 ) -> None: ...
 def dequantize(view: View, weights: Matrix, /) -> None: ...
 def packed_size(views: tuple[View, ...], /) -> int: ...

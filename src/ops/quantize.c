@@ -1,6 +1,8 @@
 // Floats to plain arrays, and back.
 #include "ops/quantize.h"
 
+#include "ops/statistics.h"
+
 #include <float.h>
 #include <string.h>
 
@@ -116,8 +118,10 @@ nib_status nib_finish_quantize(nib_context *context, const nib_matrix *weights,
     nib_matrix source;
     TRY(check_floats(context, &call->view, call->planes, weights, &source));
     TRY(check_planes_apart(context, &call->view, call->planes, &call->options));
-    return context->backend->quantize(context, &source, &call->view, &call->options,
-                                      &call->arrangement);
+    nib_quantize_options options = call->options;
+    nib_matrix statistics;
+    TRY(nib_check_statistics(context, call, &options, &statistics));
+    return context->backend->quantize(context, &source, &call->view, &options, &call->arrangement);
 }
 
 nib_status nib_quantize(nib_context *context, const nib_matrix *weights,

@@ -1,5 +1,6 @@
 // Spreads quantizing and dequantizing over the threads.
 #include "cpu/cpu.h"
+#include "cpu/quantize/statistics.h"
 #include "cpu/shuffle/permute.h"
 #include "cpu/sweep.h"
 #include "runtime/parallel.h"
@@ -138,6 +139,48 @@ static void arrange_lines(const struct permutation *codes, struct sweep *sweep,
     sweep->scratch_bytes += GATE_RUN * codes->from.line_bytes;
 }
 
+// With statistics the experts go one by one, since all the threads share an expert's factor.
+struct calibrating_job {
+    struct preparation preparation;
+    const struct quantize_job *job;
+    struct sweep sweep;
+    struct statistics statistics;
+    int64_t expert;
+};
+
+static void quantize_slab(const struct sweep *sweep, int64_t unused, int64_t slab, void *scratch) {
+    (void)unused;
+    const struct calibrating_job *calibrating = sweep->job;
+    const struct quantize_kernels *kernels = sweep->tier->quantize;
+    int64_t lanes = sweep->tier->lanes, first = slab * SLAB_BANDS * lanes;
+    int64_t end = smaller(first + SLAB_BANDS * lanes, sweep->view->arrays.rows);
+    if (calibrating->statistics.importance)
+        kernels->quantize_slab(calibrating->job, &calibrating->statistics, calibrating->expert,
+                               first, scratch);
+    else
+        for (int64_t row = first; row < end; row += lanes)
+            kernels->quantize_rows(calibrating->job, calibrating->expert, row, scratch);
+}
+
+static void calibrate_experts(void *argument, int worker) {
+    (void)worker;
+    struct calibrating_job *calibrating = argument;
+    const struct preparation *preparation = &calibrating->preparation;
+    const nib_quantize_options *options = preparation->options;
+    struct view one = *preparation->target;
+    one.arrays.experts = 1;
+    struct sweep sweep = calibrating->sweep;
+    sweep.step = quantize_slab, sweep.view = &one, sweep.job = calibrating;
+    bool is_shared = options->hessian ? options->hessian->rows == one.arrays.columns
+                                      : options->importance->rows == 1;
+    for (int64_t expert = 0; expert < preparation->target->arrays.experts; expert++) {
+        if (!expert || !is_shared)
+            calibrating->statistics = nib_prepare_statistics(preparation, expert);
+        calibrating->expert = expert;
+        nib_run_sweep(preparation->context, &sweep);
+    }
+}
+
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement) {
@@ -153,8 +196,8 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             .finite_only = target->format.has_global_scale};
 
     struct quantize_job job = {weights, target, options->rounding, NULL, NULL};
-    int64_t vectors = waiting_vectors(quantizer_window(target));
-    FOR_EACH_ROLE (role) vectors += waiting_entries(target, role);
+    int64_t window = quantizer_window(target), vectors = waiting_vectors(window);
+    FOR_EACH_ROLE (role) vectors += waiting_entries(target, role, window);
     struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,
                           NULL};
     struct arranging_job arranging;
@@ -162,8 +205,17 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
     // Scales with a layout are few, and all wait in scratch.
     struct permutation scales = arrangement->scales;
     int64_t maxima_bytes = round_up(arrays->experts * bands * maxima.columns * 4, CACHE_LINE);
-    TRY(nib_reserve_sweep(context, &sweep,
-                          maxima_bytes + scales.experts * scales.from.expert_bytes));
+    int64_t kept = round_up(maxima_bytes + scales.experts * scales.from.expert_bytes, CACHE_LINE);
+    bool is_calibrated = (options->importance || options->hessian) && target->format.scale;
+    struct preparation preparation = {context, target, .options = options};
+    struct arena arena = {0};
+    if (is_calibrated) {
+        job.rounding = NIB_ROUNDING_SEARCH;
+        sweep.items = divide_up(bands, SLAB_BANDS);
+        sweep.scratch_bytes = tier->quantize->slab_scratch(target); // more than a window's
+        nib_lay_out_preparation(&preparation, &arena);
+    }
+    TRY(nib_reserve_sweep(context, &sweep, kept + (int64_t)arena.used));
     TRY(check_reach(context, weights, target, options->largest));
     if (scales.to.data)
         view.arrays.scales.data = scales.from.data = (uint8_t *)context->scratch + maxima_bytes;
@@ -184,7 +236,14 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
         nib_run_workers(context, 1, merge_maxima, &first_pass);
         if (spans_rows) job.block_maxima = maxima.bands;
     }
-    nib_run_sweep(context, &sweep);
+    if (is_calibrated) {
+        nib_lay_out_preparation(&preparation,
+                                &(struct arena){.memory = (uint8_t *)context->scratch + kept});
+        nib_run_workers(context, 1, calibrate_experts,
+                        &(struct calibrating_job){preparation, &job, .sweep = sweep});
+    } else {
+        nib_run_sweep(context, &sweep);
+    }
     return scales.to.data ? nib_cpu_permute(context, &scales) : NIB_OK;
 }
 

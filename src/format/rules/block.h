@@ -18,7 +18,13 @@ struct block {
     block_codes codes; // may be the memory of `values`
     vint scale, zero;  // as they are stored
     block_entries sub_scales, minimums;
+    const float *importance; // of each value's squared error, from 0 to 1; NULL if all are alike
 };
+
+// A term of a sum over a block's values, at the importance of value `k`.
+INLINE vfloat weighted(const struct block *block, int64_t k, vfloat term) {
+    return block->importance ? term * block->importance[k] : term;
+}
 
 // All that a rule is told besides the block.
 struct rule {
@@ -68,7 +74,7 @@ INLINE vfloat minifloat_error(struct minifloat type, const struct block *block, 
     FOR_EACH_VALUE (k, block) {
         vfloat size = magnitude(block->values[k]) * reciprocal;
         vfloat miss = size - nearest_magnitude(type, size);
-        error = fused(miss, miss, error);
+        error = fused(weighted(block, k, miss), miss, error);
     }
     return error;
 }

@@ -44,7 +44,7 @@ INLINE struct grid in_f16(const struct rule *rule, struct grid grid) {
 
 INLINE struct grid search_fitted_grid(const struct rule *rule, const struct block *block,
                                       struct grid spanning, struct grid plain) {
-    int first = has_iq4_levels(rule) ? TRIALS : 0; // past those that the plain rule has tried
+    int first = has_iq4_levels(rule) ? trial_count(block) : 0; // past the plain rule's trials
     struct free_fit fit = fit_freely(rule, block, spanning, rule->reach, first);
     // The offset makes up for the rounding of the scale.
     fit.offset = fused(fit.scale - nearest_f16(fit.scale), fit.mean_level, fit.offset);

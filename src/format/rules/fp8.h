@@ -32,7 +32,7 @@ INLINE vfloat search_fp8(nib_dtype dtype, const struct block *block, vfloat usua
         vfloat value = block->values[k];
         for (int i = 0; i < CANDIDATES; i++) {
             vfloat miss = e4m3_miss(value * reciprocals[i]);
-            errors[i] = fused(miss, miss, errors[i]);
+            errors[i] = fused(weighted(block, k, miss), miss, errors[i]);
         }
     }
     struct search search = {0};

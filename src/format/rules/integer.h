@@ -98,7 +98,7 @@ INLINE void sum_misses(bool has_offsets, const struct block *block, int count, s
         vfloat value = block->values[k];
         UNROLLED_FOR (i, count) {
             vfloat miss = miss_of(&fits[i], has_offsets, value);
-            fits[i].error = fused(miss, miss, fits[i].error);
+            fits[i].error = fused(weighted(block, k, miss), miss, fits[i].error);
             fits[i].drift = fused(miss, value, fits[i].drift);
         }
     }
@@ -134,11 +134,24 @@ INLINE vfloat cost_of(const struct fit *fit, struct charges charges, struct span
            charges.high * squared(miss_of(fit, true, span.high));
 }
 
+// A place from 0 to 1. Strides that are irrational spread any number of trials evenly.
+INLINE float place_of(int index, float stride) {
+    float distance = (float)index * stride;
+    return distance - (float)(int)distance;
+}
+
+#define GOLDEN 0.618034f // the most even stride
+
+// With an importance the error comes of a few values, so more trials find a grid that suits them.
+enum { WEIGHTED_TRIALS = 8 * FITS_AT_ONCE };
+
 // A finer grid clips the extremes to serve the rest. The longer the group, the more it pays to
-// clip, so the candidates reach further; with more codes it pays less.
+// clip, so the candidates reach further; with more codes it pays less. An importance says which
+// misses matter, in place of the charges, and adds candidates on both sides of those.
 INLINE struct grid search_grid(const struct rule *rule, const struct block *block, struct span span,
                                struct grid plain) {
-    int candidates = FITS_AT_ONCE * (block->count <= 256 ? 1 : 2);
+    int usual = FITS_AT_ONCE * (block->count <= 256 ? 1 : 2);
+    int candidates = block->importance ? WEIGHTED_TRIALS : usual;
     float stride = (block->count <= 32 ? 0.4f : block->count <= 256 ? 0.6f : 0.75f) / rule->top;
     vfloat unit = 1 / plain.scale, error_to_beat = splat(0), least_cost = splat(0);
     struct charges charges = charges_for(block, span, unit);
@@ -147,6 +160,11 @@ INLINE struct grid search_grid(const struct rule *rule, const struct block *bloc
         struct fit fits[FITS_AT_ONCE];
         UNROLLED_FOR (i, FITS_AT_ONCE) {
             vfloat factor = splat(1 - stride * (float)(first + i));
+            if (block->importance && first >= usual) {
+                float most = 1.04f + 1.5f / rule->top,
+                      least = 1 / (1.04f + 3 * stride * (float)usual);
+                factor = splat(most - (most - least) * place_of(first + i, GOLDEN));
+            }
             fits[i] = begin_fit(rule, first + i ? resized_grid(rule, span, plain, factor) : plain);
         }
         if (rule->zero == NIB_ZERO_OFFSET)
@@ -156,7 +174,8 @@ INLINE struct grid search_grid(const struct rule *rule, const struct block *bloc
         UNROLLED_FOR (i, FITS_AT_ONCE) {
             struct grid grid = fits[i].grid;
             vfloat to_plain = squared(grid.scale * unit), error = fits[i].error * to_plain;
-            vfloat cost = cost_of(&fits[i], charges, span, unit) * to_plain;
+            vfloat cost =
+                block->importance ? error : cost_of(&fits[i], charges, span, unit) * to_plain;
             if (first + i == 0) error_to_beat = to_beat(plain.scale, error), least_cost = cost;
             vint better = (error < error_to_beat) & (cost < least_cost) & is_usable(grid.scale);
             least_cost = pick_float(better, cost, least_cost);

@@ -70,16 +70,10 @@ struct trial {
     float stretch, shift;
 };
 
-// A place from 0 to 1. Strides that are irrational spread any number of trials evenly.
-INLINE float place_of(int index, float stride) {
-    float distance = (float)index * stride;
-    return distance - (float)(int)distance;
-}
-
 // The first trial is the spanning grid. The others clip an end of the group or stop short of it, by
 // some steps. Few levels gain most by clipping. Many gain by luck, so their trials range widely.
 INLINE struct trial trial_at(const struct rule *rule, int index) {
-    const float golden = 0.618034f, plastic = 0.7548777f; // the most even, in one axis and in two
+    const float plastic = 0.7548777f; // the most even stride in two axes
     if (!index) return (struct trial){1, 0};
     if (has_offset(rule)) {
         float step = 1 / rule->highest;
@@ -90,10 +84,16 @@ INLINE struct trial trial_at(const struct rule *rule, int index) {
     }
     if (has_iq4_levels(rule)) { // whose two sides differ, so the trials alternate between them
         float side = index % 2 ? rule->highest / rule->lowest : 1;
-        return (struct trial){side * (1.17f - 0.37f * place_of((index + 1) / 2, golden)), 0};
+        return (struct trial){side * (1.17f - 0.37f * place_of((index + 1) / 2, GOLDEN)), 0};
     }
     float step = -1 / rule->lowest, range = rule->lowest < -42 ? 8 : 1 - rule->lowest / 6;
-    return (struct trial){1 + (0.9f - range * place_of(index, golden)) * step, 0};
+    return (struct trial){1 + (0.9f - range * place_of(index, GOLDEN)) * step, 0};
+}
+
+// Where an importance says that the extremes matter little, it pays to stray further.
+INLINE struct trial strayed_trial(const struct rule *rule, struct trial trial) {
+    float side = trial.stretch < 0 ? -1 : 1, factor = has_offset(rule) ? 2 : 3;
+    return (struct trial){side + (trial.stretch - side) * factor, trial.shift * factor};
 }
 
 // What least squares needs of a trial: the sums of its levels, of their squares, and of their
@@ -109,17 +109,20 @@ INLINE vfloat sum_trials(const struct rule *rule, const struct block *group, str
     struct trial trials[FITS_AT_ONCE];
     UNROLLED_FOR (i, FITS_AT_ONCE) {
         trials[i] = trial_at(rule, first + i);
+        if (group->importance && first % WEIGHTED_TRIALS >= WEIGHTED_TRIALS / 2)
+            trials[i] = strayed_trial(rule, trials[i]);
         sums[i] = (struct sums){total, total, total};
     }
     for (int64_t k = 0; k < group->count; k++) {
         vfloat position = above_offset(rule, spanning, group->values[k]) * per_step;
-        total += position;
+        total += weighted(group, k, position);
         UNROLLED_FOR (i, FITS_AT_ONCE) {
             vfloat level =
                 nearest_level(rule, position, splat(trials[i].stretch), splat(trials[i].shift));
-            sums[i].levels += level;
-            sums[i].squares = fused(level, level, sums[i].squares);
-            sums[i].products = fused(level, position, sums[i].products);
+            vfloat term = weighted(group, k, level);
+            sums[i].levels += term;
+            sums[i].squares = fused(term, level, sums[i].squares);
+            sums[i].products = fused(term, position, sums[i].products);
         }
     }
     return total;
@@ -137,16 +140,25 @@ INLINE struct free_fit pick_fit(vint condition, struct free_fit yes, struct free
                              pick_float(condition, yes.mean_level, no.mean_level)};
 }
 
-enum { TRIALS = 2 * FITS_AT_ONCE };
+INLINE int trial_count(const struct block *group) {
+    return group->importance ? WEIGHTED_TRIALS : 2 * FITS_AT_ONCE;
+}
 
-// The best fit from TRIALS trials, starting at `first`. Its offset is at most `top_offset`.
+INLINE float total_importance(const struct block *group) {
+    if (!group->importance) return (float)group->count;
+    float total = 0;
+    for (int64_t k = 0; k < group->count; k++) total += group->importance[k];
+    return total;
+}
+
+// The best fit from trial_count() trials, starting at `first`. Its offset is at most `top_offset`.
 INLINE struct free_fit fit_freely(const struct rule *rule, const struct block *group,
                                   struct grid spanning, float top_offset, int first) {
-    vfloat zero = splat(0), values = splat((float)group->count);
+    vfloat zero = splat(0), values = splat(total_importance(group));
     vfloat ceiling = (top_offset - spanning.offset) * reciprocal_of(spanning.scale);
     struct free_fit best = {splat(1), zero, zero}; // stays if every position is 0
     vfloat least_cost = as_float(splat_int(F32_INFINITY));
-    for (int done = 0; done < TRIALS; done += FITS_AT_ONCE) {
+    for (int done = 0; done < trial_count(group); done += FITS_AT_ONCE) {
         struct sums sums[FITS_AT_ONCE];
         vfloat total = sum_trials(rule, group, spanning, first + done, sums);
         UNROLLED_FOR (i, FITS_AT_ONCE) {
@@ -187,7 +199,7 @@ INLINE void measure_grids(const struct rule *rule, const struct block *group, in
             vfloat rest = above_offset(rule, grids[i], value);
             vfloat miss =
                 fused(nearest_level(rule, rest, reciprocals[i], splat(0)), -grids[i].scale, rest);
-            errors[i] = fused(miss, miss, errors[i]);
+            errors[i] = fused(weighted(group, k, miss), miss, errors[i]);
         }
     }
 }

@@ -16,12 +16,13 @@ INLINE vint top_nvfp4_byte(float global) {
     return pick(is_finite(E2M1.largest * decode_minifloat(E4M3, byte) * global), byte, byte - 1);
 }
 
-// The scales worth trying map the largest magnitude to about 6, or to about 4.
+// The scales worth trying map the largest magnitude to about 6, or to about 4. With an importance
+// any of a binade's may suit the few values that matter.
 INLINE vint search_nvfp4(const struct block *block, vint usual, vint top, float global_reciprocal) {
-    static const int STEPS[] = {0, -1, 1, 4, 5};
+    static const int STEPS[] = {0, -1, 1, 4, 5, -2, 2, 3, 6, 7, -3};
     struct search search = {0};
     vint best = usual;
-    for (size_t i = 0; i < sizeof STEPS / sizeof *STEPS; i++) {
+    for (size_t i = 0; i < (block->importance ? sizeof STEPS / sizeof *STEPS : 5); i++) {
         vint byte = min_int(usual + STEPS[i], top);
         vfloat scale = decode_minifloat(E4M3, byte);
         vfloat error = minifloat_error(E2M1, block, global_reciprocal / scale);

@@ -26,9 +26,10 @@ INLINE struct sub_block_shape sub_block_shape_of(const nib_format *format) {
 
 // For reading only. It is empty past the end of a short block.
 INLINE struct block sub_block_of(const struct block *block, int width, int index) {
-    int64_t left = block->count - (int64_t)index * width;
-    return (struct block){.values = block->values + (int64_t)index * width,
-                          .count = left < width ? left : width};
+    int64_t first = (int64_t)index * width, left = block->count - first;
+    return (struct block){.values = block->values + first,
+                          .count = left < width ? left : width,
+                          .importance = block->importance ? block->importance + first : NULL};
 }
 
 // ---- Free fits -------------------------------------------------------------------------------

@@ -76,6 +76,14 @@ INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, stru
     if (k < window.columns) load_square(dtype, rows, k, window.columns - k, values + k);
 }
 
+INLINE void load_window(const struct quantize_job *job, struct window window,
+                        struct next_rows *next, vint *values) {
+    UNROLLED_FOR (dtype, 3) {
+        if (job->weights->dtype == (nib_dtype)dtype)
+            load_window_as((nib_dtype)dtype, job, window, next, values);
+    }
+}
+
 // Which bits of each waiting entry go to a plane.
 enum part { ALL_BITS, LOW_BITS, HIGH_BITS };
 
@@ -125,6 +133,21 @@ static void store_codes(const struct view *target, struct window window, vint *c
     }
 }
 
+// For the whole of a window's rows. Where blocks span rows, the first row of each writes them.
+static void store_block_planes(const struct view *target, struct window window,
+                               vint *const entries[NIB_PLANE_ROLES]) {
+    int64_t block_rows = target->format.block_rows;
+    if (block_rows ? window.first_row % block_rows != 0 : window.first_row != 0) return;
+    window = (struct window){window.expert, scale_row(target, window.first_row),
+                             block_rows == 1 ? window.rows : 1, 0, 0};
+    FOR_EACH_ROLE (role) {
+        if (!is_block_plane(&target->format, role)) continue;
+        window.columns = target->sizes.planes[role].columns;
+        store_plane(strided_plane(&target->arrays, role), window,
+                    target->sizes.planes[role].entry_bits, entries[role]);
+    }
+}
+
 // NULL unless blocks span rows.
 INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, int64_t row) {
     const nib_plane_sizes *sizes = &job->target->sizes;
@@ -149,32 +172,41 @@ INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const 
     entries[NIB_PLANE_ZEROS][column] = block.zero;
 }
 
+enum { FITTED_WIDTH = 32 };
+
+INLINE struct block fitted_block(vint *values, int64_t columns, int64_t index) {
+    vint *first = values + index * FITTED_WIDTH;
+    return (struct block){(vfloat *)first, smaller(FITTED_WIDTH, columns - index * FITTED_WIDTH),
+                          .codes = first};
+}
+
 // As quantize_fitted(), for a whole window. Most of its stages are one chain of dependent steps,
 // which takes as long as the block's values do unless the chains of several blocks overlap.
 INLINE void quantize_in_stages(const struct quantize_job *job, const struct rule *rule,
                                struct next_rows *next, vint *values, int64_t columns, vint *scales,
                                vint *zeros) {
-    enum { WIDTH = 32, MOST = LEAST_WINDOW / WIDTH };
-    struct block blocks[MOST];
+    enum { WIDTH = FITTED_WIDTH, MOST = LEAST_WINDOW / WIDTH };
     struct span spans[MOST];
     struct grid spanning[MOST], grids[MOST];
     int64_t count = divide_up(columns, WIDTH);
     for (int64_t i = 0; i < count; i++) {
-        blocks[i].values = (vfloat *)(blocks[i].codes = values + i * WIDTH);
-        blocks[i].count = smaller(WIDTH, columns - i * WIDTH);
+        struct block block = fitted_block(values, columns, i);
         prefetch_share_of(job, next, WIDTH / 4);
-        spans[i] = span_of(&blocks[i], false);
+        spans[i] = span_of(&block, false);
     }
     for (int64_t i = 0; i < count; i++) spanning[i] = spanning_grid(rule, spans[i]);
     for (int64_t i = 0; i < count; i++) {
         prefetch_share_of(job, next, WIDTH / 4);
-        grids[i] = plain_fitted_grid(rule, &blocks[i], spanning[i]);
+        struct block block = fitted_block(values, columns, i);
+        grids[i] = plain_fitted_grid(rule, &block, spanning[i]);
     }
     for (int64_t i = 0; i < count; i++) grids[i] = in_f16(rule, grids[i]);
-    for (int64_t i = 0; i < count && rule->rounding == NIB_ROUNDING_SEARCH; i++)
-        grids[i] = search_fitted_grid(rule, &blocks[i], spanning[i], grids[i]);
+    for (int64_t i = 0; i < count && rule->rounding == NIB_ROUNDING_SEARCH; i++) {
+        struct block block = fitted_block(values, columns, i);
+        grids[i] = search_fitted_grid(rule, &block, spanning[i], grids[i]);
+    }
     for (int64_t i = 0; i < count; i++) {
-        struct block block = blocks[i];
+        struct block block = fitted_block(values, columns, i);
         struct encoder encoder = fitted_encoder(rule, &block, grids[i]);
         scales[i] = block.scale, zeros[i] = block.zero;
         prefetch_share_of(job, next, WIDTH / 2);
@@ -192,7 +224,7 @@ INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job
     vint *values = scratch, *entries[NIB_PLANE_ROLES], *end = values + waiting_vectors(span);
     FOR_EACH_ROLE (role) {
         entries[role] = end;
-        end += waiting_entries(target, role);
+        end += waiting_entries(target, role, span);
     }
     struct rule rule = rule_for(target, job->weights->dtype, job->rounding);
     rule.global = global_scale(target, expert);
@@ -202,10 +234,7 @@ INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job
     struct window window = {expert, first_row, smaller(LANES, arrays->rows - first_row), 0, 0};
     for (; window.first_column < arrays->columns; window.first_column += span) {
         window.columns = smaller(span, arrays->columns - window.first_column);
-        UNROLLED_FOR (dtype, 3) {
-            if (job->weights->dtype == (nib_dtype)dtype)
-                load_window_as((nib_dtype)dtype, job, window, &next, values);
-        }
+        load_window(job, window, &next, values);
         int64_t column = scale_column(target, window.first_column);
         UNROLLED_FOR (levels, 3) {
             struct rule known = rule;
@@ -223,18 +252,7 @@ INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job
         }
         store_codes(target, window, values, entries[NIB_PLANE_HIGH_BITS]);
     }
-
-    // Where blocks span rows, the first row of each writes the scales.
-    int64_t block_rows = target->format.block_rows;
-    if (block_rows ? first_row % block_rows != 0 : first_row != 0) return;
-    window = (struct window){expert, scale_row(target, first_row),
-                             block_rows == 1 ? window.rows : 1, 0, 0};
-    FOR_EACH_ROLE (role) {
-        if (!is_block_plane(&target->format, role)) continue;
-        window.columns = target->sizes.planes[role].columns;
-        store_plane(strided_plane(arrays, role), window, target->sizes.planes[role].entry_bits,
-                    entries[role]);
-    }
+    store_block_planes(target, window, entries);
 }
 
 // Out of line, or the other rules lose registers to these two.
