@@ -113,13 +113,13 @@ typedef struct nib_matrix {
 //
 //   mxfp4, mxfp8, nvfp4
 //   fp8-tensor, fp8-channel, fp8-block
-//   int4-G, int8-G                   (code - 8) * scale, (code - 128) * scale
-//   uint4-G, uint8-G                 (code - zero) * scale
-//   uint4-G-offset, uint8-G-offset   code * scale + offset
+//   intB-G           (code - 2^(B - 1)) * scale
+//   uintB-G          (code - zero) * scale
+//   uintB-G-offset   code * scale + offset
 //   bf16, f16, f32
 //
-// where G is "channel", or "g" and a multiple of 16, as in "int4-g128". A block is the elements
-// that share a scale.
+// where B is 4 or 8, or on the CPU also 2, 3, 5 or 6, and G is "channel", or "g" and a multiple of
+// 16, as in "int4-g128". A block is the elements that share a scale.
 //
 // GGUF's formats have f16 scales and offsets, of either sign. These have blocks of 32:
 //
@@ -165,7 +165,7 @@ typedef struct nib_quantized {
     float *global_scale;   // nvfp4: one multiplier per expert; NULL means 1
     int64_t row_origin, column_origin;
 
-    // Act-order, for the int and uint formats, scatters a group's inputs: input k takes
+    // Act-order, for int and uint formats of 4 or 8 bits, scatters a group's inputs: input k takes
     // the scale in column g_idx[k].
     const int32_t *g_idx; // [K], or NULL
     int64_t g_idx_stride; // elements from one expert's g_idx to the next; 0 means that they share

@@ -39,6 +39,15 @@ struct descriptor {
     {NIB_PLANE_##role, {NIB_ENTRY_##entry, bits, rows, columns}}
 #define NO_PLANE PLANE(CODES, NONE, 0, 0, 0)
 
+// The three families of a width: symmetric, with zero points, and with offsets.
+#define INTEGERS(bits)                                                                             \
+    {"int" #bits "-",  "",        NIB_ELEMENT_INT##bits, RULE_INTEGER,                             \
+     {PLANE(SCALES, FLOAT, 0, 1, 0)}},                                                             \
+    {"uint" #bits "-", "",        NIB_ELEMENT_INT##bits, RULE_INTEGER,                             \
+     {PLANE(SCALES, FLOAT, 0, 1, 0), PLANE(ZEROS, UNSIGNED, bits, 1, 0)}},                         \
+    {"uint" #bits "-", "-offset", NIB_ELEMENT_INT##bits, RULE_INTEGER,                             \
+     {PLANE(SCALES, FLOAT, 0, 1, 0), PLANE(ZEROS, FLOAT, 0, 1, 0)}}
+
 static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     {"mxfp4",       "",        NIB_ELEMENT_E2M1, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
     {"mxfp8",       "",        NIB_ELEMENT_E4M3, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
@@ -47,16 +56,7 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     {"fp8-tensor",  "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 0, 0)}},
     {"fp8-channel", "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 1, 0)}},
     {"fp8-block",   "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 128, 128)}},
-    {"int4-",       "",        NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0)}},
-    {"int8-",       "",        NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0)}},
-    {"uint4-",      "",        NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
-                                                                PLANE(ZEROS, UNSIGNED, 4, 1, 0)}},
-    {"uint8-",      "",        NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
-                                                                PLANE(ZEROS, UNSIGNED, 8, 1, 0)}},
-    {"uint4-",      "-offset", NIB_ELEMENT_INT4, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
-                                                                PLANE(ZEROS, FLOAT, 0, 1, 0)}},
-    {"uint8-",      "-offset", NIB_ELEMENT_INT8, RULE_INTEGER, {PLANE(SCALES, FLOAT, 0, 1, 0),
-                                                                PLANE(ZEROS, FLOAT, 0, 1, 0)}},
+    INTEGERS(4), INTEGERS(8), INTEGERS(2), INTEGERS(3), INTEGERS(5), INTEGERS(6),
     {"q4_0",        "",        NIB_ELEMENT_INT4, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
     {"q5_0",        "",        NIB_ELEMENT_INT5, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
     {"q8_0",        "",        NIB_ELEMENT_INT8, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
@@ -104,6 +104,7 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
 
 #undef PLANE
 #undef NO_PLANE
+#undef INTEGERS
 
 // A family's blocks are left as whole rows.
 FOLDABLE nib_format format_of(struct descriptor descriptor) {

@@ -41,9 +41,10 @@ static void list_names(char *problem, size_t bytes) {
         if (!is_family(&DESCRIPTORS[i]))
             used += (size_t)snprintf(problem + used, bytes - used, "%s, ", DESCRIPTORS[i].name);
     if (used < bytes)
-        (void)snprintf(problem + used, bytes - used,
-                       "or an integer format such as int4-g128, int8-channel, uint4-g32 or "
-                       "uint4-g64-offset");
+        (void)snprintf(
+            problem + used, bytes - used,
+            "or integers of 2 to 6 or 8 bits, such as int4-g128, int8-channel, uint4-g32 or "
+            "uint4-g64-offset");
 }
 
 bool nib_format_parse(const char *name, nib_format *format, enum rule_kind *rule, char *problem,

@@ -94,7 +94,7 @@ nib_status nib_quantize_portably(nib_context *context, const nib_layer *layer,
     struct requantizing job = {context, .quantized = quantized, .options = options};
     TRY(nib_quantized_sizes(context, quantized, &job.sizes));
     TRY(nib_format_describe(context, quantized->format, &job.format));
-    if (!is_integer(job.format.element) || job.format.scale != NIB_SCALE_FLOAT ||
+    if (!is_integer(job.format.element) || !has_plain_planes(&job.format) ||
         job.format.zero == NIB_ZERO_OFFSET || quantized->scale_dtype == NIB_F16 ||
         !suits_f16(context, layer))
         return nib_quantize(context, weights, quantized, options);

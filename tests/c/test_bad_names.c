@@ -64,7 +64,7 @@ static void unknown_formats(void **state) {
         "mxfp5",     "MXFP4",      "mxfp4 ",          "mxfp4-g32",
         "int4",      "int4-",      "int4-g",          "int4-g0",
         "int4-g24",  "int4-g-16",  "int4-g+16",       "int4-g128x",
-        "int3-g128", "fp8",        "int4-g32-offset", "uint4-g32-offsets",
+        "int7-g128", "fp8",        "int4-g32-offset", "uint4-g32-offsets",
         "bf16-g32",  "int4-g0x10", "int8-channel128", "int4-g99999999999999999999984",
     };
     nib_format format = {.bits = -1};

@@ -78,7 +78,7 @@ static void bad_descriptions(void **state) {
         assert_int_equal(call(NULL, &view), NIB_INVALID_ARGUMENT);
         INVALID(call(context, NULL), "NULL");
         INVALID_WITH(view.format, NULL, call(context, &view), "NULL");
-        INVALID_WITH(view.format, "int5-g32", call(context, &view), "int5-g32");
+        INVALID_WITH(view.format, "int7-g32", call(context, &view), "int7-g32");
         INVALID_WITH(view.scale_dtype, (nib_dtype)77, call(context, &view), "77");
         INVALID_WITH(view.rows, 0, call(context, &view), "0");
         INVALID_WITH(view.rows, -21, call(context, &view), "-21");
@@ -175,6 +175,16 @@ static void bad_quantize_options(void **state) {
     INVALID_WITH(options.rounding, NIB_ROUNDING_FLOOR, QUANTIZE, "floor");
     float given[EXPERTS] = {1, 1, 1};
     INVALID_WITH(options.global_scale, given, QUANTIZE, "global_scale");
+
+    nib_matrix statistics = {floats.data, NIB_F32, 2, view.columns};
+    INVALID_WITH(options.importance, &statistics, QUANTIZE, "importance has 2 rows");
+    INVALID_WITH(options.hessian, &statistics, QUANTIZE, "hessian has 2 rows");
+    options.importance = &statistics;
+    statistics.rows = 1;
+    INVALID_WITH(statistics.columns, 5, QUANTIZE, "5 columns");
+    INVALID_WITH(statistics.dtype, NIB_BF16, QUANTIZE, "must be f32");
+    INVALID_WITH(statistics.data, view.codes.data, QUANTIZE, "overlap");
+    options.importance = NULL;
 
     use_weight(NVFP4);
     options.global_scale = given;

@@ -68,7 +68,7 @@ LOW_BITS = {3: 2, 5: 4, 6: 4}  # of the codes whose other bits lie in `high_bits
 def spec(format):
     if format in SPECS:
         return SPECS[format]
-    pattern = r"(u?)int([48])-(?:g(\d+)|channel)(-offset)?"
+    pattern = r"(u?)int([2-68])-(?:g(\d+)|channel)(-offset)?"
     unsigned, bits, group, offset = re.fullmatch(pattern, format).groups()
     zero = "offsets" if offset else "zeros" if unsigned else None
     return Spec(int(bits), None, None, (1, int(group or WHOLE_AXIS)), zero)

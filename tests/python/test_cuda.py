@@ -154,6 +154,17 @@ def test_packing_a_checkpoint(gpu, rng, tmp_path, format):
     reference.product(x, np.concatenate(shards)).check(down(y), 1e-3)
 
 
+def test_what_only_the_cpu_quantizes(gpu):
+    weights, ones = up(np.ones((2, 32), np.float32)), up(np.ones((32, 32), np.float32))
+    for format, given in [
+        ("int4-g32", {"importance": ones[0]}),
+        ("int4-g32", {"hessian": ones}),
+        ("int3-g32", {}),
+    ]:
+        with pytest.raises(ValueError, match=r"quantize (it )?on the CPU"):
+            nibblas.quantize(weights, format, **given)
+
+
 def test_mixed_devices_are_refused(gpu, rng):
     q = random_weight(rng, "mxfp4", (2, 32, 32))
     there = q.to("cuda")

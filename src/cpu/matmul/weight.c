@@ -12,6 +12,9 @@
 // Only `fast` may leave the choice to the tier, since it decides the bits.
 static int64_t most_segment_units(const struct cpu_weight *weight, nib_precision precision) {
     if (!has_integer_values(weight->common.format.element)) return MOST_SEGMENT_UNITS;
+    // Longer sums of 5 and 6 bits would pass the 16 bits that AVX2 has for them.
+    int bits = weight->common.format.bits;
+    if (!weight->sub_block_units && (bits == 5 || bits == 6)) return bits == 5 ? 2 : 1;
     // In a short row, too few segments average out the one that holds its largest value. A row
     // must be longer still if its activations give up some of their range.
     if (weight->sub_block_units && weight->common.columns < 256) return MOST_SUB_BLOCK_UNITS;

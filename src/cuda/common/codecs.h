@@ -85,7 +85,7 @@ static constexpr codec_list list_codecs() {
     codec_list list = {};
     for (const descriptor &row : DESCRIPTORS) {
         nib_format format = format_of(row);
-        if (has_decoder(format) && list.index_of(format) < 0)
+        if (has_decoder(format) && !is_odd_integer(&format) && list.index_of(format) < 0)
             list.codecs[list.count++] = codec_for(format);
     }
     return list;

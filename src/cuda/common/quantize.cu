@@ -46,6 +46,9 @@ static bool fits_grids(const view &target, nib_rounding rounding) {
 
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
                              const nib_quantize_options *options, const arrangement *layouts) {
+    if (is_odd_integer(&target->format))
+        return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel writes %s; quantize it on the CPU",
+                    target->arrays.format);
     quantize_job job = {*target, *weights, options->rounding};
     job.given_global = options->global_scale;
     job.layouts = *layouts;

@@ -153,6 +153,7 @@ INLINE struct grid search_grid(const struct rule *rule, const struct block *bloc
     int usual = FITS_AT_ONCE * (block->count <= 256 ? 1 : 2);
     int candidates = block->importance ? WEIGHTED_TRIALS : usual;
     float stride = (block->count <= 32 ? 0.4f : block->count <= 256 ? 0.6f : 0.75f) / rule->top;
+    if (stride * (float)usual > 0.8f) stride = 0.8f / (float)usual; // with 2 or 3 bits
     vfloat unit = 1 / plain.scale, error_to_beat = splat(0), least_cost = splat(0);
     struct charges charges = charges_for(block, span, unit);
     struct grid best = plain;

@@ -76,6 +76,8 @@ INLINE bool uses_height(int source, enum form form, int rows) {
     EACH(X, tile, NIB_ELEMENT_E2M1, form) EACH(X, tile, NIB_ELEMENT_INT4, form)                    \
     EACH(X, tile, NIB_ELEMENT_INT5, form) EACH(X, tile, NIB_ELEMENT_INT8, form)                    \
     EACH(X, tile, NIB_ELEMENT_IQ4, form) EACH(X, tile, WIDENED, form)                              \
+    EACH(X, tile, NIB_ELEMENT_INT2, form) EACH(X, tile, NIB_ELEMENT_INT3, form)                    \
+    EACH(X, tile, NIB_ELEMENT_INT6, form)                                                          \
     EACH(X, tile, INT2_IN_SUB_BLOCKS, form) EACH(X, tile, INT3_IN_SUB_BLOCKS, form)                \
     EACH(X, tile, INT4_IN_SUB_BLOCKS, form) EACH(X, tile, INT5_IN_SUB_BLOCKS, form)                \
     EACH(X, tile, INT6_IN_SUB_BLOCKS, form) EACH(X, tile, IQ4_IN_SUB_BLOCKS, form)                 \
