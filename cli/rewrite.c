@@ -25,6 +25,7 @@ static exit_code run_rewrite(nib_context *context, const struct settings *settin
         .rounding = settings->rounding,
         .ignore = settings->ignore,
         .ignore_count = settings->ignore_count,
+        .imatrix = settings->imatrix,
     };
     nib_report *report = NULL;
     double seconds = end_progress(
@@ -91,6 +92,7 @@ const struct command QUANTIZE = {
         "  --rounding RULE    search (the default), which tries several scales for each block;\n"
         "                     default, the format's plain rule; or for the MX formats floor,\n"
         "                     rceil, even or ceil\n"
+        "  --imatrix FILE     for GGUF: guide the search by a file from llama-imatrix\n"
         "  --ignore LIST      layers to leave float: parts of names or shell patterns, separated\n"
         "                     by commas, or re: and a regular expression; may be "
         "repeated\n" COMMON_HELP "examples:\n"
@@ -98,7 +100,7 @@ const struct command QUANTIZE = {
         "  nibblas quantize Qwen3-8B-BF16.gguf -o Qwen3-8B-Q4_K_M.gguf --format q4_k_m\n"
         "  nibblas quantize models/Qwen3-8B -o out --format int4-g128 --ignore "
         "layers.0,down_proj\n",
-    .options = "output format rounding ignore loader force shard-size threads",
+    .options = "output format rounding imatrix ignore loader force shard-size threads",
     .takes_path = true,
     .run = run_quantize,
 };

@@ -29,6 +29,7 @@ static const struct option OPTIONS[] = {
     {"against", required_argument, NULL, 'a'},
     {"loader", required_argument, NULL, 'l'},
     {"ignore", required_argument, NULL, 'I'},
+    {"imatrix", required_argument, NULL, 'M'},
     {"shard-size", required_argument, NULL, 'S'},
     {"force", no_argument, NULL, 'F'},
     {"tensors", no_argument, NULL, 'n'},
@@ -126,6 +127,7 @@ static void set_option(struct settings *settings, const struct option *option, c
     case 'T': settings->target = value; break;
     case 'a': settings->against = value; break;
     case 'l': settings->loader = value; break;
+    case 'M': settings->imatrix = value; break;
     case 'F': settings->force = true; break;
     case 'n': settings->tensors = true; break;
     case 'I': add_ignored(settings, value); break;

@@ -11,7 +11,7 @@ extern const char *const DTYPE_NAMES[DTYPES];
 
 // A number is zero, and a pointer null, where the command line said nothing.
 struct settings {
-    const char *path, *isa, *rounding, *output, *target, *against, *loader;
+    const char *path, *isa, *rounding, *output, *target, *against, *loader, *imatrix;
     bool json, force, tensors;
     const char **ignore; // from malloc
     size_t ignore_count;

@@ -100,6 +100,7 @@ typedef struct nib_rewrite_options {
     const char *rounding;      // as for nib_rounding_from_name; default "search"
     const char *const *ignore; // layers to leave float: names, shell patterns, or "re:" and a regex
     size_t ignore_count;
+    const char *imatrix; // for GGUF: a file from llama-imatrix, which guides the search
 } nib_rewrite_options;
 
 // Writes a float checkpoint's linear layers in `format` to the folder `output`, as a weight-only

@@ -99,9 +99,9 @@ static PyObject *rewrite(rewriter *function, PyObject *arguments) {
     int force = 0;
     PyObject *ignored = NULL;
     nib_rewrite_options options = {sizeof options, .progress = show_progress, &job};
-    if (!PyArg_ParseTuple(arguments, "yyspLOzzO!", &input, &output, &goal, &force,
+    if (!PyArg_ParseTuple(arguments, "yyspLOzzO!|y", &input, &output, &goal, &force,
                           &options.shard_bytes, &job.progress, &options.loader, &options.rounding,
-                          &PyTuple_Type, &ignored))
+                          &PyTuple_Type, &ignored, &options.imatrix))
         return NULL;
     options.force = force;
     options.ignore_count = (size_t)PyTuple_Size(ignored);

@@ -216,6 +216,7 @@ def quantize_checkpoint(
     loader: str | None,
     rounding: str | None,
     ignore: tuple[str, ...],
+    imatrix: bytes = ...,
     /,
 ) -> tuple[Any, ...]: ...
 def convert_checkpoint(

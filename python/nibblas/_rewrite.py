@@ -128,6 +128,7 @@ def quantize_checkpoint(
     format: str,
     *,
     rounding: str = "search",
+    imatrix: PathName | None = None,
     ignore: str | Iterable[str] = (),
     loader: Loader | None = None,
     force: bool = False,
@@ -145,6 +146,7 @@ def quantize_checkpoint(
             For a GGUF input it is a .gguf file, which gets the same metadata.
         format: A name such as "nvfp4" or "int4-g128"; for GGUF, a recipe such as "q4_k_m".
         rounding: As for `quantize`; "default" is the format's usual rule.
+        imatrix: For GGUF, a file from `llama-imatrix`, which guides the search for scales.
         ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
         loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
             to load the output.
@@ -165,6 +167,7 @@ def quantize_checkpoint(
         *_options(force, shard_bytes, progress, loader),
         text("rounding", rounding),
         tuple(text("a pattern in ignore", pattern) for pattern in patterns),
+        *([] if imatrix is None else [file_path("imatrix", imatrix)]),
     )
     return _report(fields)
 

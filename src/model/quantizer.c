@@ -76,6 +76,14 @@ static nib_status fill_band(nib_context *context, const struct quantizer *quanti
     memcpy(&magnitude, &largest, sizeof magnitude);
     nib_quantize_options options = {sizeof options, .rounding = quantizer->rounding};
     if (is_scaled_whole(&quantizer->format)) options.largest = &magnitude;
+    nib_matrix importance = {NULL, NIB_F32, 1, piece->columns, 0};
+    if (quantizer->importance && quantizer->importance[piece->part.experts.begin]) {
+        size_t bytes = (size_t)piece->columns * sizeof(float);
+        TRY(nib_grow(context, &band->importance, bytes));
+        importance.data = memcpy(band->importance.memory,
+                                 quantizer->importance[piece->part.experts.begin], bytes);
+        options.importance = &importance;
+    }
     TRY(nib_view_floats(context, piece, &band->transposed, &band->floats));
     return nib_blame_on(
         context, piece->layer->name,
@@ -97,6 +105,7 @@ nib_status nib_quantize_band(nib_context *context, const struct quantizer *quant
 void nib_drop_band(nib_context *context, struct band *band) {
     nib_drop(context, &band->transposed);
     nib_drop(context, &band->planes);
+    nib_drop(context, &band->importance);
 }
 
 // ---- Into the caller's planes ----------------------------------------------------------------

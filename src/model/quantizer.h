@@ -12,13 +12,14 @@ struct quantizer {
     const char *name;
     nib_format format;
     nib_rounding rounding;
+    const void *const *importance; // NULL, or for each expert NULL or K floats, at any alignment
 };
 
 // The band that a thread quantized last. Its memory serves the next one too.
 struct band {
     nib_matrix floats;
     nib_quantized quantized; // compact, with float scales in the layer's dtype
-    struct buffer transposed, planes;
+    struct buffer transposed, planes, importance;
 };
 
 // The bits of an f32 magnitude, which order as the numbers do. Threads may raise it together.

@@ -37,16 +37,33 @@ nib_status nib_write_gguf_rows(struct worker *worker, const struct target *targe
 // ---- Metadata --------------------------------------------------------------------------------
 
 // A key that is there keeps its place.
+static nib_status set_key(struct pool *pool, struct list *metadata, nib_metadata entry) {
+    nib_metadata *known = (nib_metadata *)nib_find_metadata(metadata, entry.key);
+    if (known) *known = entry;
+    NEED(known || nib_pool_append(pool, metadata, &entry, sizeof entry));
+    return NIB_OK;
+}
+
 static nib_status set_integer_key(struct pool *pool, struct list *metadata, const char *key,
                                   const char *dtype, int64_t value) {
     int64_t *kept = nib_pool_take(pool, 1, sizeof *kept);
     NEED(kept);
     *kept = value;
-    nib_metadata entry = {key, dtype, false, 1, ends_with(dtype, "16") ? 2 : 4, kept};
-    nib_metadata *known = (nib_metadata *)nib_find_metadata(metadata, key);
-    if (known) *known = entry;
-    NEED(known || nib_pool_append(pool, metadata, &entry, sizeof entry));
-    return NIB_OK;
+    return set_key(pool, metadata,
+                   (nib_metadata){key, dtype, false, 1, ends_with(dtype, "16") ? 2 : 4, kept});
+}
+
+// Files get published, so this leaves out the folder.
+static nib_status name_imatrix(struct job *job, struct list *metadata) {
+    const char *name = last_part(job->options.imatrix, '/');
+    uint64_t length = strlen(name);
+    char *kept = nib_pool_take(&job->pool, sizeof length + length + 1, 1);
+    NEED(kept);
+    memcpy(kept, &length, sizeof length);
+    memcpy(kept + sizeof length, name, length + 1);
+    return set_key(&job->pool, metadata,
+                   (nib_metadata){"quantize.imatrix.file", "STRING", false, 1,
+                                  (int64_t)(sizeof length + length), kept});
 }
 
 // The input's, less what told of its own parts.
@@ -56,6 +73,7 @@ static nib_status describe_model(struct job *job, struct list *metadata) {
     for (size_t i = 0; (entry = nib_checkpoint_metadata_at(job->checkpoint, i)); i++)
         if (!is_among(entry->key, "split.no split.count split.tensors.count"))
             NEED(nib_pool_append(&job->pool, metadata, entry, sizeof *entry));
+    if (job->imatrix) TRY(name_imatrix(job, metadata));
     TRY(set_integer_key(&job->pool, metadata, "general.quantization_version", "U32",
                         QUANTIZATION_VERSION));
     return set_integer_key(&job->pool, metadata, "general.file_type", "U32", job->file_type);
@@ -88,6 +106,8 @@ static const char *name_of_part(struct job *job, int index, int count) {
 static nib_status spare_input(const struct job *job, const char *path) {
     struct lh_entry *entry = NULL;
     if (!nib_exists(path)) return NIB_OK;
+    if (job->imatrix && nib_is_within(path, job->options.imatrix))
+        return FAIL_IN(job->context, path, NIB_INVALID_ARGUMENT, "the output would be the imatrix");
     lh_foreach(job->checkpoint->mappings, entry) {
         if (nib_is_within(path, lh_entry_k(entry)))
             return FAIL_IN(job->context, path, NIB_INVALID_ARGUMENT,

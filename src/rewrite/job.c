@@ -96,6 +96,7 @@ nib_status nib_rewrite(nib_context *context, const char *input, const char *outp
     nib_watch_end(context);
     nib_folder_end(&job.folder);
     nib_checkpoint_close(job.checkpoint);
+    nib_checkpoint_close(job.imatrix);
     nib_pool_release(&job.pool);
     return nib_report_deliver(context, status, job.report, report);
 }

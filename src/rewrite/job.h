@@ -35,6 +35,7 @@ struct job {
     nib_rewrite_options options;
     const char *input;
     nib_checkpoint *checkpoint;
+    nib_checkpoint *imatrix; // its tensors, or NULL
     const nib_config *config;
     struct list model_types; // of const char *: the model's own, and those of its parts
     const char *text_type;   // of the part that handles text, or NULL

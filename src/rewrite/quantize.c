@@ -4,6 +4,7 @@
 #include "rewrite/choice.h"
 #include "rewrite/expand.h"
 #include "rewrite/gguf.h"
+#include "rewrite/imatrix.h"
 #include "rewrite/loaders.h"
 #include "rewrite/measure.h"
 #include "rewrite/recipes.h"
@@ -69,7 +70,8 @@ static nib_status choose_quantizer(struct job *job, const char *format,
     TRY(nib_rounding_from_name(job->context, rounding, &quantizer->rounding));
     TRY(nib_format_describe(job->context, format, &quantizer->format));
     if (!job->config->is_gguf &&
-        (quantizer->format.scale == NIB_SCALE_NONE || quantizer->format.zero == NIB_ZERO_OFFSET))
+        (quantizer->format.scale == NIB_SCALE_NONE || quantizer->format.zero == NIB_ZERO_OFFSET ||
+         is_odd_integer(&quantizer->format)))
         return FAIL(job->context, NIB_UNSUPPORTED,
                     "compressed-tensors has no quantized format like %s", format);
     nib_quantized one = {format, .rows = 1, .columns = 1};
@@ -219,12 +221,16 @@ static nib_status plan_gguf(struct job *job, const char *recipe) {
         largest_bits *largest = nib_pool_take(&job->pool, 1, sizeof *largest);
         NEED(quantizer && largest);
         TRY(choose_quantizer(job, choice->format, quantizer));
+        if (job->imatrix) TRY(nib_find_importance(job, tensor->layer, &quantizer->importance));
         TRY(add_target(job, quantizer, &choice->matrix, largest));
     }
-    return job->targets.count ? add_work(job) : refuse_model(job, choices, listed.count);
+    if (!job->targets.count) return refuse_model(job, choices, listed.count);
+    if (job->imatrix) TRY(nib_review_imatrix(job));
+    return add_work(job);
 }
 
 static nib_status plan_quantizing(struct job *job, const char *format) {
+    if (job->options.imatrix) TRY(nib_open_imatrix(job));
     return (job->config->is_gguf ? plan_gguf : plan_safetensors)(job, format);
 }
 

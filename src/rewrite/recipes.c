@@ -25,6 +25,8 @@ enum condition {
     IN_FOUR_BLOCKS,
     IN_A_SIXTEENTH,
     IN_AN_EIGHTH,
+    IN_AN_EIGHTH_WITH_IMATRIX,
+    IN_AN_EIGHTH_WITHOUT_IMATRIX,
     IN_HALF, // the first and the last eighth, and every third block between
     SHARING_VALUES,
     IN_80_BLOCKS, // as in Llama's 70B, where the values are a very small part
@@ -48,7 +50,10 @@ static const struct raise {
     {"q[45]_k_m", VALUES DOWN, IN_HALF, "q6_k"},
     {"q[234]_k*", VALUES, IN_80_BLOCKS, "q5_k"},
     {"q4_k_s", VALUES, IN_FOUR_BLOCKS, "q5_k"},
-    {"q4_k_s iq4_*", DOWN, IN_AN_EIGHTH, "q5_k"},
+    {"q4_k_s", DOWN, IN_AN_EIGHTH, "q5_k"},
+    {"iq4_*", DOWN, IN_AN_EIGHTH_WITHOUT_IMATRIX, "q5_k"},
+    {"q4_0", DOWN, IN_AN_EIGHTH_WITH_IMATRIX, "q4_1"},
+    {"q5_0", DOWN, IN_AN_EIGHTH_WITH_IMATRIX, "q5_1"},
     {"iq4_*", VALUES, SHARING_VALUES, "q5_k"},
     {"q3_k_l", VALUES DOWN OUTPUT, ALWAYS, "q5_k"},
     {"q3_k_m", VALUES, IN_TWO_BLOCKS, "q5_k"},
@@ -70,6 +75,7 @@ struct mixture {
     int64_t blocks, experts;
     bool shares_values; // four or more heads use each one's
     bool is_tied;       // the embedding is also the head
+    bool has_imatrix;
 };
 
 const struct recipe *nib_find_recipe(const char *name) {
@@ -129,6 +135,8 @@ static bool holds(enum condition condition, const struct mixture *mixture, int64
     case IN_FOUR_BLOCKS: return block < 4;
     case IN_A_SIXTEENTH: return block < eighth / 2;
     case IN_AN_EIGHTH: return block < eighth;
+    case IN_AN_EIGHTH_WITH_IMATRIX: return block < eighth && mixture->has_imatrix;
+    case IN_AN_EIGHTH_WITHOUT_IMATRIX: return block < eighth && !mixture->has_imatrix;
     case IN_HALF:
         return block < eighth || block >= 7 * mixture->blocks / 8 || (block - eighth) % 3 == 2;
     case SHARING_VALUES: return mixture->shares_values;
@@ -192,6 +200,7 @@ nib_status nib_choose_gguf_formats(struct job *job, const char *recipe, struct l
     if (!mixture.recipe) return refuse_name(job->context, recipe);
     REQUIRE(job->context, is_for(job, "nibblas"), "a GGUF output is for llama.cpp, not %s",
             job->options.loader);
+    mixture.has_imatrix = job->imatrix;
     job->file_type = mixture.recipe->file_type;
     job->convention = is_among(mixture.recipe->format, "*f16") ? job->config->convention : "gguf";
     for (size_t i = 0; i < input->tensors.count; i++) {

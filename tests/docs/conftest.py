@@ -23,5 +23,7 @@ def workplace(tmp_path, monkeypatch):
     weights = np.random.default_rng(0).standard_normal((256, 256)).astype(np.float16)
     tensors = {f"blk.0.ffn_{name}.weight": weights for name in ("gate", "up", "down")}
     write_gguf(tmp_path / "models/Qwen3-8B-BF16.gguf", tensors)
+    sums = {f"{name}.in_sum2": np.arange(256, dtype=np.float32) for name in tensors}
+    write_gguf(tmp_path / "imatrix.gguf", sums)
     monkeypatch.chdir(tmp_path)
     return tmp_path
