@@ -7,6 +7,9 @@ from bench.targets import Result
 
 NAMES = "Llama-3.1-8B", "Qwen3-30B-A3B"
 
+# The targets are against the defaults, but some types read prompts faster without repacking.
+STOCK, UNREPACKED = "llama.cpp", "llama.cpp --no-repack"
+
 
 def llama(plan: Plan) -> Iterator[Result]:
     """The usual GGUF files in llama.cpp, with the back end against without."""

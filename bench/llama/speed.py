@@ -16,7 +16,7 @@ import gguf
 import numpy as np
 
 import nibblas
-from bench.llama import NAMES, files
+from bench.llama import NAMES, STOCK, UNREPACKED, files
 from bench.llama.switch import back_end
 from bench.models.llama_cpp import Model
 from bench.plan import Plan
@@ -25,7 +25,6 @@ from bench.timing import FEWEST_ROUNDS, Amount, Contender, Timing, race
 from bench.workloads import checked_error
 from nibblas._formats import describe
 
-STOCK = "llama.cpp"
 DENSE, SPARSE = NAMES
 TOKENS = 1, 16, 128, 512, 4096  # one token stands for generating
 NEW_TOKENS = 8
@@ -113,7 +112,7 @@ def _bytes_read(path: Path) -> float:
 def _speeds(plan: Plan, case: Case, path: Path, vocabulary: int) -> Iterator[Result]:
     lengths = plan.rows or TOKENS
     load = partial(Model, path, vocabulary, max(*lengths, 2 * NEW_TOKENS), nibblas.threads())
-    models = {STOCK: load()}
+    models = {STOCK: load(), UNREPACKED: load(repack=False)}
     for precision in plan.precisions:
         with back_end(), mock.patch.dict(os.environ, NIBBLAS_PRECISION=precision):
             models[precision] = load()
@@ -128,15 +127,17 @@ def _speeds(plan: Plan, case: Case, path: Path, vocabulary: int) -> Iterator[Res
         contenders = [
             Contender(name, partial(_with_shares, partial(_seconds, model, prompt), shares[name]))
             for name, model in models.items()
+            if name != UNREPACKED or tokens < LONG_PROMPT
         ]
-        stock, *ours = race(contenders, 1 if tokens >= LONG_PROMPT else plan.rounds)
-        others, goals = [stock], [Goal(case.speeds.get(tokens, 1), STOCK)]
+        timings = race(contenders, 1 if tokens >= LONG_PROMPT else plan.rounds)
+        others, ours = timings[: -len(plan.precisions)], timings[-len(plan.precisions) :]
+        goals = [Goal(case.speeds.get(tokens, 1), STOCK)]
         if tokens == 1:
             others.append(Timing("read", [_bytes_read(path) / plan.ceilings.read_rate]))
         for timing in ours:
             timing.error = errors[timing.name]
             if tokens == 1:  # at the memory's limit, it need only be no slower
-                limited = timing.speedup_over(others[1]) >= read(0.85).speed
+                limited = timing.speedup_over(others[-1]) >= read(0.85).speed
                 goals = [Goal(1, STOCK) if limited else GENERATING]
             work = "generating" if tokens == 1 else f"prompt of {tokens}"
             yield Result(

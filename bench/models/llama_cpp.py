@@ -114,10 +114,14 @@ def library() -> Any:
 class Model:
     """A GGUF file in llama.cpp, with its default settings."""
 
-    def __init__(self, path: Path, vocabulary: int, most_tokens: int, threads: int) -> None:
+    def __init__(
+        self, path: Path, vocabulary: int, most_tokens: int, threads: int, repack: bool = True
+    ) -> None:
         self._llama = llama = library()
         self._vocabulary = vocabulary
-        model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+        loading = llama.llama_model_default_params()
+        loading.use_extra_bufts = repack
+        model = llama.llama_model_load_from_file(bytes(path), loading)
         if not model:
             raise SystemExit(f"llama.cpp cannot load {path}")
         settings = llama.llama_context_default_params()
