@@ -48,10 +48,11 @@ def quantized(floats, kind, folder):
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_0", "Q8_0"])
 def test_perplexity_is_within_half_a_percent_of_stocks(floats, kind, tmp_path):
-    (tmp_path / "text").write_text("".join(topics.values())[:40_000])
+    # Rounding alone moves the score of 8 chunks by a quarter of a percent, so it takes more.
+    (tmp_path / "text").write_text("".join(topics.values())[:150_000])
     model, scores = quantized(floats, kind, tmp_path), {}
     for programs in STOCK, OURS:
-        arguments = "-m", model, "-f", tmp_path / "text", "--chunks", "8", "-lv", "4"
+        arguments = "-m", model, "-f", tmp_path / "text", "--chunks", "32", "-lv", "4"
         log = run(programs / "llama-perplexity", *arguments)
         assert bool(PACKED.search(log)) == (programs == OURS)
         scores[programs] = float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
