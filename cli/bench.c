@@ -98,7 +98,7 @@ static void bench_dense(struct bench *bench, struct section *section,
     section->layers = (int64_t)count;
     section->outputs = layers[0]->rows;
     section->inputs = layers[0]->columns;
-    struct problem problem = {.x = random_matrix(bench, bench->most_rows, layers[0]->columns, 1)};
+    struct problem problem = {0};
     struct rotation rotation = {0};
     errors worst = {0};
     for (size_t i = 0; i < count; i++) {
@@ -110,6 +110,8 @@ static void bench_dense(struct bench *bench, struct section *section,
                          : random_matrix(bench, layer->rows, layer->columns, WEIGHT_DEVIATION);
         problem.layers[0] = measure_quantizing(bench, section, &weights, 1);
         free(weights.data);
+        // After the weights, so that a layer too large for memory is refused at once.
+        if (i == 0) problem.x = random_matrix(bench, bench->most_rows, layer->columns, 1);
 
         struct packed packed = pack_problem(bench->context, &problem);
         measure_errors(bench, &problem, &packed, worst);
