@@ -145,7 +145,7 @@ INLINE void TILE(multiply)(struct shape shape, const struct tile_job *job) {
 INLINE void TILE(widen_units)(int element, enum form form, const uint8_t *codes, int64_t units,
                               const vint *shifts, struct header *header, uint8_t *widened) {
     vint excess[PANEL_VECTORS] = {0};
-    while (units--) {
+    while (units-- > 0) {
         TILE_WIDEN_UNIT(element, form, !units, codes, shifts, excess, widened);
         codes += source_unit_bytes(element, form);
         widened += source_unit_bytes(WIDENED, form);
