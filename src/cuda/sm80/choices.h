@@ -44,8 +44,8 @@ static constexpr bool has_tile(int tile, int codec, nib_dtype dtype) {
 static constexpr int outputs_of(int tile) { return TILE[tile].warps * TILE[tile].panels * PANEL; }
 
 static constexpr int stage_steps(int tile, int codec) {
-    // Two sets of sums for 64 rows leave no registers for a second step of sub-blocks.
-    if (CODEC[codec].sub_span && TILE[tile].rows >= 64) return 1;
+    // Two sets of sums for 32 rows or more leave no registers for a second step of sub-blocks.
+    if (CODEC[codec].sub_span && TILE[tile].rows >= 32) return 1;
     int loads_per_step = TILE[tile].panels * ((CODEC[codec].bits + 2) / 4);
     return loads_per_step < STAGE_LOADS ? STAGE_LOADS / loads_per_step : 1;
 }
