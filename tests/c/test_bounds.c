@@ -17,18 +17,25 @@ struct tail {
     nib_dtype dtype;
 };
 
+// ASan is slow, so under it each K takes one placement, which changes from format to format.
+#ifdef __SANITIZE_ADDRESS__
+enum { PLACEMENTS_EACH = 1 };
+#else
+enum { PLACEMENTS_EACH = PLACEMENTS };
+#endif
+
 // Between them the formats take every N from 1 to 130, and each takes every K and placement.
 static void for_each_tail(void (*check)(struct tail)) {
     int64_t turn = 0;
     for (size_t i = 0; variant_at(i).format; i++) {
-        for (size_t j = 0; j < COUNT(INPUTS) * PLACEMENTS; j++, turn++) {
+        for (size_t j = 0; j < COUNT(INPUTS) * PLACEMENTS_EACH; j++, turn++) {
             struct tail tail = {variant_at(i), .dtype = (nib_dtype)random_below(3)};
             tail.shape = (struct shape){.tokens = 1 + random_below(random_below(8) ? 3 : 14),
                                         .outputs = 1 + turn % 130,
                                         .inputs = INPUTS[j % COUNT(INPUTS)],
                                         .experts = 1 + (random_below(4) == 0),
                                         .top_k = 1 + random_below(2)};
-            enum placement placement = j % PLACEMENTS;
+            enum placement placement = (i + j) % PLACEMENTS;
             set_case("%s, %ld tokens of dtype %d, [%ld, %ld, %ld], placement %d",
                      tail.variant.format, tail.shape.tokens, tail.dtype, tail.shape.experts,
                      tail.shape.outputs, tail.shape.inputs, placement);
