@@ -1,4 +1,4 @@
-// Hopper's tiles, and how one is chosen and launched.
+// Hopper's tiles, and how one is chosen and K is split.
 #ifndef NIB_CUDA_SM90_CHOICES_H
 #define NIB_CUDA_SM90_CHOICES_H
 
@@ -21,13 +21,6 @@ static constexpr tile TILE[] = {
 
 constexpr int MOST_CLUSTER = 8;
 constexpr int BAND = 8;
-
-struct launch_choice {
-    int slices, splits; // of K: among a block's warps, and among a cluster's blocks
-    int blocks_each;    // that share a multiprocessor's shared memory
-    bool fills;         // the grid with idle blocks, up to one for each multiprocessor
-    bool halves_tail;
-};
 
 // What a block costs, in nanoseconds. These are estimates, which no sweep on a card has fitted yet.
 constexpr float MULTIPLIES_PER_NS = 3000, CACHED_BYTES_PER_NS = 45, STEP_DECODING_NS = 1.3f;
@@ -77,16 +70,9 @@ static inline int choose_tile(const gpu *state, const packed &weight, nib_dtype,
     return best;
 }
 
-static inline launch_choice choose_launch(const gpu *state, const tile_job &job,
-                                          const tile &shape) {
-    bool few = has_few_rows(shape.kernel);
-    int64_t splits =
-        choose_splits(state, job.weight, shape, job.rows.count, job.rows.batch_count).splits;
-    return {few                        ? 8
-            : shape.kernel == LOW_TILE ? 4
-            : shape.outputs == 64      ? 2
-                                       : 1,
-            (int)tuned(state->tuning.splits, splits), few ? 2 : 1, few, true};
+static inline int splits_for(const gpu *state, const tile_job &job, const tile &shape) {
+    if (state->tuning.splits) return (int)smaller(state->tuning.splits, MOST_CLUSTER);
+    return choose_splits(state, job.weight, shape, job.rows.count, job.rows.batch_count).splits;
 }
 
 #endif

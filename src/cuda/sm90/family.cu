@@ -116,20 +116,21 @@ static bool can_store_directly(const tile_job &job, const tile &shape) {
 
 constexpr int TRAILING_BYTES = BARRIER_BYTES + sizeof(listed_rows);
 
-// Takes fewer slices than were chosen if the kernel, a copy or the memory cannot hold them.
-static void lay_out_ring(const gpu *state, ring_job &job, const tile &shape, launch_choice chosen) {
+// K is sliced among all the warps that the kernel has, or fewer if a copy or the memory is too
+// small.
+static void lay_out_ring(const gpu *state, ring_job &job, const tile &shape) {
+    const kernel_shape &kernel = KERNEL_SHAPE[shape.kernel];
     constexpr int LEAST_STAGES = 2, RESERVED_BYTES = 1024; // of each block, for the system
-    int room = (state->traits.most_shared_bytes + RESERVED_BYTES) / chosen.blocks_each -
-               RESERVED_BYTES - TRAILING_BYTES;
-    for (int slices = chosen.slices; slices > 0; slices /= 2) {
-        lay_out_stage(job, shape, slices);
-        if (job.consumers <= KERNEL_SHAPE[shape.kernel].consumers &&
-            job.header_bytes <= MOST_BOX * MAP_WORD_BYTES && LEAST_STAGES * job.stage_bytes <= room)
-            break;
-    }
+    int room = (state->traits.most_shared_bytes + RESERVED_BYTES) / kernel.blocks - RESERVED_BYTES -
+               TRAILING_BYTES;
+    int slices = kernel.consumers * kernel.panels * PANEL / shape.outputs;
+    lay_out_stage(job, shape, slices);
+    while (slices > 1 &&
+           (job.header_bytes > MOST_BOX * MAP_WORD_BYTES || LEAST_STAGES * job.stage_bytes > room))
+        lay_out_stage(job, shape, slices /= 2);
     int steps = job.product.weight.steps;
     job.plan.split_steps =
-        (int)round_up(divide_up(steps, smaller(chosen.splits, MOST_CLUSTER)), job.stage_steps);
+        (int)round_up(divide_up(steps, splits_for(state, job.product, shape)), job.stage_steps);
     job.stores_directly =
         job.slices == 1 && job.plan.split_steps >= steps && can_store_directly(job.product, shape);
     int64_t useful = job.stores_directly
@@ -142,32 +143,33 @@ static void lay_out_ring(const gpu *state, ring_job &job, const tile &shape, lau
 }
 
 // Only blocks that store directly can go on to another item.
-static dimensions lay_out_grid(const gpu *state, ring_job &job, launch_choice chosen) {
+static dimensions lay_out_grid(const gpu *state, ring_job &job, const tile &shape) {
     constexpr int MOST_HIGH = 65535;
     int64_t splits = divide_up(job.product.weight.steps, job.plan.split_steps),
             clusters = job.plan.items;
     if (job.stores_directly) {
-        int resident = state->traits.multiprocessors * chosen.blocks_each,
+        int resident = state->traits.multiprocessors * KERNEL_SHAPE[shape.kernel].blocks,
             tail = job.plan.items % resident;
-        if (chosen.halves_tail && !is_routed(job.product.rows) && 2 * tail <= resident) {
+        if (!is_routed(job.product.rows) && 2 * tail <= resident) {
             job.plan.whole_items -= tail;
             job.plan.items += tail;
         }
         clusters = smaller(job.plan.items, resident);
     }
-    if (chosen.fills) clusters = larger(clusters, state->traits.multiprocessors / splits);
+    // Idle blocks keep the next kernel's from doubling up on a multiprocessor.
+    if (has_few_rows(shape.kernel))
+        clusters = larger(clusters, state->traits.multiprocessors / splits);
     int64_t deep = divide_up(clusters, MOST_HIGH);
     return {(uint32_t)splits, (uint32_t)divide_up(clusters, deep), (uint32_t)deep};
 }
 
 static void multiply(queue &work, tile_job product) {
     const tile &shape = TILE[product.rows.tile];
-    launch_choice chosen = choose_launch(work.gpu, product, shape);
     ring_job job = {.product = product};
     job.plan = plan_tiles(job.product, shape);
     job.read_once = product.rows.count <= (int64_t)shape.rows * product.weight.experts;
-    lay_out_ring(work.gpu, job, shape, chosen);
-    dimensions grid = lay_out_grid(work.gpu, job, chosen);
+    lay_out_ring(work.gpu, job, shape);
+    dimensions grid = lay_out_grid(work.gpu, job, shape);
     map_operands(work, job, shape);
     auto *kernel_for =
         product.x.matrix.dtype == NIB_F16 ? nib_cuda_sm90_f16_kernel : nib_cuda_sm90_bf16_kernel;
