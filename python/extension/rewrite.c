@@ -1,4 +1,5 @@
 // rewrite.h.
+#include "arguments.h"
 #include "context.h"
 #include "methods.h"
 #include "results.h"
@@ -55,15 +56,23 @@ static PyObject *from_finding(const void *item) {
     return Py_BuildValue("NN", from_name(finding->name), from_name(finding->message));
 }
 
+static PyObject *from_planned(const void *item) {
+    const nib_planned_layer *layer = item;
+    return Py_BuildValue("Ns(LLL)LLi", from_name(layer->name), layer->format, layer->experts,
+                         layer->rows, layer->columns, layer->bytes, layer->fused,
+                         layer->scale_dtype);
+}
+
 static PyObject *from_report(const nib_report *report) {
     return Py_BuildValue(
-        "NNNNNLLdN", from_name(report->convention),
+        "NNNNNLLdNLN", from_name(report->convention),
         from_each(from_layer, report->layers, report->layer_count, sizeof *report->layers),
         from_each(from_format, report->formats, report->format_count, sizeof *report->formats),
         from_each(from_finding, report->problems, report->problem_count, sizeof(nib_finding)),
         from_each(from_finding, report->notes, report->note_count, sizeof(nib_finding)),
         report->bytes, report->original_bytes, report->error,
-        PyBool_FromLong(report->error_is_estimate));
+        PyBool_FromLong(report->error_is_estimate), report->file_bytes,
+        from_each(from_planned, report->planned, report->planned_count, sizeof *report->planned));
 }
 
 static PyObject *end_job(struct job *job, nib_status status) {
@@ -93,29 +102,65 @@ typedef nib_status rewriter(nib_context *context, const char *input, const char 
                             const char *goal, const nib_rewrite_options *options,
                             nib_report **report);
 
+static int to_pattern(PyObject *text, void *pattern) { return PyArg_Parse(text, "s", pattern); }
+
+static int to_rule(PyObject *pair, void *item) {
+    nib_format_rule *rule = item;
+    return PyArg_ParseTuple(pair, "ss", &rule->pattern, &rule->format);
+}
+
+static int to_importance(PyObject *pair, void *item) {
+    nib_layer_importance *layer = item;
+    return PyArg_ParseTuple(pair, "yO&", &layer->name, to_matrix, &layer->importance);
+}
+
+static int to_given(PyObject *pair, void *item) {
+    nib_given_layer *layer = item;
+    return PyArg_ParseTuple(pair, "yO&", &layer->name, to_quantized, &layer->quantized);
+}
+
+// An array for PyMem_Free. It does nothing for no tuple, or once an exception is set.
+static void *to_each(int convert(PyObject *, void *), PyObject *tuple, size_t size, size_t *count) {
+    if (!tuple || PyErr_Occurred()) return NULL;
+    *count = (size_t)PyTuple_Size(tuple);
+    char *items = PyMem_Calloc(*count, size);
+    if (!items) return PyErr_NoMemory();
+    for (size_t i = 0; i < *count; i++)
+        if (!convert(PyTuple_GetItem(tuple, (Py_ssize_t)i), items + i * size)) break;
+    return items;
+}
+
 static PyObject *rewrite(rewriter *function, PyObject *arguments) {
     struct job job = {0};
     const char *input = NULL, *output = NULL, *goal = NULL;
     int force = 0;
-    PyObject *ignored = NULL;
+    PyObject *ignore = NULL, *formats = NULL, *importance = NULL, *layers = NULL;
     nib_rewrite_options options = {sizeof options, .progress = show_progress, &job};
-    if (!PyArg_ParseTuple(arguments, "yyspLOzzO!|y", &input, &output, &goal, &force,
-                          &options.shard_bytes, &job.progress, &options.loader, &options.rounding,
-                          &PyTuple_Type, &ignored, &options.imatrix))
+    if (!PyArg_ParseTuple(arguments, "yO&zpLOzzO!|O&O!dLO!O!", &input, to_path, &output, &goal,
+                          &force, &options.shard_bytes, &job.progress, &options.loader,
+                          &options.rounding, &PyTuple_Type, &ignore, to_path, &options.imatrix,
+                          &PyTuple_Type, &formats, &options.bits, &options.file_bytes,
+                          &PyTuple_Type, &importance, &PyTuple_Type, &layers))
         return NULL;
     options.force = force;
-    options.ignore_count = (size_t)PyTuple_Size(ignored);
-    const char **patterns = (const char **)PyMem_Calloc(options.ignore_count, sizeof(char *));
-    if (!patterns) return PyErr_NoMemory();
-    options.ignore = patterns;
-    bool ok = true;
-    for (size_t i = 0; ok && i < options.ignore_count; i++)
-        ok = PyArg_Parse(PyTuple_GetItem(ignored, (Py_ssize_t)i), "s", &patterns[i]);
+    options.ignore =
+        (const char **)to_each(to_pattern, ignore, sizeof(char *), &options.ignore_count);
+    options.formats = to_each(to_rule, formats, sizeof *options.formats, &options.format_count);
+    options.importance =
+        to_each(to_importance, importance, sizeof *options.importance, &options.importance_count);
+    options.layers = to_each(to_given, layers, sizeof *options.layers, &options.layer_count);
     PyObject *result = NULL;
-    if (ok && begin_job(&job))
+    if (!PyErr_Occurred() && begin_job(&job))
         result = end_job(&job, function(job.context, input, output, goal, &options, &job.report));
-    PyMem_Free((void *)patterns);
+    PyMem_Free((void *)options.ignore);
+    PyMem_Free((void *)options.formats);
+    PyMem_Free((void *)options.importance);
+    PyMem_Free((void *)options.layers);
     return result;
+}
+
+static PyObject *plan_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return rewrite(nib_plan_checkpoint, arguments);
 }
 
 static PyObject *quantize_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -126,5 +171,8 @@ static PyObject *convert_checkpoint(PyObject *Py_UNUSED(module), PyObject *argum
     return rewrite(nib_convert_checkpoint, arguments);
 }
 
-PyMethodDef rewrite_methods[] = {
-    METHOD(inspect_checkpoint), METHOD(quantize_checkpoint), METHOD(convert_checkpoint), {0}};
+PyMethodDef rewrite_methods[] = {METHOD(inspect_checkpoint),
+                                 METHOD(plan_checkpoint),
+                                 METHOD(quantize_checkpoint),
+                                 METHOD(convert_checkpoint),
+                                 {0}};

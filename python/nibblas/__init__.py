@@ -20,7 +20,8 @@ from ._matmul import matmul, matmul_scratch_size
 from ._moe import matmul_experts, matmul_experts_scratch_size, moe, moe_scratch_size, route
 from ._quantize import quantize
 from ._quantized import Quantized
-from ._rewrite import Report, convert_checkpoint, inspect_checkpoint, quantize_checkpoint
+from ._quantizing import Plan, plan_checkpoint, quantize_checkpoint
+from ._rewrite import Report, convert_checkpoint, inspect_checkpoint
 from ._settings import available_isas, isa, set_isa, set_threads, threads
 from ._weight import Weight, pack
 
@@ -39,6 +40,7 @@ __version__ = _core.VERSION
 __all__ = [
     "Checkpoint",
     "Layer",
+    "Plan",
     "Quantized",
     "Report",
     "Stored",
@@ -59,6 +61,7 @@ __all__ = [
     "moe_scratch_size",
     "open_checkpoint",
     "pack",
+    "plan_checkpoint",
     "quantize",
     "quantize_checkpoint",
     "repeat_heads",

@@ -208,17 +208,25 @@ def inspect_checkpoint(
 ) -> tuple[Any, ...]: ...
 def quantize_checkpoint(
     path: bytes,
-    output: bytes,
-    goal: str,
+    output: bytes | None,
+    goal: str | None,
     force: bool,
     shard_bytes: int,
     progress: Progress | None,
     loader: str | None,
     rounding: str | None,
     ignore: tuple[str, ...],
-    imatrix: bytes = ...,
+    imatrix: bytes | None = ...,
+    formats: tuple[tuple[str, str], ...] = ...,
+    bits: float = ...,
+    file_bytes: int = ...,
+    importance: tuple[tuple[bytes, Matrix], ...] = ...,
+    layers: tuple[tuple[bytes, View], ...] = ...,
     /,
 ) -> tuple[Any, ...]: ...
+
+plan_checkpoint = quantize_checkpoint
+
 def convert_checkpoint(
     path: bytes,
     output: bytes,

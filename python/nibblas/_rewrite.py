@@ -1,7 +1,7 @@
-"""Quantizing, converting and inspecting whole checkpoints."""
+"""Converting and inspecting whole checkpoints, and the reports on them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -56,6 +56,7 @@ class Report:
         error: That of the measured layers as one vector, if there are any.
         error_is_estimate: Whether it and the layers' errors come from a sample of the larger
             layers. `inspect_checkpoint` with `against` measures them exactly.
+        file_nbytes: The size of an output's GGUF or safetensors files, with their headers.
     """
 
     convention: str
@@ -67,16 +68,16 @@ class Report:
     original_nbytes: int | None
     error: float | None
     error_is_estimate: bool = False
+    file_nbytes: int | None = None
 
 
 def _measured(error: float) -> float | None:
     return None if math.isnan(error) else error
 
 
-def _report(fields: tuple[Any, ...]) -> Report:
-    convention, layers, formats, problems, notes, nbytes, original_nbytes, error, is_estimate = (
-        fields
-    )
+def report_of(fields: tuple[Any, ...]) -> Report:
+    convention, layers, formats, problems, notes, nbytes, original_nbytes, *rest = fields
+    error, is_estimate, file_nbytes, _ = rest
     return Report(
         convention,
         [
@@ -90,6 +91,7 @@ def _report(fields: tuple[Any, ...]) -> Report:
         original_nbytes or None,
         _measured(error),
         is_estimate,
+        file_nbytes or None,
     )
 
 
@@ -99,7 +101,7 @@ def _callback(progress: Progress | None) -> Progress | None:
     return progress
 
 
-def _options(
+def writing_options(
     force: bool, shard_bytes: int | None, progress: Progress | None, loader: Loader | None
 ) -> tuple[bool, int, Progress | None, str | None]:
     most_bytes = 0 if shard_bytes is None else integer("shard_bytes", shard_bytes)
@@ -119,57 +121,9 @@ def inspect_checkpoint(
             ends the call, as Ctrl-C does.
     """
     original = None if against is None else file_path("against", against)
-    return _report(_core.inspect_checkpoint(file_path("path", path), original, _callback(progress)))
-
-
-def quantize_checkpoint(
-    path: PathName,
-    output: PathName,
-    format: str,
-    *,
-    rounding: str = "search",
-    imatrix: PathName | None = None,
-    ignore: str | Iterable[str] = (),
-    loader: Loader | None = None,
-    force: bool = False,
-    shard_bytes: int | None = None,
-    progress: Progress | None = None,
-) -> Report:
-    """Quantize a float model's linear layers into a compressed-tensors checkpoint, or a GGUF file.
-
-    It streams, never modifies the input, and its output loads whole or not at all. The report's
-    errors are estimated from a sample of each large layer's rows.
-
-    Args:
-        path: What `open_checkpoint` takes.
-        output: The folder to make or to fill. It also gets the config and the tokenizer's files.
-            For a GGUF input it is a .gguf file, which gets the same metadata.
-        format: A name such as "nvfp4" or "int4-g128"; for GGUF, a recipe such as "q4_k_m".
-        rounding: As for `quantize`; "default" is the format's usual rule.
-        imatrix: For GGUF, a file from `llama-imatrix`, which guides the search for scales.
-        ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
-        loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
-            to load the output.
-        force: Replace the checkpoint in `output`. Other files there stay.
-        shard_bytes: The most in one file, unless a tensor is larger; by default 5 GB, but a GGUF
-            file is not split.
-        progress: As for `inspect_checkpoint`.
-
-    Raises:
-        FileExistsError: Something is at `output`, and may not be replaced.
-        ValueError: A file is damaged, or the model or its loaders do not suit the format.
-    """
-    patterns = [ignore] if isinstance(ignore, str) else ignore
-    fields = _core.quantize_checkpoint(
-        file_path("path", path),
-        file_path("output", output),
-        text("format", format),
-        *_options(force, shard_bytes, progress, loader),
-        text("rounding", rounding),
-        tuple(text("a pattern in ignore", pattern) for pattern in patterns),
-        *([] if imatrix is None else [file_path("imatrix", imatrix)]),
+    return report_of(
+        _core.inspect_checkpoint(file_path("path", path), original, _callback(progress))
     )
-    return _report(fields)
 
 
 def convert_checkpoint(
@@ -190,8 +144,8 @@ def convert_checkpoint(
         file_path("path", path),
         file_path("output", output),
         text("to", to),
-        *_options(force, shard_bytes, progress, loader),
+        *writing_options(force, shard_bytes, progress, loader),
         None,
         (),
     )
-    return _report(fields)
+    return report_of(fields)

@@ -16,6 +16,16 @@ nib_status nib_read_layers_options(nib_context *context, const nib_layers_option
     return NIB_OK;
 }
 
+nib_status nib_try_rounding(nib_context *context, const char *format, nib_rounding rounding) {
+    nib_quantized one = {format, .rows = 1, .columns = 1};
+    TRY(nib_quantized_allocate(context, &one));
+    nib_quantize_options options = {sizeof options, .rounding = rounding};
+    nib_status status =
+        nib_quantize(context, &(nib_matrix){&(float){1}, NIB_F32, 1, 1, 0}, &one, &options);
+    nib_quantized_release(context, &one);
+    return status;
+}
+
 // ---- Scanning --------------------------------------------------------------------------------
 
 nib_status nib_scan_band(nib_context *context, const struct quantizer *quantizer,

@@ -32,6 +32,9 @@ enum { INFINITE_BITS = 0x7F800000 };
 nib_status nib_read_layers_options(nib_context *context, const nib_layers_options *given,
                                    nib_layers_options *options);
 
+// Lets the library refuse a format, or a rounding for it, before there are any weights.
+nib_status nib_try_rounding(nib_context *context, const char *format, nib_rounding rounding);
+
 // Raises `largest` to the largest magnitude in some rows of one expert. NaN and infinity are an
 // error, unless they would spoil only their own blocks.
 nib_status nib_scan_band(nib_context *context, const struct quantizer *quantizer,

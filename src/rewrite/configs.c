@@ -38,6 +38,9 @@ nib_status nib_read_model(struct job *job) {
     if (status == NIB_OK) status = keep_member(job, text, "model_type", &job->text_type);
     if (status == NIB_OK) status = keep_member(job, config, "torch_dtype", &job->dtype);
     if (status == NIB_OK) status = keep_member(job, config, "dtype", &job->dtype);
+    json_object *tied = nib_member(config, "tie_word_embeddings");
+    job->has_own_head =
+        json_object_is_type(tied, json_type_boolean) && !json_object_get_boolean(tied);
     json_object_put(config);
     return status;
 }

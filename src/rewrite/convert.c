@@ -54,8 +54,6 @@ static nib_status add_matrix(struct job *job, const struct matrix *matrix,
     TRY(start_target(job, *matrix, target));
     nib_stored *stored = &target->stored;
     TRY(nib_carry_input_scale(job, target, declared));
-    nib_widen_for_vllm(job, target);
-    TRY(nib_blame_on(job->context, matrix->name, nib_stored_plan(job->context, stored)));
     TRY(nib_add_target(job, target));
     if (matrix->first_row % larger(target->format.block_rows, 1))
         return REFUSE(job, layer->name, "a block of scales spans the gate and the up projection");
@@ -217,6 +215,7 @@ static const char *convention_for(const nib_checkpoint *checkpoint, const struct
 }
 
 static nib_status plan_converting(struct job *job, const char *target) {
+    REQUIRE(job->context, target, "the target is null");
     const struct traits *from = nib_traits_of(job->config->convention);
     const struct traits *to = nib_traits_of(target);
     if (job->config->is_gguf)
@@ -226,8 +225,7 @@ static nib_status plan_converting(struct job *job, const char *target) {
     REQUIRE(job->context, to->target && same(to->target, target),
             "unknown target \"%.64s\": expected gptq, awq, compressed-tensors, modelopt or bf16",
             target);
-    REQUIRE(job->context, !job->options.rounding && !job->options.ignore_count,
-            "options.rounding and options.ignore are for quantizing, not converting");
+    TRY(nib_refuse_quantizing_options(job));
     if (same(from->name, "float"))
         return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
     if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);

@@ -145,6 +145,8 @@ static bool have_same_bytes(const char *one, const char *other) {
 
 nib_status nib_folder_offer(struct folder *folder, const char *name, const char *source,
                             enum holding *holding) {
+    *holding = HOLDS_NOTHING;
+    if (!folder->exists) return NIB_OK;
     struct path path = nib_path("%s/%s", folder->path, name);
     *holding = !nib_exists(path.text) || nib_is_in_sorted(&folder->old, name) ? HOLDS_NOTHING
                : have_same_bytes(path.text, source)                           ? HOLDS_THE_SAME

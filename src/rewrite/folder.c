@@ -40,6 +40,7 @@ nib_status nib_folder_begin(struct folder *folder) {
 
 nib_status nib_folder_create(struct folder *folder, const char *name, int64_t bytes) {
     NEED(APPEND(folder->pool, &folder->files, const char *, name));
+    if (!folder->path) return NIB_OK;
     nib_make_subfolders(nib_path("%s/new", folder->staging.path).text, name);
     int file = open(nib_path(UNFINISHED, folder->staging.path, name).text,
                     O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -61,6 +62,7 @@ static bool write_all(int file, int64_t offset, const char *data, int64_t bytes)
 // A file is open only for one write, since there may be more shards than descriptors.
 nib_status nib_folder_write(nib_context *context, const struct folder *folder, const char *name,
                             struct file_range place, const void *data) {
+    if (!folder->path) return NIB_OK;
     int file = open(nib_path(UNFINISHED, folder->staging.path, name).text, O_WRONLY | O_CLOEXEC);
     bool written = file >= 0;
     int64_t lines = place.stride * place.lines > place.bytes ? place.lines : 1;

@@ -4,6 +4,8 @@
 // renamed into place. A folder that exists stays the same folder, and only its files change.
 //
 // A GGUF output is built in the same way, but its files then go beside `path`, with no folder.
+//
+// Where no path was chosen, making and writing files does nothing.
 #ifndef NIB_REWRITE_FOLDER_H
 #define NIB_REWRITE_FOLDER_H
 

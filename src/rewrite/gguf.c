@@ -96,7 +96,7 @@ static nib_status describe_part(struct job *job, int index, int count, struct li
 // ---- Files -----------------------------------------------------------------------------------
 
 static const char *name_of_part(struct job *job, int index, int count) {
-    const char *whole = last_part(job->folder.path, '/');
+    const char *whole = job->folder.path ? last_part(job->folder.path, '/') : "";
     int stem = (int)(strlen(whole) - (ends_with(whole, ".gguf") ? strlen(".gguf") : 0));
     return count == 1
                ? whole
@@ -135,19 +135,13 @@ static nib_status begin_part(struct job *job, int index, int count, size_t first
         entries[i]->offset = size;
         size += round_up(entries[i]->tensor.bytes, contents.alignment);
     }
+    job->report->shown.file_bytes += size;
     TRY(nib_folder_create(&job->folder, file, size));
     return nib_folder_write(job->context, &job->folder, file,
                             (struct file_range){.bytes = (int64_t)bytes}, header);
 }
 
-nib_status nib_begin_gguf(struct job *job, const char *output) {
-    size_t entries = job->entries.count;
-    int count = 0;
-    for (size_t first = 0; first < entries && count <= UINT16_MAX;
-         first = nib_end_of_shard(job, first))
-        count++;
-    if (count > UINT16_MAX)
-        return REFUSE(job, output, "GGUF allows %d parts: use larger shards", UINT16_MAX);
+static nib_status choose_files(struct job *job, const char *output, int count) {
     TRY(nib_files_choose(&job->folder, output));
     if (count > 1 && nib_exists(job->folder.path))
         return REFUSE(job, output,
@@ -160,14 +154,26 @@ nib_status nib_begin_gguf(struct job *job, const char *output) {
         TRY(spare_input(job, nib_path_beside(&job->folder, name).text));
         TRY(nib_files_review(&job->folder, name));
     }
-    TRY(nib_folder_begin(&job->folder));
+    return nib_folder_begin(&job->folder);
+}
+
+nib_status nib_begin_gguf(struct job *job, const char *output) {
+    size_t entries = job->entries.count;
+    int count = 0;
+    for (size_t first = 0; first < entries && count <= UINT16_MAX;
+         first = nib_end_of_shard(job, first))
+        count++;
+    if (count > UINT16_MAX)
+        return REFUSE(job, output ? output : job->input, "GGUF allows %d parts: use larger shards",
+                      UINT16_MAX);
+    if (output) TRY(choose_files(job, output, count));
     size_t first = 0;
     for (int index = 0; index < count; index++) {
         size_t end = nib_end_of_shard(job, first);
         TRY(begin_part(job, index, count, first, end));
         first = end;
     }
-    if (count == 1) return NIB_OK;
+    if (count == 1 || !output) return NIB_OK;
     const char *note =
         nib_pool_print(&job->pool, "the output has %d parts: give this one to llama.cpp", count);
     NEED(note);

@@ -16,6 +16,7 @@ nib_status nib_write_gguf_rows(struct worker *worker, const struct target *targe
                                const struct piece *piece, const nib_quantized *rows);
 
 // Chooses the output's files, deals the entries into them in order, and writes their headers.
+// `output` may be NULL.
 nib_status nib_begin_gguf(struct job *job, const char *output);
 
 #endif

@@ -60,10 +60,8 @@ static nib_status read_entries(nib_context *context, nib_checkpoint *imatrix, st
 
 nib_status nib_open_imatrix(struct job *job) {
     nib_context *context = job->context;
-    const char *path = job->options.imatrix, *rounding = job->options.rounding;
+    const char *path = job->options.imatrix;
     REQUIRE(context, path[0], "the imatrix's path is empty");
-    REQUIRE(context, !rounding || same(rounding, "search"),
-            "an imatrix guides a search for scales, so rounding must be \"search\"");
     if (!job->config->is_gguf)
         return REFUSE(job, job->input,
                       "an imatrix names the tensors of a GGUF file: quantize that");
@@ -135,22 +133,6 @@ nib_status nib_find_importance(struct job *job, const nib_layer *layer,
 
 // ---- The whole model -------------------------------------------------------------------------
 
-struct tally {
-    size_t count;
-    const char *first;
-};
-
-static void add_to_tally(struct tally *tally, const char *name) {
-    if (!tally->count++) tally->first = name;
-}
-
-static nib_status note_tally(struct job *job, struct tally tally, const char *what) {
-    if (!tally.count) return NIB_OK;
-    const char *note = nib_pool_print(&job->pool, "%s: %zu, such as this one", what, tally.count);
-    NEED(note);
-    return nib_report_note(job->report, tally.first, note);
-}
-
 nib_status nib_review_imatrix(struct job *job) {
     struct tally served = {0}, lacking = {0}, foreign = {0};
     for (size_t i = 0; i < job->targets.count; i++) {
@@ -170,6 +152,8 @@ nib_status nib_review_imatrix(struct job *job) {
         (void)snprintf(weight, sizeof weight, "%.*s", (int)(strlen(name) - strlen(SUMS)), name);
         if (!nib_checkpoint_tensor(job->checkpoint, weight)) add_to_tally(&foreign, name);
     }
-    TRY(note_tally(job, lacking, "layers that the imatrix lacks, which take a plain search"));
-    return note_tally(job, foreign, "entries of the imatrix that the model has no tensor for");
+    TRY(nib_report_tally(job->report, lacking,
+                         "layers that the imatrix lacks, which take a plain search"));
+    return nib_report_tally(job->report, foreign,
+                            "entries of the imatrix that the model has no tensor for");
 }

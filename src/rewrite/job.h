@@ -33,13 +33,17 @@ struct job {
     nib_context *context;
     struct pool pool;
     nib_rewrite_options options;
+    nib_rounding rounding; // that the options name
     const char *input;
     nib_checkpoint *checkpoint;
     nib_checkpoint *imatrix; // its tensors, or NULL
+    struct list supplies;    // what the options hold for single layers: see supplies.h
     const nib_config *config;
     struct list model_types; // of const char *: the model's own, and those of its parts
     const char *text_type;   // of the part that handles text, or NULL
     const char *dtype;       // in which the config has it run, or NULL
+    bool has_own_head;       // the config says that it is not tied to the embedding
+    bool only_plans;
     struct folder folder;
     struct report *report;
 
@@ -56,6 +60,14 @@ struct job {
 
 static inline struct target *target_at(const struct job *job, size_t index) {
     return ((struct target **)job->targets.items)[index];
+}
+
+// As stored, with scales and zero points.
+static inline int64_t bytes_of(const struct target *target) {
+    int64_t bytes = 0;
+    for (int role = 0; role < NIB_ROLES; role++)
+        if (target->stored.tensors[role].dtype) bytes += target->stored.tensors[role].bytes;
+    return bytes;
 }
 
 static inline const char *float_at(const struct job *job, size_t index) {
@@ -82,10 +94,13 @@ static inline bool has_model(const struct job *job, const char *models) {
 // `request` is the format or the convention that the caller asked for.
 typedef nib_status planner(struct job *job, const char *request);
 
-// The body of both public calls.
+// The bodies of the public calls.
 nib_status nib_rewrite(nib_context *context, const char *input, const char *output, planner *plan,
                        const char *request, const nib_rewrite_options *options,
                        nib_report **report);
+nib_status nib_rehearse(nib_context *context, const char *input, const char *output, planner *plan,
+                        const char *request, const nib_rewrite_options *options,
+                        nib_report **report);
 
 // A refusal that concerns one layer or tensor.
 #define REFUSE(job, name, ...) FAIL_IN((job)->context, name, NIB_UNSUPPORTED, __VA_ARGS__)
@@ -99,7 +114,10 @@ nib_status nib_add_copy(struct job *job, const nib_tensor *tensor);
 // Records a layer that stays as it is. Its tensors are copied one by one.
 nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *reason);
 
-// Takes a target whose source and `stored` are filled in and planned, and gives it its tensors.
+// Plans the tensors of a target whose source is set, and the format and shape in its `stored`.
+nib_status nib_plan_target(const struct job *job, struct target *target);
+
+// The same, and adds them to the output.
 nib_status nib_add_target(struct job *job, struct target *target);
 
 // ---- For pieces ------------------------------------------------------------------------------
@@ -112,6 +130,8 @@ nib_status nib_write_rows(struct worker *worker, const struct target *target,
                           const struct piece *piece, const nib_quantized *rows);
 
 // ---- The steps of nib_rewrite ----------------------------------------------------------------
+
+nib_status nib_refuse_quantizing_options(const struct job *job);
 
 // Fills in what the input's config says of the model.
 nib_status nib_read_model(struct job *job);

@@ -60,6 +60,26 @@ const char *nib_why_float_in_loaders(const struct job *job, const nib_layer *lay
     return reason || !is_for(job, "vllm") ? reason : nib_why_float_in_vllm(job, layer);
 }
 
+const char *nib_why_table_is_float(const struct job *job, const nib_layer *layer) {
+    (void)job, (void)layer;
+    return "its loaders take it only as floats";
+}
+
+bool nib_loaders_run(const struct job *job, const struct matrix *matrix, const char *format) {
+    return (!is_for(job, "transformers") || nib_transformers_runs(job, matrix, format)) &&
+           (!is_for(job, "vllm") || nib_vllm_runs(matrix, format));
+}
+
+bool nib_loaders_mix(const struct job *job) {
+    return (!is_for(job, "transformers") || nib_transformers_mixes(job)) &&
+           (!is_for(job, "vllm") || nib_vllm_mixes(job));
+}
+
+enum sharing nib_scheme_of(const struct job *job, const char *name, bool mixes) {
+    if (nib_is_joined(job, name)) return is_for(job, "transformers") ? EXPERTS_SCHEME : OWN_SCHEME;
+    return mixes ? OWN_SCHEME : COMMON_SCHEME;
+}
+
 // Ends a refusal with the other loader if that would take the output, or else with neither.
 static nib_status add_way_out(struct job *job, bool by_transformers) {
     const char *cause = nib_pool_print(&job->pool, "%s", job->context->message);

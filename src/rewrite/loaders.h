@@ -8,6 +8,19 @@
 // Why one of the job's loaders can take this layer only as floats, or NULL.
 const char *nib_why_float_in_loaders(const struct job *job, const nib_layer *layer);
 
+// The same for the model's head or its embedding, whatever their format.
+const char *nib_why_table_is_float(const struct job *job, const nib_layer *layer);
+
+// Whether the job's loaders run a matrix in a format whose blocks fit it.
+bool nib_loaders_run(const struct job *job, const struct matrix *matrix, const char *format);
+
+// Whether they load this model with layers in several formats.
+bool nib_loaders_mix(const struct job *job);
+
+// A loader may read several modules by one scheme. `mixes` is the answer of the call above.
+enum sharing { OWN_SCHEME, EXPERTS_SCHEME, COMMON_SCHEME, SCHEMES };
+enum sharing nib_scheme_of(const struct job *job, const char *name, bool mixes);
+
 // Renames a target's format to one that vLLM runs, where repeating its scales gives one.
 void nib_widen_for_vllm(const struct job *job, struct target *target);
 
@@ -19,6 +32,10 @@ nib_status nib_suit_loaders(struct job *job);
 // Their refusals give the cause. nib_suit_loaders adds the way out.
 const char *nib_why_float_in_transformers(const struct job *job, const nib_layer *layer);
 const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer);
+bool nib_transformers_runs(const struct job *job, const struct matrix *matrix, const char *format);
+bool nib_vllm_runs(const struct matrix *matrix, const char *format);
+bool nib_transformers_mixes(const struct job *job);
+bool nib_vllm_mixes(const struct job *job);
 nib_status nib_suit_transformers(struct job *job);
 nib_status nib_suit_vllm(struct job *job);
 

@@ -106,22 +106,20 @@ static nib_status compare_rows(nib_context *context, const nib_matrix *floats,
 
 // Roughly, and up to a factor that is the same for all rows.
 static float largest_scale(const nib_context *context, const nib_quantized *quantized,
-                           const nib_format *format, const nib_plane_sizes *planes,
-                           nib_range rows) {
-    int64_t count = (rows.end - rows.begin) * planes->scale_columns;
+                           nib_scale_kind kind, const nib_plane_sizes *planes, int64_t row) {
+    int64_t count = planes->scale_columns;
     const uint8_t *scales = (const uint8_t *)quantized->scales.data +
-                            rows.begin * planes->scale_columns * planes->scale_bytes;
-    if (format->scale == NIB_SCALE_FLOAT || format->scale == NIB_SCALE_F16) {
-        nib_dtype dtype = format->scale == NIB_SCALE_F16 ? NIB_F16 : quantized->scale_dtype;
-        nib_matrix row = {(void *)scales, dtype, 1, count, 0};
-        int32_t bits = nib_largest_magnitude(context, &row);
+                            row * larger(quantized->scales.row_bytes, count * planes->scale_bytes);
+    if (kind == NIB_SCALE_FLOAT || kind == NIB_SCALE_F16) {
+        nib_dtype dtype = kind == NIB_SCALE_F16 ? NIB_F16 : quantized->scale_dtype;
+        int32_t bits = nib_largest_bits(context, scales, dtype, count, false);
         float largest;
         memcpy(&largest, &bits, sizeof largest);
         return largest;
     }
     uint8_t byte = 0;
     for (int64_t i = 0; i < count; i++) byte = scales[i] > byte ? scales[i] : byte;
-    return exp2f(format->scale == NIB_SCALE_E8M0 ? (float)byte - 127 : (float)byte / 8);
+    return exp2f(kind == NIB_SCALE_E8M0 ? (float)byte - 127 : (float)byte / 8);
 }
 
 // A few large rows may hold most of the norm and of the error, and an even sample would miss them
@@ -143,10 +141,11 @@ nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
     TRY(nib_format_describe(worker->context, quantized->format, &format));
     TRY(nib_quantized_sizes(worker->context, quantized, &planes));
     for (int64_t i = 0; i < bands; i++) {
-        nib_range band = {i * length, smaller((i + 1) * length, rows)};
-        double largest = format.block_rows == 1
-                             ? largest_scale(worker->context, quantized, &format, &planes, band)
-                             : 1;
+        int64_t end = format.block_rows == 1 ? smaller((i + 1) * length, rows) : 0;
+        double largest = !end;
+        for (int64_t row = i * length; row < end; row++)
+            largest = fmax(largest,
+                           largest_scale(worker->context, quantized, format.scale, &planes, row));
         sum += sizes[i] = largest * largest;
     }
 

@@ -13,7 +13,7 @@ int32_t nib_largest_magnitude(const nib_context *context, const nib_matrix *matr
 nib_status nib_compare_piece(struct worker *worker, struct piece *piece, const struct matrix *own,
                              const struct matrix *original);
 
-// Compares a sample of the rows, or all those of a small matrix. All the arrays are compact.
+// Compares a sample of the rows, or all those of a small matrix.
 nib_status nib_estimate_error(struct worker *worker, const nib_matrix *floats,
                               const nib_quantized *quantized, struct energy *energy);
 

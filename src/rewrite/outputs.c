@@ -3,6 +3,8 @@
 
 #include "conventions/names.h"
 #include "rewrite/damage.h"
+#include "rewrite/gguf.h"
+#include "rewrite/loaders.h"
 #include "runtime/numbers.h"
 
 nib_status nib_add_entry(struct job *job, nib_tensor tensor, struct entry **entry) {
@@ -64,8 +66,19 @@ nib_status nib_add_float(struct job *job, const nib_layer *layer, const char *re
 
 // ---- Quantized layers ------------------------------------------------------------------------
 
+nib_status nib_plan_target(const struct job *job, struct target *target) {
+    if (job->config->is_gguf) {
+        nib_plan_gguf_target(target);
+        return NIB_OK;
+    }
+    nib_widen_for_vllm(job, target);
+    return nib_blame_on(job->context, target->source.name,
+                        nib_stored_plan(job->context, &target->stored));
+}
+
 nib_status nib_add_target(struct job *job, struct target *target) {
     target->job = job;
+    TRY(nib_plan_target(job, target));
     TRY(nib_format_describe(job->context, target->stored.format, &target->format));
     for (int role = 0; role < NIB_ROLES; role++) {
         const nib_array *array = &target->stored.tensors[role];

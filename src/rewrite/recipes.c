@@ -4,8 +4,6 @@
 #include "conventions/names.h"
 #include "runtime/numbers.h"
 
-#include <nibblas/ggml.h>
-
 #include <strings.h>
 
 // A format's own name means its middle recipe, as it does to llama-quantize.
@@ -61,12 +59,6 @@ static const struct raise {
     {"q3_k_m", VALUES DOWN OUTPUT, ALWAYS, "q4_k"},
     {"q2_k", VALUES, SHARING_VALUES, "q4_k"},
     {"q2_k", VALUES DOWN OUTPUT, ALWAYS, "q3_k"},
-};
-
-// For each format with blocks of 256, one with blocks of 32 that loses no more.
-static const char *const FALLBACKS[][2] = {
-    {"q2_k", "q4_0"}, {"q3_k", "q4_0"}, {"iq4_xs", "iq4_nl"},
-    {"q4_k", "q5_0"}, {"q5_k", "q5_1"}, {"q6_k", "q8_0"},
 };
 
 // A recipe, with what it asks of a model.
@@ -159,14 +151,6 @@ static const char *format_in(const struct mixture *mixture, const nib_layer *lay
     return recipe->format;
 }
 
-// `format`, or if a row is no whole number of its blocks, the nearest that fits; or NULL.
-static const char *fitting_format(const char *format, int64_t columns) {
-    if (columns % nib_ggml_describe(nib_ggml_type_of(format)).block_columns == 0) return format;
-    for (size_t i = 0; i < COUNT(FALLBACKS); i++)
-        if (same(format, FALLBACKS[i][0])) return fitting_format(FALLBACKS[i][1], columns);
-    return NULL;
-}
-
 // Models that were trained with FP4 experts are published with them, and all else in floats.
 static nib_status refuse_quantized(struct job *job, const nib_layer *layer) {
     if (same(layer->convention, "float") ||
@@ -178,41 +162,43 @@ static nib_status refuse_quantized(struct job *job, const nib_layer *layer) {
                   layer->name, layer->format);
 }
 
-static nib_status note_fallbacks(struct job *job, const struct mixture *mixture,
-                                 const struct list *choices) {
-    size_t count = 0;
-    for (size_t i = 0; i < choices->count; i++) {
-        const struct choice *one = (const struct choice *)choices->items + i;
-        count += !one->reason && !same(one->format, format_in(mixture, one->matrix.layer));
-    }
-    if (!count) return NIB_OK;
-    const char *note = nib_pool_print(&job->pool,
-                                      "layers whose inputs are no multiple of 256, and so take a "
-                                      "larger format with blocks of 32: %zu",
-                                      count);
-    NEED(note);
-    return nib_report_note(job->report, NULL, note);
-}
-
-nib_status nib_choose_gguf_formats(struct job *job, const char *recipe, struct list *choices) {
+nib_status nib_list_gguf_choices(struct job *job, const char *recipe, struct list *choices) {
     const struct gguf *input = job->checkpoint->gguf;
-    struct mixture mixture = mixture_for(job->checkpoint, nib_find_recipe(recipe));
-    if (!mixture.recipe) return refuse_name(job->context, recipe);
+    struct mixture mixture = mixture_for(job->checkpoint, recipe ? nib_find_recipe(recipe) : NULL);
+    if (recipe && !mixture.recipe) return refuse_name(job->context, recipe);
     REQUIRE(job->context, is_for(job, "nibblas"), "a GGUF output is for llama.cpp, not %s",
             job->options.loader);
     mixture.has_imatrix = job->imatrix;
-    job->file_type = mixture.recipe->file_type;
-    job->convention = is_among(mixture.recipe->format, "*f16") ? job->config->convention : "gguf";
     for (size_t i = 0; i < input->tensors.count; i++) {
         const nib_layer *layer = gguf_tensor_at(input, i)->layer;
         if (!is_codes(gguf_tensor_at(input, i))) continue;
         TRY(refuse_quantized(job, layer));
-        struct choice choice = {whole_layer(layer), why_kept(layer),
-                                .format =
-                                    fitting_format(format_in(&mixture, layer), layer->columns)};
-        if (!choice.reason && !choice.format) choice.reason = "its inputs are not a multiple of 32";
+        struct choice choice = {whole_layer(layer), why_kept(layer), layer->name,
+                                .format = recipe ? format_in(&mixture, layer) : NULL};
         NEED(nib_pool_append(&job->pool, choices, &choice, sizeof choice));
     }
-    TRY(nib_ignore_as_asked(job, choices));
-    return note_fallbacks(job, &mixture, choices);
+    return NIB_OK;
+}
+
+// That of the format with the most weights.
+static const struct recipe *nearest_recipe(const struct list *choices) {
+    const struct recipe *best = nib_find_recipe("f16");
+    int64_t weights[COUNT(RECIPES)] = {0};
+    for (size_t i = 0; i < choices->count; i++) {
+        const struct choice *choice = choice_at(choices, i);
+        const struct recipe *own = choice->reason ? NULL : nib_find_recipe(choice->format);
+        if (!own) continue;
+        weights[own - RECIPES] += choice->matrix.layer->tensors[NIB_CODES]->elements;
+        if (weights[own - RECIPES] > weights[best - RECIPES]) best = own;
+    }
+    return best;
+}
+
+void nib_settle_gguf(struct job *job, const char *recipe, const struct list *choices) {
+    job->file_type = (recipe ? nib_find_recipe(recipe) : nearest_recipe(choices))->file_type;
+    job->convention = job->config->convention;
+    for (size_t i = 0; i < choices->count; i++) {
+        const struct choice *choice = choice_at(choices, i);
+        if (!choice->reason && !is_among(choice->format, "*f16 f32")) job->convention = "gguf";
+    }
 }

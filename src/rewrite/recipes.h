@@ -16,8 +16,10 @@ static inline bool is_codes(const nib_tensor *tensor) {
     return tensor->layer && tensor->layer->tensors[NIB_CODES] == tensor;
 }
 
-// Lists the layers of a GGUF input in the order of its tensors, each with a format or a reason. It
-// also chooses the job's convention and file type.
-nib_status nib_choose_gguf_formats(struct job *job, const char *recipe, struct list *choices);
+// Lists the layers of a GGUF input in the order of its tensors. In both, `recipe` may be NULL.
+nib_status nib_list_gguf_choices(struct job *job, const char *recipe, struct list *choices);
+
+// Chooses the job's convention and file type.
+void nib_settle_gguf(struct job *job, const char *recipe, const struct list *choices);
 
 #endif

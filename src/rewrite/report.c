@@ -56,6 +56,13 @@ nib_status nib_report_layer(struct report *report, nib_layer_report layer,
     return layer.format[0] ? count_format(report, &layer) : NIB_OK;
 }
 
+nib_status nib_report_planned(struct report *report, nib_planned_layer layer) {
+    TRY(keep(report, &layer.name));
+    TRY(keep(report, &layer.format));
+    NEED(nib_pool_append(&report->pool, &report->planned, &layer, sizeof layer));
+    return NIB_OK;
+}
+
 static nib_status add_finding(struct report *report, struct list *list, nib_finding finding) {
     TRY(keep(report, &finding.name));
     TRY(keep(report, &finding.message));
@@ -72,6 +79,14 @@ nib_status nib_report_problem(struct report *report, const char *name, const cha
 
 nib_status nib_report_note(struct report *report, const char *name, const char *message) {
     return add_finding(report, &report->notes, (nib_finding){name, message});
+}
+
+nib_status nib_report_tally(struct report *report, struct tally tally, const char *what) {
+    if (!tally.count) return NIB_OK;
+    const char *note =
+        nib_pool_print(&report->pool, "%s: %zu, such as this one", what, tally.count);
+    NEED(note);
+    return nib_report_note(report, tally.first, note);
 }
 
 static int by_name(const void *left, const void *right) {
@@ -92,7 +107,26 @@ static int most_weights_first(const void *left, const void *right) {
                                      : 1;
 }
 
+static int by_name_and_set(const void *left, const void *right) {
+    const nib_planned_layer *a = left, *b = right;
+    int order = strcmp(a->name, b->name);
+    return order ? order : (a->fused > b->fused) - (a->fused < b->fused);
+}
+
+static void merge_planned(struct list *planned) {
+    nib_planned_layer *layers = planned->items, *last = layers;
+    qsort(layers, planned->count, sizeof *layers, by_name_and_set);
+    for (size_t i = 1; i < planned->count; i++) {
+        if (same(layers[i].name, last->name))
+            last->bytes += layers[i].bytes;
+        else
+            *++last = layers[i];
+    }
+    planned->count = (size_t)(last - layers) + 1;
+}
+
 nib_status nib_report_sort(struct report *report, const char *convention, bool by_error) {
+    if (report->planned.count) merge_planned(&report->planned);
     if (report->layers.count)
         qsort(report->layers.items, report->layers.count, sizeof(nib_layer_report),
               by_error ? worst_first : by_name);
@@ -118,6 +152,8 @@ nib_status nib_report_deliver(nib_context *context, nib_status status, struct re
     shown->problem_count = report->problems.count;
     shown->notes = report->notes.items;
     shown->note_count = report->notes.count;
+    shown->planned = report->planned.items;
+    shown->planned_count = report->planned.count;
     shown->error = relative_error(report->energy.total != 0 ? &report->energy : NULL);
     return NIB_OK;
 }

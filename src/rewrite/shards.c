@@ -38,6 +38,7 @@ static nib_status write_header(struct job *job, const char *file, struct entry *
     struct file_range place = {.bytes = (int64_t)bytes};
     int64_t end = place.bytes;
     for (size_t i = 0; i < count; end += entries[i++]->tensor.bytes) entries[i]->offset = end;
+    job->report->shown.file_bytes += end;
     TRY(nib_folder_create(&job->folder, file, end));
     return nib_folder_write(job->context, &job->folder, file, place, header);
 }

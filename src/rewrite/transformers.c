@@ -129,6 +129,10 @@ static const char *misreading_of(const char *format) {
     return is_among(format, "uint*") ? "drops the zero points" : NULL;
 }
 
+bool nib_transformers_runs(const struct job *job, const struct matrix *matrix, const char *format) {
+    return !is_joined(job, matrix->name) || !misreading_of(format);
+}
+
 static nib_status suit_joined_experts(struct job *job) {
     const char *left = first_joined_float(job), *format = NULL;
     bool is_quantizing = same(target_at(job, 0)->source.layer->convention, "float");
@@ -168,6 +172,14 @@ static bool runs_in_bf16(const struct job *job) {
     return true;
 }
 
+// Mixed layers stay packed until the first pass. sentence-transformers calls `forward` itself, so
+// that its first pass unpacks nothing.
+bool nib_transformers_mixes(const struct job *job) {
+    bool is_embedder = nib_exists(nib_path("%s/modules.json", job->config->folder).text);
+    return !is_embedder && !nib_lacks_tokens(job) &&
+           !nib_failure_of(job, FAILURES, COUNT(FAILURES), true);
+}
+
 // Expanding layers while loading goes by the tensors alone, so it suits every class, dtype and
 // renaming. But it reads all except the joined experts by one scheme, and drops activation scales.
 static nib_status choose_loading(struct job *job) {
@@ -178,10 +190,7 @@ static nib_status choose_loading(struct job *job) {
         has_byte_scales |= target->format.scale != NIB_SCALE_FLOAT;
         has_static_scales |= target->activations == ACTIVATIONS_FP8_STATIC;
     }
-    // sentence-transformers calls `forward` itself, so that the first pass unpacks nothing.
-    bool is_embedder = nib_exists(nib_path("%s/modules.json", job->config->folder).text);
-    bool can_stay_packed = !is_embedder && !nib_lacks_tokens(job) &&
-                           !nib_failure_of(job, FAILURES, COUNT(FAILURES), true);
+    bool can_stay_packed = nib_transformers_mixes(job);
     if (nib_is_mixed(job) && !can_stay_packed)
         return REFUSE(job, job->input,
                       CANNOT "this model with layers in several formats; try bf16");

@@ -2,6 +2,7 @@
 
 #include "model/fusions.h"
 #include "rewrite/divisors.h"
+#include "rewrite/supplies.h"
 #include "runtime/numbers.h"
 
 #include <inttypes.h>
@@ -25,6 +26,16 @@ const char *nib_why_float_in_vllm(const struct job *job, const nib_layer *layer)
     if (same(job->convention, "awq") && layer->rows % 8) return "awq holds outputs only in eights";
     bool is_rearranged = has_model(job, "bloom") && ends_with(layer->name, ".query_key_value");
     return is_rearranged ? "vLLM rearranges it while loading" : NULL;
+}
+
+bool nib_vllm_mixes(const struct job *job) {
+    return !nib_failure_of(job, FAILURES, COUNT(FAILURES), true);
+}
+
+// Its integer kernels take no groups of 16.
+bool nib_vllm_runs(const struct matrix *matrix, const char *format) {
+    if (is_among(format, "*int*-g16")) return false;
+    return !nib_is_single_expert(matrix->name) || !is_among(format, "uint8* *int*-channel");
 }
 
 // ---- Experts ---------------------------------------------------------------------------------
@@ -106,6 +117,10 @@ static nib_status check_pair(struct job *job, const struct target *first, const 
         nib_part row = nib_matrix_part(source, 0, (nib_range){0, 1});
         if (source->layer->tensors[NIB_GLOBAL_SCALE])
             TRY(nib_peek(job->context, source->layer, &row, &(bool){0}, &scales[i]));
+        if (!first->format.has_global_scale || !nib_given_for(job, source->layer)) continue;
+        nib_quantized given;
+        TRY(nib_view_given(job->context, job, source->layer, &row, &given));
+        scales[i] = given.global_scale ? *given.global_scale : 1;
     }
     if (scales[0] == scales[1]) return NIB_OK;
     return REFUSE(job, name,

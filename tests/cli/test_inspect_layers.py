@@ -88,7 +88,7 @@ def test_an_unknown_convention_is_named(tmp_path):
 
 
 def test_against_gives_each_error_worst_first(tmp_path):
-    tensors = llama(intermediate=1200)
+    tensors = llama(intermediate=1201)
     tensors[f"{UP}.weight"][:, ::32] *= 8
     out = quantized(tmp_path, "int4-g32", tensors)
     layers = run_json("inspect", out, "--against", tmp_path / "in")["layers"]

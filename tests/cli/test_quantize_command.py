@@ -159,15 +159,15 @@ def test_float_experts_of_a_prediction_head_are_no_obstacle(tmp_path):
     assert len(decode(out)) == 10
 
 
-def test_a_shape_that_does_not_fit_stays_float_and_is_listed(tmp_path):
-    model = save(tmp_path / "in", llama(intermediate=96))
+def test_a_shape_that_no_format_fits_stays_float_and_is_listed(tmp_path):
+    model = save(tmp_path / "in", llama(intermediate=97))
     out, layers, _ = quantize(model, "int4-g64")
     name = f"{BLOCK}.mlp.down_proj"
-    assert layers[name]["reason"] == "96 inputs are not a multiple of 64"
+    assert layers[name]["reason"] == "97 inputs are not a multiple of 64"
     assert quantization(out)["ignore"] == ["lm_head", name]
     assert name not in decode(out)
     text = run("quantize", model, "-o", out, "--format", "int4-g64", "--force").stdout
-    assert f"{name}  (96 inputs are not a multiple of 64)" in text
+    assert f"{name}  (97 inputs are not a multiple of 64)" in text
 
 
 @pytest.mark.parametrize(

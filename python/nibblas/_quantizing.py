@@ -1,0 +1,210 @@
+"""Quantizing whole checkpoints, and planning to."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from . import _core
+from ._arrays import FLOATS, DType, Shape, Values, coefficients, compact, matrix, on_host
+from ._formats import describe
+from ._quantized import Quantized, require_quantized
+from ._rewrite import Finding, Loader, Progress, Report, report_of, writing_options
+from ._scalars import PathName, file_path, integer, real, text
+from ._stored import shape_of
+
+T = TypeVar("T")
+
+_SIZE_UNITS = ["B", "KB", "MB", "GB", "TB"]
+
+
+class PlannedLayer(NamedTuple):
+    """A layer of the input that will be quantized. A stack of experts is one."""
+
+    name: str  # as `open_checkpoint(path)[name]` takes it
+    format: str
+    shape: Shape
+    nbytes: int  # as stored, with scales and zero points
+    fused: int  # alike for layers that share a format and, in nvfp4, each expert's global scale
+    scale_dtype: DType | None  # as `quantize` takes it; None if the format fixes that of its scales
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What `quantize_checkpoint` would write.
+
+    Attributes:
+        layers: Those that will be quantized, by name.
+        nbytes: The size of the output's GGUF or safetensors files, with their headers.
+        notes: As in a `Report`.
+    """
+
+    layers: list[PlannedLayer] = field(repr=False)
+    nbytes: int
+    notes: list[Finding]
+
+
+def _items(name: str, values: Mapping[str, T] | None) -> list[tuple[str, T]]:
+    if values is not None and not isinstance(values, Mapping):
+        raise ValueError(f"{name} is a {type(values).__name__}, but must be a dict")
+    return [(text(f"a key of {name}", key), value) for key, value in (values or {}).items()]
+
+
+def _as_in_file(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _bytes(size: int | str) -> int:
+    if not isinstance(size, str):
+        return integer("size", size)
+    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([KMGT]?B)?", size.upper())
+    if not parts:
+        raise ValueError(f"size is {size!r}, but must be bytes, or such as '500MB' or '5GB'")
+    return integer("size", int(float(parts[1]) * 1000 ** _SIZE_UNITS.index(parts[2] or "B")))
+
+
+def _budget(bits: float | None, size: int | str | None) -> tuple[float, int]:
+    budget = 0 if bits is None else real("bits", bits), 0 if size is None else _bytes(size)
+    for name, given, value in zip(("bits", "size"), (bits, size), budget, strict=True):
+        if given is not None and not value > 0:
+            raise ValueError(f"{name} is {given!r}, but must be above 0")
+    return budget
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `quantize_checkpoint`."""
+
+    path: PathName
+    output: PathName | None
+    format: str | None
+    formats: Mapping[str, str] | None
+    bits: float | None
+    size: int | str | None
+    importance: Mapping[str, Values] | None
+    imatrix: PathName | None
+    ignore: tuple[str, ...]
+    loader: Loader | None
+    layers: Mapping[str, Quantized] | None = None
+    rounding: str = "search"
+    force: bool = False
+    shard_bytes: int | None = None
+    progress: Progress | None = None
+
+    def _arguments(self) -> tuple[Any, ...]:
+        importance = [
+            (name, compact(on_host(coefficients(f"importance[{name!r}]", values, 1)), "f4"))
+            for name, values in _items("importance", self.importance)
+        ]
+        return (
+            file_path("path", self.path),
+            None if self.output is None else file_path("output", self.output),
+            None if self.format is None else text("format", self.format),
+            *writing_options(self.force, self.shard_bytes, self.progress, self.loader),
+            text("rounding", self.rounding),
+            tuple(text("a pattern in ignore", pattern) for pattern in self.ignore),
+            None if self.imatrix is None else file_path("imatrix", self.imatrix),
+            tuple((key, text("a format", name)) for key, name in _items("formats", self.formats)),
+            *_budget(self.bits, self.size),
+            tuple((_as_in_file(name), matrix(array)) for name, array in importance),
+            tuple(
+                (_as_in_file(name), require_quantized("layers", weight).to("cpu")._view)
+                for name, weight in _items("layers", self.layers)
+            ),
+        )
+
+    def plan(self) -> Plan:
+        fields = _core.plan_checkpoint(*self._arguments())
+        dtypes = {number: dtype for dtype, number in FLOATS.items()}
+        layers = []
+        for name, format, extent, nbytes, fused, dtype in fields[-1]:
+            scale_dtype = dtypes[dtype] if describe(format).scale == _core.SCALE_FLOAT else None
+            layers.append(PlannedLayer(name, format, shape_of(*extent), nbytes, fused, scale_dtype))
+        return Plan(layers, fields[-2], report_of(fields).notes)
+
+    def write(self) -> Report:
+        return report_of(_core.quantize_checkpoint(*self._arguments()))
+
+
+def _patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:
+    return (ignore,) if isinstance(ignore, str) else tuple(ignore)
+
+
+def plan_checkpoint(
+    path: PathName,
+    format: str | None = None,
+    *,
+    formats: Mapping[str, str] | None = None,
+    bits: float | None = None,
+    size: int | str | None = None,
+    importance: Mapping[str, Values] | None = None,
+    imatrix: PathName | None = None,
+    ignore: str | Iterable[str] = (),
+    loader: Loader | None = None,
+) -> Plan:
+    """Tell what `quantize_checkpoint` would write with these arguments, or refuse as it would.
+
+    It writes nothing, and reads at most a sample of the weights.
+    """
+    patterns = _patterns(ignore)
+    return _Request(
+        path, None, format, formats, bits, size, importance, imatrix, patterns, loader
+    ).plan()
+
+
+def quantize_checkpoint(
+    path: PathName,
+    output: PathName,
+    format: str | None = None,
+    *,
+    formats: Mapping[str, str] | None = None,
+    bits: float | None = None,
+    size: int | str | None = None,
+    importance: Mapping[str, Values] | None = None,
+    layers: Mapping[str, Quantized] | None = None,
+    rounding: str = "search",
+    imatrix: PathName | None = None,
+    ignore: str | Iterable[str] = (),
+    loader: Loader | None = None,
+    force: bool = False,
+    shard_bytes: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Quantize a float model's linear layers into a compressed-tensors checkpoint, or a GGUF file.
+
+    It streams, never modifies the input, and its output loads whole or not at all. The report's
+    errors are estimated from a sample of each large layer's rows.
+
+    Args:
+        path: What `open_checkpoint` takes.
+        output: The folder to make or to fill. It also gets the config and the tokenizer's files.
+            For a GGUF input it is a .gguf file, which gets the same metadata.
+        format: A name such as "nvfp4" or "int4-g128"; for GGUF, a recipe such as "q4_k_m". A layer
+            that it cannot hold takes the nearest format that can.
+        formats: The formats of some layers, by patterns as in `ignore`. The last that matches
+            counts, and layers that are fused with one take its format too.
+        bits: Choose each layer's format, for the least loss at this many bits per weight. With
+            safetensors, `format` then names the family to choose from.
+        size: The same, for the size of the GGUF or safetensors files: bytes, or such as "5GB".
+        importance: By the input's layers, what each input's squared error counts for: [K], or
+            [E, K]. With `bits` or `size`, all layers must have it in one unit.
+        layers: By the input's layers, weights to write as they are, in place of rounding.
+        rounding: As for `quantize`; "default" is the format's usual rule.
+        imatrix: For GGUF, a file from `llama-imatrix`, which guides the search for scales.
+        ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
+        loader: Write for this one, and nibblas. By default both transformers and vLLM must be able
+            to load the output.
+        force: Replace the checkpoint in `output`. Other files there stay.
+        shard_bytes: The most in one file, unless a tensor is larger; by default 5 GB, but a GGUF
+            file is not split.
+        progress: As for `inspect_checkpoint`.
+
+    Raises:
+        FileExistsError: Something is at `output`, and may not be replaced.
+        ValueError: A file is damaged, or the model or its loaders do not suit the format.
+    """
+    wanted = format, formats, bits, size, importance, imatrix, _patterns(ignore), loader
+    request = _Request(
+        path, file_path("output", output), *wanted, layers, rounding, force, shard_bytes, progress
+    )
+    return request.write()
