@@ -24,6 +24,7 @@ from ._quantizing import Plan, plan_checkpoint, quantize_checkpoint
 from ._rewrite import Report, convert_checkpoint, inspect_checkpoint
 from ._settings import available_isas, isa, set_isa, set_threads, threads
 from ._weight import Weight, pack
+from .evaluation import Evaluation, evaluate
 
 if TYPE_CHECKING:
     from . import distributed as distributed
@@ -39,6 +40,7 @@ __version__ = _core.VERSION
 
 __all__ = [
     "Checkpoint",
+    "Evaluation",
     "Layer",
     "Plan",
     "Quantized",
@@ -48,6 +50,7 @@ __all__ = [
     "available_isas",
     "conventions",
     "convert_checkpoint",
+    "evaluate",
     "export_layer",
     "formats",
     "import_layer",
