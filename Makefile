@@ -37,7 +37,7 @@ CUTLASS := .venv/cutlass/cutlass_library/source/include
 ARM_FILES := $(wildcard $(addprefix src/cpu/tiers/,dotprod_*.c i8mm_*.c neon_*.c))
 SIMDE := .venv/simde/include
 JOBS := $(shell nproc)
-LLAMA_PROGRAMS := llama-server llama-cli llama-bench llama-perplexity llama-quantize
+LLAMA_PROGRAMS := llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-imatrix
 
 .PHONY: all demo check test test-quick test-c test-sanitize test-races test-tiers test-python \
         stress bench gpu-check lint format \
@@ -74,7 +74,9 @@ llama: build-packages $(if $(filter build/llama/src,$(LLAMA_CPP)),llama-source)
 install: all
 	cmake --install build/release --prefix $(PREFIX)
 
-bench: build-packages llama-source .venv/bench.installed
+CALIBRATION_PEERS := llama .venv/llama.installed .venv/llmcompressor/installed
+bench: build-packages llama-source .venv/bench.installed \
+       $(if $(filter calibration,$(ARGS)),$(CALIBRATION_PEERS))
 	cmake --preset release --log-level=WARNING $(WITH_PYTHON)
 	cmake --build --preset release --target nibblas_python nibblas_bench nibblas_cli
 	$(RUN_PYTHON) -m bench $(ARGS)
@@ -260,9 +262,12 @@ $(SIMDE): | $(BIN)/uv
 	    --constraints scripts/pins.txt --excludes scripts/excluded.txt
 	@touch $@
 
+# llmcompressor allows only older versions than the pinned ones.
+.venv/%/installed: PINNED = transformers|accelerate|pytest
+.venv/llmcompressor/installed: PINNED = pytest
 .venv/%/installed: pyproject.toml scripts/pins.txt | $(BIN)/uv
 	@echo "Installing the Python packages for '$*' into $(@D)"
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	grep -E '^(transformers|accelerate|pytest)' scripts/pins.txt | \
+	grep -E '^($(PINNED))' scripts/pins.txt | \
 	    $(BIN)/uv pip install --quiet --python $(@D) --group $* --constraints /dev/stdin
 	@touch $@

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import nibblas
-from bench import llama, models, report
+from bench import calibration, llama, models, report
 from bench.engines import AVX2_PEERS, PEERS
 from bench.native import Ceilings
 from bench.plan import Plan
@@ -42,6 +42,8 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "models": models.models,
     "model-loading": models.model_loading,
     "perplexity": models.perplexity,
+    "calibration": calibration.calibration,
+    "calibration-no-text": calibration.calibration_no_text,
 }
 
 # The tiers to which the peers are held too.
@@ -60,7 +62,8 @@ def shape(text: str) -> tuple[int, int]:
 
 
 def format_name(text: str) -> str:
-    describe(text)
+    if text not in calibration.RECIPES:
+        describe(text)
     return text
 
 
@@ -75,7 +78,7 @@ def _parse() -> argparse.Namespace:
         "--section",
         nargs="+",
         choices=SECTIONS,
-        default=list(SECTIONS),
+        default=[name for name in SECTIONS if not name.startswith("calibration")],
         metavar="NAME",
         help=", ".join(SECTIONS),
     )
@@ -86,7 +89,9 @@ def _parse() -> argparse.Namespace:
     add(
         "--model",
         nargs="+",
-        choices=sorted({*llama.NAMES, *models.NAMES, *(m.name for m in MODELS)}),
+        choices=sorted(
+            {*calibration.NAMES, *llama.NAMES, *models.NAMES, *(m.name for m in MODELS)}
+        ),
         default=[],
     )
     add("--peers", nargs="*", choices=PEERS, help="with no name, only the ceilings race")
@@ -104,6 +109,13 @@ def _parse() -> argparse.Namespace:
     add("--threads", type=positive)
     add("--rounds", type=positive, default=7)
     add("--seed", type=int, default=0, help="of the shapes and cases that are drawn at random")
+    add(
+        "--cache",
+        type=Path,
+        default=Path("build/calibration"),
+        metavar="FOLDER",
+        help="where the calibration sections keep their files, and the peers' results",
+    )
     add("--json", type=Path, metavar="FILE")
     add("--markdown", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -156,7 +168,8 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         arguments.model,
         arguments.precision,
     )
-    return Plan(*filters, peers, arguments.rounds, arguments.seed, ceilings), setting
+    plan = Plan(*filters, peers, arguments.rounds, arguments.seed, ceilings, arguments.cache)
+    return plan, setting
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
 import nibblas
@@ -26,6 +27,7 @@ class Plan:
     rounds: int
     seed: int
     ceilings: Ceilings
+    cache: Path
 
     def formats_or(self, usual: Sequence[str] = ()) -> Sequence[str]:
         return self.formats or usual or nibblas.formats()

@@ -87,6 +87,12 @@ SWEEP          = Goal(1 / 1.05, "more rows")    # 5% is left for noise
 C_SECONDS      = 2e-6                           # for a 64 x 64 product
 PYTHON_SECONDS = 10e-6
 PER_THREAD     = 0.95                           # of one thread's speed
+GGUF_LOSS      = 0.5                            # of llama-quantize's KL divergence, at its size
+GPTQ_LOSS      = 0.7                            # of the better of llmcompressor's GPTQ and AWQ
+GPTQ_TIME      = 1 / 3                          # of that one's CPU seconds
+NO_TEXT_LOSSES = {
+    ("SmolLM2-135M-Instruct", "int4-g32"): {"Python's reference": 0.070, "English prose": 0.085},
+}
 
 # A product must also lead every peer that beats its yardstick. Its goals against peers count as
 # met once it is near a ceiling.

@@ -2,21 +2,16 @@
 
 import argparse
 import json
-import math
-import platform
 import statistics
 import subprocess
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
-import torch
-import transformers
 from huggingface_hub import snapshot_download
+
+import nibblas
 
 from .runs import quantize, row, seconds, table, verdict
 
-WINDOW = 512
 SPEEDUP = 10
 
 
@@ -35,59 +30,25 @@ def run_peer(options: argparse.Namespace, way: str, model: Path, folder: Path) -
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def load(folder: Path) -> Any:
-    """In f32, after the first pass has decompressed the weights as any user's would."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    model(torch.zeros(1, 1, dtype=torch.long))
-    return torch.nn.Module.float(model)  # transformers' own method refuses a quantized model
-
-
-def score(
-    model: Any, windows: torch.Tensor, original: Any, states: list[torch.Tensor]
-) -> tuple[float, float]:
-    """The perplexity, and the mean KL divergence from the original's predictions."""
-    loss = divergence = 0.0
-    for window, state in zip(windows, states, strict=True):
-        logs = model(window[None]).logits[0, :-1].log_softmax(-1)
-        expected = original.lm_head(state).log_softmax(-1)
-        loss += float(torch.nn.functional.nll_loss(logs, window[1:]))
-        divergence += float(
-            torch.nn.functional.kl_div(logs, expected, reduction="batchmean", log_target=True)
-        )
-    return math.exp(loss / len(windows)), divergence / len(windows)
-
-
 def quality(options: argparse.Namespace, work: Path) -> None:
-    torch.set_grad_enabled(False)
     model = find(options.model)
-    name = options.text or f"the language reference in Python {platform.python_version()}"
-    text = options.text.read_text() if options.text else "\n".join(topics.values())
-    tokens = transformers.AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids[
-        0
-    ]
-    windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
-    if not len(windows):
-        raise SystemExit(f"{name} has fewer than {WINDOW} tokens")
-    count = max(options.tokens // WINDOW, 1)
-    windows = windows[:: max(len(windows) // count, 1)][:count]
-
-    original = load(model)
-    states = [original.model(window[None]).last_hidden_state[0, :-1] for window in windows]
     run_peer(options, "oneshot", model, work / "peer")
+    outputs: list[Path] = []
+    for format in options.formats:
+        ours = work / f"ours-{format}"
+        seconds(quantize(options.command, model, ours, format, options.rounding), ours)
+        outputs += ours, work / "peer" / format
+    found = nibblas.evaluate(
+        outputs, against=model, text=options.text, tokens=options.tokens, loader="transformers"
+    )
     table(
-        f"Perplexity (and KL divergence) on {windows.numel()} tokens of {name}. "
-        f"The original has {score(original, windows, original, states)[0]:.3f}.",
+        f"Perplexity (and KL divergence) on {found.tokens} tokens. "
+        f"The original has {found.perplexity.value:.3f}.",
         *["format", "nibblas", "llmcompressor"],
     )
-    for format in options.formats:
-        words = quantize(options.command, model, work / "ours", format, options.rounding)
-        seconds(words, work / "ours")
-        ours, theirs = (
-            score(load(folder), windows, original, states)
-            for folder in (work / "ours", work / "peer" / format)
-        )
-        cells = ["{:.3f} ({:.4f})".format(*figures) for figures in (ours, theirs)]
-        row(format, verdict(cells[0], ours[0] <= theirs[0]), cells[1])
+    for format, *pair in zip(options.formats, found.scores[::2], found.scores[1::2], strict=True):
+        cells = [f"{score.perplexity.value:.3f} ({score.kl.value:.4f})" for score in pair]
+        row(format, verdict(cells[0], pair[0].perplexity <= pair[1].perplexity), cells[1])
 
 
 def speed(options: argparse.Namespace, work: Path) -> None:
