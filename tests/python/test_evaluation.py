@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import os
 import shutil
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -189,6 +191,22 @@ def test_padding_does_not_count(tmp_path):
     assert evaluate("float", against="padded").scores[0].kl.value < 1e-6
 
 
+def test_a_hub_id_brings_its_tokenizer_and_one_copy_of_its_weights(monkeypatch):
+    def snapshot_download(repository, **patterns):
+        if repository != "owner/name":
+            raise OSError("404")
+        names = [*os.listdir("float"), "original/model.safetensors", "pytorch_model.bin"]
+        os.makedirs("snapshot")
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            shutil.copy(f"float/{name}", "snapshot")
+        return "snapshot"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert evaluate("int4-g32", against="owner/name").scores == evaluate("int4-g32").scores
+    with pytest.raises(FileNotFoundError, match="no folder 'typo', and the hub does not give it"):
+        evaluate("typo")
+
+
 def other_words():
     save_tokenizer("int4-g32", [WORDS[0], WORDS[2], WORDS[1], *WORDS[3:]])
 
@@ -204,6 +222,7 @@ def no_tokenizer():
         (no_tokenizer, "float --against bare", 2, "'bare' has no tokenizer"),
         (lambda: rewrite("float", lambda t: t.pop("model.norm.weight")), "float", 2, "random"),
         (lambda: transformers.T5Config().save_pretrained("t5"), "t5", 2, "the next token"),
+        (lambda: transformers.BertConfig().save_pretrained("bert"), "bert", 2, "the next token"),
         (lambda: write_gguf("a.gguf", {}), "a.gguf", 2, "pip install llama-cpp-python"),
         (None, "./absent", 3, "absent"),
         (None, "absent.gguf", 3, "absent.gguf"),

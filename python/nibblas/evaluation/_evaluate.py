@@ -177,12 +177,10 @@ def _open(role: str, model: PathName, loader: str | None, device: str | None) ->
     for package in "torch", "transformers":
         require_package(package, name, "'nibblas[transformers]'")
         require(package)
-    from ..hf._hub import find_folder
+    from ._hub import download
     from ._transformers_model import TransformersModel
 
-    return TransformersModel(
-        name, find_folder(model if isinstance(model, str) else path, False), loader, device
-    )
+    return TransformersModel(name, path if path.is_dir() else download(name), loader, device)
 
 
 def _size(model: Model) -> int:

@@ -44,7 +44,9 @@ class TransformersModel:
                     folder, trust_remote_code=False
                 )
         settings = self._config.get_text_config()
-        if self._config.is_encoder_decoder or not hasattr(settings, "vocab_size"):
+        is_masked = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_encoder = is_masked and not getattr(settings, "is_decoder", False)
+        if is_encoder or self._config.is_encoder_decoder or not hasattr(settings, "vocab_size"):
             raise ValueError(f"{name!r} is not a model that predicts the next token")
         self.context = getattr(settings, "max_position_embeddings", None) or 0
         self.width = settings.vocab_size
@@ -115,7 +117,10 @@ class TransformersModel:
             self._folder, trust_remote_code=False, output_loading_info=True
         )
         if missing := sorted(found["missing_keys"]):
-            raise ValueError(f"it would have {len(missing)} random tensors, such as {missing[0]!r}")
+            raise ValueError(
+                f"transformers would leave {len(missing)} tensors random, such as {missing[0]!r}. "
+                "If the checkpoint is quantized, try the loader nibblas"
+            )
         with torch.no_grad():  # some quantized layers are expanded by the first pass
             model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
         _compute_in_f32(model, device)
