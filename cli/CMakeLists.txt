@@ -2,7 +2,7 @@ add_subdirectory(ceilings)
 
 add_executable(nibblas_cli
   main.c settings.c output.c json.c info.c
-  inspect.c rewrite.c progress.c summary.c
+  inspect.c rewrite.c python.c progress.c summary.c
   matrix.c layer.c problem.c reference.c trial.c
   check.c check_products.c check_quantizers.c
   bench.c bench_report.c model.c timing.c)

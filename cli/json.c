@@ -20,7 +20,7 @@ static json_object *add(json_object *parent, const char *key, json_object *value
     return value;
 }
 
-static const char *text_of(json_object *value) {
+const char *json_text(json_object *value) {
     const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_SPACED |
                                                                  JSON_C_TO_STRING_NOSLASHESCAPE);
     need(text);
@@ -55,7 +55,7 @@ void add_boolean(json_object *parent, const char *key, bool value) {
 }
 
 void add_finished(json_object *array, json_object *element) {
-    char *text = strdup(text_of(element));
+    char *text = strdup(json_text(element));
     need(text);
     json_object_put(element);
     json_object_set_serializer(add(array, NULL, made(json_object_new_boolean(true))),
@@ -64,6 +64,6 @@ void add_finished(json_object *array, json_object *element) {
 }
 
 void print_json(json_object *document) {
-    print_json_text(text_of(document));
+    print_json_text(json_text(document));
     json_object_put(document);
 }

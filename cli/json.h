@@ -18,6 +18,9 @@ void add_boolean(json_object *parent, const char *key, bool value);
 // Puts the element, and adds only its text to a long array, which then takes far less memory.
 void add_finished(json_object *array, json_object *element);
 
+// It lasts as long as the value.
+const char *json_text(json_object *value);
+
 // Prints the document to standard output, and puts it.
 void print_json(json_object *document);
 

@@ -1,10 +1,15 @@
+#include "python.h"
 #include "settings.h"
 
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const COMMANDS[] = {&INFO,    &INSPECT, &QUANTIZE,
+// Python has its options and its help.
+static const struct command EVAL = {
+    "eval", .summary = "measure how far quantized models' predictions are from the original's"};
+
+static const struct command *const COMMANDS[] = {&INFO,    &INSPECT, &QUANTIZE, &EVAL,
                                                  &CONVERT, &CHECK,   &BENCH};
 
 static void print_overview(FILE *stream) {
@@ -28,13 +33,18 @@ static exit_code run_command(const struct command *command, int count, char **ar
     struct settings settings;
     if (!parse_settings(command, count, arguments, &settings)) {
         printf("%s", command->help);
-        free((void *)settings.ignore);
+        release_settings(&settings);
         return EXIT_OK;
     }
+    char *path = find_model(settings.path), *against = find_model(settings.against);
+    settings.path = path;
+    settings.against = against;
     nib_context *context = create_context(settings.isa, settings.threads);
     exit_code code = command->run(context, &settings);
     nib_context_destroy(context);
-    free((void *)settings.ignore);
+    release_settings(&settings);
+    free(path);
+    free(against);
     return code;
 }
 
@@ -47,6 +57,8 @@ static exit_code dispatch(int count, char **arguments) {
     bool asks_help = count == 2 && strcmp(name, "help") == 0;
     for (size_t i = 0; i < COUNT(COMMANDS); i++) {
         if (strcmp(arguments[asks_help], COMMANDS[i]->name) != 0) continue;
+        if (COMMANDS[i] == &EVAL)
+            evaluate_in_python(asks_help ? (char *[]){"--help", NULL} : arguments + 1);
         if (!asks_help) return run_command(COMMANDS[i], count, arguments);
         printf("%s", COMMANDS[i]->help);
         return EXIT_OK;

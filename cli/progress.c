@@ -8,9 +8,21 @@
 #include <unistd.h>
 
 static const int ENDING_SIGNALS[] = {SIGINT, SIGTERM, SIGHUP};
-static volatile sig_atomic_t received;
+static volatile sig_atomic_t received, listener;
 
-static void remember(int number) { received = number; }
+static void remember(int number) {
+    received = number;
+    if (listener) kill(listener, number);
+}
+
+void pass_signals_to(pid_t child) {
+    listener = child;
+    if (received) remember(received);
+}
+
+void obey_signal(void) {
+    if (received) (void)raise(received);
+}
 
 struct progress begin_progress(const char *label) {
     // A second signal is not caught, so a call that is stuck on its disk can still be ended.
@@ -36,34 +48,44 @@ static int line_width(void) {
     return ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col - 1 : 79;
 }
 
-static void draw(const struct progress *progress, double share) {
+static void draw(const struct progress *progress, int64_t done) {
     enum { MOST_CELLS = 40, BESIDE_CELLS = 36 };
+    double share = (double)done / (double)progress->total;
     int width = line_width();
     int cells = width > MOST_CELLS + BESIDE_CELLS ? MOST_CELLS : width - BESIDE_CELLS;
     char bar[MOST_CELLS + 1] = {0}, line[128];
     for (int i = 0; i < cells; i++) bar[i] = i < (int)(share * cells) ? '#' : '-';
-    double spent = progress->drawn - progress->began;
+    double rate = (double)(done - progress->marked_done) / (progress->drawn - progress->marked);
     (void)snprintf(line, sizeof line, "%s [%s] %3d%%  %s left", progress->label, bar,
                    (int)(100 * share),
-                   share > 0 ? on_the_clock(spent / share - spent).text : "-:--");
+                   rate > 0 ? on_the_clock((double)(progress->total - done) / rate).text : "-:--");
     (void)fprintf(stderr, "\r%.*s\x1b[K", width, line);
 }
 
 bool show_progress(void *state, int64_t done, int64_t total) {
     static const double FRAME_SECONDS = 0.1;
     struct progress *progress = state;
+    if (total != progress->total || done < progress->marked_done) {
+        progress->marked = seconds_now();
+        progress->marked_done = done;
+        progress->total = total;
+    }
     if (progress->is_shown && total &&
         (done == total || seconds_now() > progress->drawn + FRAME_SECONDS)) {
         progress->drawn = seconds_now();
-        draw(progress, (double)done / (double)total);
+        draw(progress, done);
     }
     return !received;
 }
 
+void erase_progress(const struct progress *progress) {
+    if (progress->drawn > 0) (void)fputs("\r\x1b[K", stderr);
+}
+
 double end_progress(const struct progress *progress, const nib_context *context,
                     nib_status status) {
-    if (progress->drawn > 0) (void)fputs("\r\x1b[K", stderr);
-    if (status == NIB_CANCELLED) (void)raise(received);
+    erase_progress(progress);
+    if (status == NIB_CANCELLED) obey_signal();
     must(context, status);
     return seconds_now() - progress->began;
 }

@@ -31,18 +31,29 @@ static const struct option OPTIONS[] = {
     {"ignore", required_argument, NULL, 'I'},
     {"imatrix", required_argument, NULL, 'M'},
     {"shard-size", required_argument, NULL, 'S'},
+    {"set", required_argument, NULL, 'E'},
+    {"bits", required_argument, NULL, 'b'},
+    {"size", required_argument, NULL, 'z'},
+    {"calibrate", optional_argument, NULL, 'c'},
+    {"tokens", required_argument, NULL, 'K'},
+    {"seed", required_argument, NULL, 'D'},
+    {"device", required_argument, NULL, 'V'},
     {"force", no_argument, NULL, 'F'},
     {"tensors", no_argument, NULL, 'n'},
     {0},
 };
 
-static int64_t parse_count(const char *option, const char *text, int64_t most) {
+static int64_t parse_whole(const char *option, const char *text, int64_t least, int64_t most) {
     char *end = NULL;
-    int64_t count = strtoll(text, &end, 10);
-    if (!isdigit((unsigned char)text[0]) || *end || count < 1 || count > most)
-        DIE(EXIT_USAGE, "--%s takes whole numbers from 1 to %" PRId64 ", not \"%s\"", option, most,
-            text);
-    return count;
+    int64_t number = strtoll(text, &end, 10);
+    if (!isdigit((unsigned char)text[0]) || *end || number < least || number > most)
+        DIE(EXIT_USAGE, "--%s takes whole numbers from %" PRId64 " to %" PRId64 ", not \"%s\"",
+            option, least, most, text);
+    return number;
+}
+
+static int64_t parse_count(const char *option, const char *text, int64_t most) {
+    return parse_whole(option, text, 1, most);
 }
 
 static void add_format(struct settings *settings, const char *name) {
@@ -67,18 +78,49 @@ static void add_rows(struct settings *settings, char *list) {
     }
 }
 
-// A regular expression may hold commas, so it runs to the end.
+// Cuts the next pattern from a list, or gives NULL. A regular expression may hold commas, so it
+// runs to the end.
+static const char *next_pattern(char **list) {
+    if (!*list || !*(*list += strspn(*list, ", "))) return NULL;
+    return strsep(list, strncmp(*list, "re:", 3) == 0 ? "" : ", ");
+}
+
+static void *one_longer(void *items, size_t count, size_t size) {
+    void *longer = realloc(items, (count + 1) * size);
+    if (!longer) DIE(EXIT_TROUBLE, "out of memory");
+    return longer;
+}
+
 static void add_ignored(struct settings *settings, char *list) {
-    while (list && *(list += strspn(list, ", "))) {
-        size_t bytes = (settings->ignore_count + 1) * sizeof *settings->ignore;
-        const char **longer = (const char **)realloc((void *)settings->ignore, bytes);
-        if (!longer) DIE(EXIT_TROUBLE, "out of memory");
-        settings->ignore = longer;
-        longer[settings->ignore_count++] = strsep(&list, strncmp(list, "re:", 3) == 0 ? "" : ", ");
+    for (const char *pattern; (pattern = next_pattern(&list));) {
+        settings->ignore = (const char **)one_longer((void *)settings->ignore,
+                                                     settings->ignore_count, sizeof pattern);
+        settings->ignore[settings->ignore_count++] = pattern;
     }
 }
 
-static int64_t parse_size(const char *text) {
+static void add_rules(struct settings *settings, char *list) {
+    char *sign = strrchr(list, '=');
+    bool has_one = sign == strchr(list, '=') || strstr(list, "re:");
+    if (!sign || !has_one || !sign[1] || sign == list + strspn(list, ", "))
+        DIE(EXIT_USAGE, "--set takes one PATTERN=FORMAT, such as down_proj=int8-g32, not \"%s\"",
+            list);
+    *sign = '\0';
+    for (nib_format_rule rule = {.format = sign + 1}; (rule.pattern = next_pattern(&list));) {
+        settings->rules = one_longer(settings->rules, settings->rule_count, sizeof rule);
+        settings->rules[settings->rule_count++] = rule;
+    }
+}
+
+static double parse_bits(const char *text) {
+    char *end = NULL;
+    double bits = strtod(text, &end);
+    if (*end || !(bits > 0 && bits <= 32))
+        DIE(EXIT_USAGE, "--bits takes bits per weight, such as 4.5, not \"%s\"", text);
+    return bits;
+}
+
+static int64_t parse_size(const char *option, const char *text) {
     static const char *const UNITS[] = {"B", "kB", "MB", "GB", "TB"};
     char *unit = NULL;
     double bytes = strtod(text, &unit);
@@ -86,8 +128,8 @@ static int64_t parse_size(const char *text) {
     for (; *unit && power < COUNT(UNITS) && strcasecmp(unit, UNITS[power]) != 0; power++)
         bytes *= 1000;
     if (power == COUNT(UNITS) || !(bytes >= 1 && bytes < 1e18))
-        DIE(EXIT_USAGE, "--shard-size takes a size such as 500MB or 5GB, not \"%s\"", text);
-    return (int64_t)bytes;
+        DIE(EXIT_USAGE, "--%s takes a size such as 500MB or 5GB, not \"%s\"", option, text);
+    return (int64_t)(bytes + 0.01); // 4.1 times 1000 falls just short of 4100
 }
 
 static void set_shape(struct settings *settings, char *text) {
@@ -131,7 +173,20 @@ static void set_option(struct settings *settings, const struct option *option, c
     case 'F': settings->force = true; break;
     case 'n': settings->tensors = true; break;
     case 'I': add_ignored(settings, value); break;
-    case 'S': settings->shard_bytes = parse_size(value); break;
+    case 'S': settings->shard_bytes = parse_size(option->name, value); break;
+    case 'z': settings->file_bytes = parse_size(option->name, value); break;
+    case 'b': settings->bits = parse_bits(value); break;
+    case 'E': add_rules(settings, value); break;
+    case 'V': settings->device = value; break;
+    case 'K': settings->tokens = parse_count(option->name, value, INT32_MAX); break;
+    case 'D':
+        settings->has_seed = true;
+        settings->seed = parse_whole(option->name, value, 0, UINT32_MAX);
+        break;
+    case 'c':
+        settings->calibrates = true;
+        settings->text = value;
+        break;
     case 'f': add_formats(settings, value); break;
     case 'm': add_rows(settings, value); break;
     case 's': set_shape(settings, value); break;
@@ -156,6 +211,7 @@ static bool takes(const struct command *command, const char *name) {
 bool parse_settings(const struct command *command, int count, char **arguments,
                     struct settings *settings) {
     *settings = (struct settings){.last_precision = NIB_FAST, .dtype = NIB_BF16};
+    const char *loose_text = NULL; // the word after --calibrate, which may be the model instead
     for (;;) {
         int code = getopt_long(count, arguments, ":ho:", OPTIONS, NULL);
         if (code == -1) break;
@@ -168,6 +224,8 @@ bool parse_settings(const struct command *command, int count, char **arguments,
         }
         const struct option *option = OPTIONS;
         while (option->val != code) option++;
+        if (code == 'c' && !optarg && optind < count && arguments[optind][0] != '-')
+            loose_text = optarg = arguments[optind++];
         if (code == 'j')
             settings->json = true;
         else if (takes(command, option->name))
@@ -176,8 +234,17 @@ bool parse_settings(const struct command *command, int count, char **arguments,
             refuse(command, "this command does not take", phrase("--%s", option->name).text);
     }
     if (command->takes_path && optind < count) settings->path = arguments[optind++];
+    if (!settings->path && loose_text) {
+        settings->path = loose_text;
+        settings->text = NULL;
+    }
     if (optind < count) refuse(command, "unexpected argument", arguments[optind]);
     return true;
+}
+
+void release_settings(struct settings *settings) {
+    free((void *)settings->ignore);
+    free(settings->rules);
 }
 
 nib_context *create_context(const char *isa, int threads) {

@@ -4,6 +4,8 @@
 
 #include "output.h"
 
+#include <nibblas/rewrite.h>
+
 enum { MAX_LIST = 64, PRECISIONS = 2, DTYPES = 3 };
 
 extern const char *const PRECISION_NAMES[PRECISIONS];
@@ -13,9 +15,14 @@ extern const char *const DTYPE_NAMES[DTYPES];
 struct settings {
     const char *path, *isa, *rounding, *output, *target, *against, *loader, *imatrix;
     bool json, force, tensors;
-    const char **ignore; // from malloc
-    size_t ignore_count;
-    int64_t shard_bytes;
+    const char **ignore;    // from malloc
+    nib_format_rule *rules; // likewise
+    size_t ignore_count, rule_count;
+    double bits;
+    int64_t file_bytes, shard_bytes;
+    bool calibrates, has_seed;
+    const char *text, *device;
+    int64_t tokens, seed;
     int threads;
     const char *formats[MAX_LIST];
     size_t format_count;
@@ -38,6 +45,8 @@ extern const struct command INFO, INSPECT, QUANTIZE, CONVERT, CHECK, BENCH;
 // `arguments` begins with the command's name. Returns false when they ask for help.
 bool parse_settings(const struct command *command, int count, char **arguments,
                     struct settings *settings);
+
+void release_settings(struct settings *settings);
 
 // Adds the formats of a comma-separated list, which it cuts up and keeps.
 void add_formats(struct settings *settings, char *list);

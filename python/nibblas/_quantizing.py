@@ -1,21 +1,27 @@
 """Quantizing whole checkpoints, and planning to."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from . import _core
 from ._arrays import FLOATS, DType, Shape, Values, coefficients, compact, matrix, on_host
 from ._formats import describe
 from ._quantized import Quantized, require_quantized
-from ._rewrite import Finding, Loader, Progress, Report, report_of, writing_options
+from ._rewrite import Finding, Loader, Progress, Report, model_path, report_of, writing_options
 from ._scalars import PathName, file_path, integer, real, text
 from ._stored import shape_of
 
 T = TypeVar("T")
 
 _SIZE_UNITS = ["B", "KB", "MB", "GB", "TB"]
+_MARK = ".nibblas"  # in a folder of calibration, so that no other is ever removed
 
 
 class PlannedLayer(NamedTuple):
@@ -60,7 +66,7 @@ def _bytes(size: int | str) -> int:
     parts = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([KMGT]?B)?", size.upper())
     if not parts:
         raise ValueError(f"size is {size!r}, but must be bytes, or such as '500MB' or '5GB'")
-    return integer("size", int(float(parts[1]) * 1000 ** _SIZE_UNITS.index(parts[2] or "B")))
+    return integer("size", int(Decimal(parts[1]) * 1000 ** _SIZE_UNITS.index(parts[2] or "B")))
 
 
 def _budget(bits: float | None, size: int | str | None) -> tuple[float, int]:
@@ -75,8 +81,8 @@ def _budget(bits: float | None, size: int | str | None) -> tuple[float, int]:
 class _Request:
     """The arguments of `quantize_checkpoint`."""
 
-    path: PathName
-    output: PathName | None
+    path: bytes
+    output: bytes | None
     format: str | None
     formats: Mapping[str, str] | None
     bits: float | None
@@ -97,8 +103,8 @@ class _Request:
             for name, values in _items("importance", self.importance)
         ]
         return (
-            file_path("path", self.path),
-            None if self.output is None else file_path("output", self.output),
+            self.path,
+            self.output,
             None if self.format is None else text("format", self.format),
             *writing_options(self.force, self.shard_bytes, self.progress, self.loader),
             text("rounding", self.rounding),
@@ -126,6 +132,74 @@ class _Request:
         return report_of(_core.quantize_checkpoint(*self._arguments()))
 
 
+@contextmanager
+def _work_folder(output: bytes) -> Iterator[Path]:
+    """It is removed at the end, unless the run failed with some of the work done."""
+    work = Path(os.fsdecode(os.path.abspath(output)) + ".calibration")
+    if os.path.lexists(work) and (work.is_symlink() or not (work / _MARK).exists()):
+        raise FileExistsError(f"{work}: calibration needs this name for its work; move it away")
+    work.mkdir(parents=True, exist_ok=True)
+    (work / _MARK).touch()
+    try:
+        yield work
+    except BaseException as error:
+        if any(path.is_file() and path.name != _MARK for path in work.rglob("*")):
+            error.add_note(f"the same command goes on from the work in {work}")
+        else:
+            shutil.rmtree(work)
+        raise
+    shutil.rmtree(work)
+
+
+def _calibrated(
+    request: _Request, source: Path | None, tokens: int | None, seed: int, device: str | None
+) -> Report:
+    given = {"importance": request.importance, "layers": request.layers, "imatrix": request.imatrix}
+    for name, value in (given | {"rounding": None if request.rounding == "search" else 1}).items():
+        if value is not None:
+            raise ValueError(f"calibration takes the place of {name}: give one or the other")
+    if tokens is not None and integer("tokens", tokens) < 1:
+        raise ValueError(f"tokens is {tokens}, but must be above 0")
+    if source and not source.exists():
+        raise FileNotFoundError(f"{source}: there is no such text to calibrate on")
+    planned = first = replace(request, progress=None).plan()  # refusals come before the long run
+
+    def plan(importance: Mapping[str, Values] | None) -> Plan:
+        nonlocal request, planned
+        if importance is None:
+            return first
+        request = replace(request, importance=importance)
+        planned = replace(request, progress=None).plan()
+        return planned
+
+    try:
+        from .calibration import calibrate
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"calibration needs {error.name}. Run: pip install 'nibblas[transformers]'"
+        ) from error
+    assert request.output is not None
+    mixed = request.bits is not None or request.size is not None
+    with _work_folder(request.output) as work:
+        layers = calibrate(
+            Path(os.fsdecode(request.path)),
+            work,
+            plan,
+            mixed=mixed,
+            text=source,
+            tokens=tokens,
+            seed=integer("seed", seed),
+            device=None if device is None else text("device", device),
+            progress=request.progress,
+        )
+        request = replace(request, layers=layers)
+        if mixed:  # the layers that were not calibrated keep the formats that they have in the plan
+            rest = (layer for layer in planned.layers if layer.name not in layers)
+            formats = {f"re:{re.escape(layer.name)}$": layer.format for layer in rest}
+            request = replace(request, format=None, formats=formats, bits=None, size=None)
+        return request.write()
+
+
 def _patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:
     return (ignore,) if isinstance(ignore, str) else tuple(ignore)
 
@@ -146,10 +220,8 @@ def plan_checkpoint(
 
     It writes nothing, and reads at most a sample of the weights.
     """
-    patterns = _patterns(ignore)
-    return _Request(
-        path, None, format, formats, bits, size, importance, imatrix, patterns, loader
-    ).plan()
+    wanted = format, formats, bits, size, importance, imatrix, _patterns(ignore), loader
+    return _Request(model_path("path", path), None, *wanted).plan()
 
 
 def quantize_checkpoint(
@@ -162,6 +234,10 @@ def quantize_checkpoint(
     size: int | str | None = None,
     importance: Mapping[str, Values] | None = None,
     layers: Mapping[str, Quantized] | None = None,
+    calibrate: bool | PathName = False,
+    tokens: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
     rounding: str = "search",
     imatrix: PathName | None = None,
     ignore: str | Iterable[str] = (),
@@ -176,7 +252,7 @@ def quantize_checkpoint(
     errors are estimated from a sample of each large layer's rows.
 
     Args:
-        path: What `open_checkpoint` takes.
+        path: What `open_checkpoint` takes, or a hub id.
         output: The folder to make or to fill. It also gets the config and the tokenizer's files.
             For a GGUF input it is a .gguf file, which gets the same metadata.
         format: A name such as "nvfp4" or "int4-g128"; for GGUF, a recipe such as "q4_k_m". A layer
@@ -189,6 +265,12 @@ def quantize_checkpoint(
         importance: By the input's layers, what each input's squared error counts for: [K], or
             [E, K]. With `bits` or `size`, all layers must have it in one unit.
         layers: By the input's layers, weights to write as they are, in place of rounding.
+        calibrate: Run the model, and round so as to keep its outputs: on a file of text, or with
+            True on text that the model writes. A call that was interrupted goes on from the folder
+            `output` + ".calibration", which is removed once the output is whole.
+        tokens: How much text to calibrate on.
+        seed: For writing or sampling that text.
+        device: Where to run the model; by default a GPU, if there is one.
         rounding: As for `quantize`; "default" is the format's usual rule.
         imatrix: For GGUF, a file from `llama-imatrix`, which guides the search for scales.
         ignore: Layers to leave float: names, shell patterns, or "re:" and a regular expression.
@@ -197,14 +279,18 @@ def quantize_checkpoint(
         force: Replace the checkpoint in `output`. Other files there stay.
         shard_bytes: The most in one file, unless a tensor is larger; by default 5 GB, but a GGUF
             file is not split.
-        progress: As for `inspect_checkpoint`.
+        progress: As for `inspect_checkpoint`. Calibration first counts its own steps to the end.
 
     Raises:
         FileExistsError: Something is at `output`, and may not be replaced.
         ValueError: A file is damaged, or the model or its loaders do not suit the format.
     """
     wanted = format, formats, bits, size, importance, imatrix, _patterns(ignore), loader
-    request = _Request(
-        path, file_path("output", output), *wanted, layers, rounding, force, shard_bytes, progress
-    )
+    places = model_path("path", path), file_path("output", output)
+    request = _Request(*places, *wanted, layers, rounding, force, shard_bytes, progress)
+    if calibrate is not False:
+        source = None if calibrate is True else Path(os.fsdecode(file_path("calibrate", calibrate)))
+        return _calibrated(request, source, tokens, seed, device)
+    if tokens is not None or seed or device is not None:
+        raise ValueError("tokens, seed and device are for calibrating: pass calibrate too")
     return request.write()

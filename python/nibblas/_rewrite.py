@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from . import _core
 from ._arrays import Shape
+from ._hub import find_model
 from ._scalars import PathName, file_path, integer, text
 from ._stored import shape_of
 
@@ -95,6 +96,10 @@ def report_of(fields: tuple[Any, ...]) -> Report:
     )
 
 
+def model_path(name: str, model: PathName) -> bytes:
+    return file_path(name, find_model(model))
+
+
 def _callback(progress: Progress | None) -> Progress | None:
     if progress is not None and not callable(progress):
         raise ValueError(f"progress is {progress!r}, but must be a function of (done, total)")
@@ -115,14 +120,14 @@ def inspect_checkpoint(
     """Check every tensor. What is wrong is in the report's `problems`, and is not raised.
 
     Args:
-        path: What `open_checkpoint` takes.
+        path: What `open_checkpoint` takes, or a hub id.
         against: The original checkpoint, to measure each layer's error from.
         progress: Called with (done, total) in bytes, many times a second. An exception from it
             ends the call, as Ctrl-C does.
     """
-    original = None if against is None else file_path("against", against)
+    original = None if against is None else model_path("against", against)
     return report_of(
-        _core.inspect_checkpoint(file_path("path", path), original, _callback(progress))
+        _core.inspect_checkpoint(model_path("path", path), original, _callback(progress))
     )
 
 
@@ -141,7 +146,7 @@ def convert_checkpoint(
     "bf16" expands and rounds them. The other arguments are as for `quantize_checkpoint`.
     """
     fields = _core.convert_checkpoint(
-        file_path("path", path),
+        model_path("path", path),
         file_path("output", output),
         text("to", to),
         *writing_options(force, shard_bytes, progress, loader),

@@ -100,15 +100,19 @@ static nib_status fill_band(nib_context *context, const struct quantizer *quanti
         nib_quantize_portably(context, piece->layer, &band->floats, &band->quantized, &options));
 }
 
+nib_status nib_place_band(nib_context *context, struct band *band) {
+    nib_plane_sizes sizes;
+    TRY(nib_quantized_sizes(context, &band->quantized, &sizes));
+    TRY(nib_grow(context, &band->planes, sizes.placed_bytes));
+    return nib_quantized_place(context, &band->quantized, band->planes.memory, band->planes.bytes);
+}
+
 nib_status nib_quantize_band(nib_context *context, const struct quantizer *quantizer,
                              const struct selection *piece, int32_t largest, struct band *band) {
-    nib_plane_sizes sizes;
     band->quantized =
         (nib_quantized){quantizer->name, length_of(piece->part.rows),
                         length_of(piece->part.columns), .scale_dtype = float_dtype(piece->layer)};
-    TRY(nib_quantized_sizes(context, &band->quantized, &sizes));
-    TRY(nib_grow(context, &band->planes, sizes.placed_bytes));
-    TRY(nib_quantized_place(context, &band->quantized, band->planes.memory, band->planes.bytes));
+    TRY(nib_place_band(context, band));
     return fill_band(context, quantizer, piece, largest, band);
 }
 

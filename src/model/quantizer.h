@@ -15,6 +15,12 @@ struct quantizer {
     const void *const *importance; // NULL, or for each expert NULL or K floats, at any alignment
 };
 
+static inline float float_in(const void *floats, int64_t index) {
+    float value;
+    memcpy(&value, (const char *)floats + 4 * index, sizeof value);
+    return value;
+}
+
 // The band that a thread quantized last. Its memory serves the next one too.
 struct band {
     nib_matrix floats;
@@ -43,6 +49,9 @@ nib_status nib_scan_band(nib_context *context, const struct quantizer *quantizer
 // Scans all that shares a scale with the piece's expert, if the format has such a scale.
 nib_status nib_scan_expert(nib_context *context, const struct quantizer *quantizer,
                            const struct selection *piece, largest_bits *largest);
+
+// Gives planes to `band->quantized`, whose format and shape are set.
+nib_status nib_place_band(nib_context *context, struct band *band);
 
 // The piece is whole blocks of one expert.
 nib_status nib_quantize_band(nib_context *context, const struct quantizer *quantizer,

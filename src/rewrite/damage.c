@@ -73,6 +73,8 @@ static const char *true_dtype(const nib_tensor *tensor) {
 
 int64_t nib_count_damage(const nib_tensor *tensor, const void *data, int64_t bytes) {
     const char *dtype = true_dtype(tensor);
+    // llama-imatrix stores NaN for each statistic that a layer does not have.
+    if (ends_with(tensor->name, ".weight.stats")) return 0;
     if (ends_with(dtype, "FNUZ")) // its only NaN is where negative zero would be
         return count_from(data, bytes, 1, 0xFF, 0x80) - count_from(data, bytes, 1, 0xFF, 0x81);
     const struct encoding *type = encoding_of(dtype);

@@ -8,9 +8,11 @@
 // It may change the spelling.
 nib_status nib_accept_format(struct job *job, const char **format);
 
+enum { MOST_ON_MENU = 24 };
+
 // The names of some formats, which last as long as the job.
 struct menu {
-    const char *formats[24];
+    const char *formats[MOST_ON_MENU];
     size_t count;
 };
 

@@ -126,6 +126,8 @@ nib_status nib_files_commit(struct folder *folder) {
                    nib_path_beside(folder, name).text) != 0)
             return cannot_write(folder->context, folder, name);
     }
+    for (size_t i = 0; i < folder->old.count; i++)
+        (void)unlink(nib_path_beside(folder, name_at(&folder->old, i)).text);
     (void)nib_system_flush(parent_of(folder).text);
     return NIB_OK;
 }

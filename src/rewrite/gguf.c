@@ -141,6 +141,29 @@ static nib_status begin_part(struct job *job, int index, int count, size_t first
                             (struct file_range){.bytes = (int64_t)bytes}, header);
 }
 
+// The parts of an earlier output of this name, which had another number of them.
+static nib_status list_old_parts(struct job *job, int count) {
+    struct folder *folder = &job->folder;
+    const char *whole = last_part(folder->path, '/'), *first = name_of_part(job, 0, count);
+    NEED(first);
+    size_t stem = strlen(whole) - strlen(".gguf");
+    struct list names = {0};
+    nib_status listed =
+        nib_list_folder(job->context, &job->pool, nib_path_beside(folder, ".").text, "", &names);
+    NEED(listed != NIB_OUT_OF_MEMORY); // a folder may be writable, but not readable
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = name_at(&names, i);
+        if (strncmp(name, whole, stem) != 0 ||
+            !is_among(name + stem, "-0[0-9][0-9][0-9][0-9]-of-0[0-9][0-9][0-9][0-9].gguf") ||
+            (count > 1 && same(last_part(name, '-'), last_part(first, '-'))) ||
+            spare_input(job, nib_path_beside(folder, name).text) != NIB_OK)
+            continue;
+        TRY(nib_files_review(folder, name));
+        NEED(APPEND(&job->pool, &folder->old, const char *, name));
+    }
+    return NIB_OK;
+}
+
 static nib_status choose_files(struct job *job, const char *output, int count) {
     TRY(nib_files_choose(&job->folder, output));
     if (count > 1 && nib_exists(job->folder.path))
@@ -154,6 +177,7 @@ static nib_status choose_files(struct job *job, const char *output, int count) {
         TRY(spare_input(job, nib_path_beside(&job->folder, name).text));
         TRY(nib_files_review(&job->folder, name));
     }
+    TRY(list_old_parts(job, count));
     return nib_folder_begin(&job->folder);
 }
 

@@ -85,12 +85,6 @@ static const nib_tensor *tensor_for(const struct job *job, const nib_layer *laye
     return nib_checkpoint_tensor(job->imatrix, name);
 }
 
-static float float_of(const nib_tensor *tensor, int64_t index) {
-    float value;
-    memcpy(&value, (const char *)tensor->data + index * 4, sizeof value);
-    return value;
-}
-
 static nib_status check_sums(const struct job *job, const nib_tensor *sums, int64_t expected) {
     const char *path = job->options.imatrix;
     if (!same(sums->dtype, "F32"))
@@ -101,10 +95,10 @@ static nib_status check_sums(const struct job *job, const nib_tensor *sums, int6
                              " inputs: the imatrix is of another model",
                       sums->name, sums->elements, expected);
     for (int64_t i = 0; i < expected; i++)
-        if (!(float_of(sums, i) >= 0 && float_of(sums, i) <= FLT_MAX))
+        if (!(float_in(sums->data, i) >= 0 && float_in(sums->data, i) <= FLT_MAX))
             return FAIL_IN(job->context, path, NIB_BAD_FILE,
                            QUOTED " holds %g: make the imatrix again, from a BF16 or F32 model",
-                           sums->name, (double)float_of(sums, i));
+                           sums->name, (double)float_in(sums->data, i));
     nib_release_pages(sums->data, (size_t)expected * sizeof(float));
     return NIB_OK;
 }
@@ -125,7 +119,7 @@ nib_status nib_find_importance(struct job *job, const nib_layer *layer,
     const void **rows = (const void **)nib_pool_take(&job->pool, (size_t)experts, sizeof *rows);
     NEED(rows);
     for (int64_t expert = 0; expert < experts; expert++)
-        if (!counts || float_of(counts, expert % counts->elements) >= LEAST_TOKENS)
+        if (!counts || float_in(counts->data, expert % counts->elements) >= LEAST_TOKENS)
             rows[expert] = (const char *)sums->data + expert * layer->columns * 4;
     *importance = rows;
     return NIB_OK;

@@ -61,8 +61,25 @@ const char *nib_why_float_in_loaders(const struct job *job, const nib_layer *lay
 }
 
 const char *nib_why_table_is_float(const struct job *job, const nib_layer *layer) {
-    (void)job, (void)layer;
-    return "its loaders take it only as floats";
+    // Each type of model has code of its own for these two, so only those that are tested count.
+    static const char TESTED[] = "deepseek_v3 gemma3_text glm4 glm4_moe granite llama mistral "
+                                 "mixtral olmo2 phi3 qwen2 qwen3 qwen3_5_text qwen3_moe";
+    static const char FLOAT_EMBEDDINGS_IN_VLLM[] = "glm4* granite mistral mixtral qwen3_5*";
+    bool is_head = layer->role == NIB_LAYER_HEAD;
+    if (is_head && !job->has_own_head)
+        return "the config does not set tie_word_embeddings to false";
+    if (is_only_for(job, "nibblas")) return NULL;
+    if (!is_model(job->checkpoint, TESTED))
+        return "other loaders are not known to take it quantized in this type of model; --loader "
+               "nibblas does";
+    if (is_head) return NULL;
+    if (is_for(job, "vllm") &&
+        (!job->has_own_head || is_model(job->checkpoint, FLOAT_EMBEDDINGS_IN_VLLM)))
+        return "vLLM takes this model's embedding only as floats; try --loader transformers or "
+               "nibblas";
+    return is_for(job, "transformers") && has_budget(job)
+               ? "transformers takes a quantized embedding only if all layers have its format"
+               : NULL;
 }
 
 bool nib_loaders_run(const struct job *job, const struct matrix *matrix, const char *format) {

@@ -66,8 +66,7 @@ static nib_status read_importance(struct job *job, const nib_matrix *matrix,
             (const char *)matrix->data +
             expert % matrix->rows * larger(matrix->stride, columns) * 4;
         for (int64_t k = 0; k < columns && expert < matrix->rows; k++) {
-            float value;
-            memcpy(&value, row + 4 * k, sizeof value);
+            float value = float_in(row, k);
             REQUIRE(job->context, value >= 0 && value <= FLT_MAX,
                     "its importance holds %g, but must be finite and not negative", (double)value);
         }

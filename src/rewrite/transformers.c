@@ -130,6 +130,7 @@ static const char *misreading_of(const char *format) {
 }
 
 bool nib_transformers_runs(const struct job *job, const struct matrix *matrix, const char *format) {
+    if (matrix->layer->role == NIB_LAYER_EMBEDDING) return is_among(format, "int* uint*");
     return !is_joined(job, matrix->name) || !misreading_of(format);
 }
 
@@ -210,10 +211,17 @@ static nib_status choose_loading(struct job *job) {
 static nib_status suit_compressed_tensors(struct job *job) {
     if (has_model(job, SPLIT_MODELS))
         return REFUSE(job, job->input, CANNOT "this type of model in compressed-tensors");
-    for (size_t i = 0; i < job->targets.count; i++)
-        if (target_at(job, i)->stored.act_order)
-            return REFUSE(job, target_at(job, i)->source.name,
+    for (size_t i = 0; i < job->targets.count; i++) {
+        const struct target *target = target_at(job, i);
+        if (target->stored.act_order)
+            return REFUSE(job, target->source.name,
                           "it has act-order, which compressed-tensors 0.21 has dropped; try gptq");
+        if (target->source.layer->role == NIB_LAYER_EMBEDDING &&
+            (nib_is_mixed(job) ||
+             !nib_transformers_runs(job, &target->source, target->stored.format)))
+            return REFUSE(job, target->source.name,
+                          CANNOT "a quantized embedding unless all layers have one integer format");
+    }
     TRY(suit_joined_experts(job));
     return choose_loading(job);
 }

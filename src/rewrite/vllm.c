@@ -35,6 +35,7 @@ bool nib_vllm_mixes(const struct job *job) {
 // Its integer kernels take no groups of 16.
 bool nib_vllm_runs(const struct matrix *matrix, const char *format) {
     if (is_among(format, "*int*-g16")) return false;
+    if (matrix->layer->role == NIB_LAYER_EMBEDDING) return is_among(format, "int[48]-*");
     return !nib_is_single_expert(matrix->name) || !is_among(format, "uint8* *int*-channel");
 }
 
@@ -169,6 +170,9 @@ static nib_status check_format(const struct job *job, const struct target *targe
     bool is_gptq = is_among(job->convention, "gptq*");
     if (target->stored.act_order)
         return REFUSE(job, name, "it has act-order, which vLLM 0.36 has dropped");
+    nib_layer_role role = target->source.layer->role;
+    if (role == NIB_LAYER_EMBEDDING && !nib_vllm_runs(&target->source, target->stored.format))
+        return REFUSE(job, name, CANNOT "an embedding in %s; try int8-g32", target->stored.format);
     const char *unread = same(job->convention, "modelopt") ? "fp8-channel fp8-block" : "uint8*";
     if (nib_is_single_expert(name) && is_among(target->stored.format, unread))
         return REFUSE(job, job->input, CANNOT "experts in %s as %s; try %s", target->stored.format,

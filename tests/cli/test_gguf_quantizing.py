@@ -176,6 +176,25 @@ def test_parts_are_joined_and_made(tmp_path, model):
     assert sorted(nibblas.open_checkpoint(parts[2]).tensors) == sorted(MODEL)
 
 
+def test_force_replaces_an_output_in_any_number_of_parts(tmp_path, model):
+    (tmp_path / "out").mkdir()
+    other = write_gguf(tmp_path / "out/b-2-00001-of-00004.gguf", MODEL)
+    output = tmp_path / "out/b.gguf"
+    nibblas.quantize_checkpoint(model, output, "q4_0", shard_bytes=7000)
+    for shard_bytes in 12000, None:
+        with pytest.raises(FileExistsError, match="--force replaces it"):
+            nibblas.quantize_checkpoint(model, output, "q4_0", shard_bytes=shard_bytes)
+        nibblas.quantize_checkpoint(model, output, "q4_0", shard_bytes=shard_bytes, force=True)
+        assert_holds_the_model(*sorted(set(output.parent.iterdir()) - {other}))
+    assert sorted(output.parent.iterdir()) == [other, output]
+
+    # Such parts may also be the input.
+    nibblas.quantize_checkpoint(model, tmp_path / "c.gguf", "f16", shard_bytes=12000)
+    parts = sorted(tmp_path.glob("c-*"))
+    nibblas.quantize_checkpoint(parts[0], tmp_path / "c.gguf", "q4_0", force=True)
+    assert all(part.exists() for part in parts)
+
+
 def files_in(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

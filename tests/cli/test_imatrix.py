@@ -118,3 +118,8 @@ def test_where_an_imatrix_does_not_belong(tmp_path, model):
     folder = Path(__file__).parent.parent / "stored/float"
     with pytest.raises(ValueError, match="names the tensors of a GGUF file"):
         nibblas.quantize_checkpoint(folder, tmp_path / "out", "mxfp4", imatrix=imatrix)
+
+
+def test_an_imatrix_with_statistics_that_do_not_apply_is_healthy(tmp_path):
+    tensors = {f"{DENSE}.in_sum2": np.ones(8, "f4"), f"{DENSE}.stats": np.float32([1, np.nan])}
+    assert not nibblas.inspect_checkpoint(write_gguf(tmp_path / "imatrix.gguf", tensors)).problems

@@ -111,6 +111,23 @@ def test_a_dense_model_with_a_tied_head(tmp_path, format):
 
 
 @pytest.mark.parametrize(
+    ("is_tied", "options", "formats"),
+    [
+        (True, "--set embed_tokens=int4-g32 --loader transformers", {"int4-g32"}),
+        (False, "--set embed_tokens,lm_head=int4-g32", {"int4-g32"}),
+        (False, "--set lm_head=int8-g64 --set mlp=int4-g64", {"int4-g32", "int4-g64", "int8-g64"}),
+    ],
+)
+def test_a_quantized_head_or_embedding(tmp_path, is_tied, options, formats):
+    original = make(tmp_path / "in", "llama", tie_word_embeddings=is_tied)
+    arguments = tmp_path / "in", "-o", tmp_path / "out", "--format", "int4-g32", *options.split()
+    assert set(run_json("quantize", *arguments)["formats"]) - {"bf16"} == formats
+    model, logits = loaded(tmp_path / "out")
+    assert distance(logits, original(TOKENS).logits.detach()) < 0.4
+    assert 0 < distance(model.lm_head.weight.data, original.lm_head.weight.data) < 0.1
+
+
+@pytest.mark.parametrize(
     ("model_type", "format", "stacked", "layers"),
     [
         ("qwen2_moe", "mxfp4", False, 16),

@@ -5,12 +5,13 @@ import os
 import numpy as np
 import pytest
 from checkpoints import BLOCK, contents, decode, error, gaussian, llama, save
+from cli_support import USAGE, refusal, run
 from gguf_files import read_gguf, types_of, write_gguf
 
 import nibblas
 
 EXPERTS = f"{BLOCK}.mlp.experts"
-DOWN = f"{BLOCK}.mlp.down_proj"
+UNTIED = {"tie_word_embeddings": False}
 GGUF_SHAPES = {
     "token_embd.weight": (40, 256),
     "blk.0.attn_q.weight": (20, 96),
@@ -194,3 +195,29 @@ def test_importance_guides_the_rounding_of_each_expert(tmp_path):
     for bad, message in (importance[:2], "once or for each"), (-importance, "not negative"):
         with pytest.raises(ValueError, match=message):
             nibblas.plan_checkpoint(model, "mxfp4", importance={f"{EXPERTS}.down_proj": bad})
+
+
+@pytest.mark.parametrize(
+    ("config", "formats", "loader", "message"),
+    [
+        ({}, {"lm_head": "int8-g32"}, "nibblas", "tie_word_embeddings"),
+        ({}, {"embed_tokens": "int4-g32"}, None, "vLLM takes this model's embedding only as"),
+        (UNTIED | {"model_type": "opt"}, {"lm_head": "mxfp4"}, None, "not known to take it"),
+        (UNTIED, {"embed_tokens": "int8-g32"}, None, "unless all layers.*--loader vllm"),
+        (UNTIED, {"embed_tokens": "uint4-g32"}, "vllm", "an embedding in uint4-g32"),
+    ],
+)
+def test_a_head_or_an_embedding_that_would_not_load(tmp_path, config, formats, loader, message):
+    model = save(tmp_path / "in", llama(), **config)
+    with pytest.raises(ValueError, match=message):
+        nibblas.plan_checkpoint(model, "int4-g32", formats=formats, loader=loader)
+
+
+def test_the_command_takes_lists_of_patterns(model, tmp_path):
+    arguments = "quantize", model, "-o", tmp_path / "out"
+    run(*arguments, "--set", "mlp,o_proj=mxfp4", "--set", "re:.*(?=down).*=int8-g32")
+    found = formats_in(tmp_path / "out")
+    expected = {"q_proj": "bf16", "o_proj": "mxfp4", "up_proj": "mxfp4", "down_proj": "int8-g32"}
+    assert found.items() >= expected.items()
+    for rule in "mlp", "mlp=", "=mxfp4", "mlp=mxfp4,o_proj=mxfp4":
+        assert f'not "{rule}"' in refusal(*arguments, "--set", rule, status=USAGE)

@@ -216,7 +216,8 @@ struct json nib_write_config_group(const struct description *model, struct json 
     if (pattern) append_string(targets, pattern);
     for (const struct module *module = model->quantized; module->name; module++) {
         if (module->group != group) continue;
-        if (!pattern || module->is_head) append_string(targets, module->name);
+        if (!pattern || module->is_head || module->is_embedding)
+            append_string(targets, module->name);
         // transformers would take a pattern that mentions experts for theirs.
         if (!pattern && model->is_renamed && !strstr(module->name, "experts"))
             append_short_name(model, targets, module, "$");
