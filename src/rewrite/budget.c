@@ -147,16 +147,6 @@ static struct amount amount_of(const struct budget *budget, int64_t bytes) {
     return amount;
 }
 
-static int64_t largest_bytes(const struct budget *budget) {
-    int64_t sum = 0;
-    for (const struct item *item = budget->items; item < budget->items + budget->count; item++) {
-        int64_t most = 0;
-        for (size_t i = 0; i < item->options; i++) most = larger(most, item->bytes[i]);
-        sum += most;
-    }
-    return sum;
-}
-
 nib_status nib_meet_budget(struct job *job, const char *family, const struct list *choices) {
     struct budget budget = {job, .choices = choices};
     struct list probes = {0};
@@ -164,12 +154,12 @@ nib_status nib_meet_budget(struct job *job, const char *family, const struct lis
     TRY(list_openings(&budget, family, &probes));
     TRY(try_room(&budget, 0, &bytes));
     int64_t fixed = bytes - nib_chosen_bytes(budget.items, budget.count);
-    int64_t most = fixed + largest_bytes(&budget), limit = job->options.file_bytes;
+    int64_t limit = job->options.file_bytes;
     if (!limit)
         limit = (int64_t)fmin(job->options.bits * (double)budget.weights / 8 + 1e-3, 0x1p62);
-    if (limit < bytes || (double)most < NEAR * (double)limit)
-        return REFUSE(job, job->input, "with these options, the output can have from %s to %s",
-                      amount_of(&budget, bytes).text, amount_of(&budget, most).text);
+    if (limit < bytes)
+        return REFUSE(job, job->input, "with these options, the smallest output has %s",
+                      amount_of(&budget, bytes).text);
 
     TRY(nib_predict_losses(job, &probes));
     TRY(come_closest(&budget, limit - fixed, limit, &bytes));

@@ -1,11 +1,15 @@
 // From the smallest options, it takes the steps that save the most loss for each byte: first along
 // each item's convex hull, which is the best choice up to the first step that does not fit, and
-// then any that fit in what is left.
+// then any that fit in what is left. That is close only while steps are small, so the largest
+// items, such as a head and an embedding, are instead tried in all their options.
 #include "rewrite/knapsack.h"
 
 #include "runtime/context.h"
 
+#include <math.h>
 #include <stdlib.h>
+
+enum { LARGE_ITEMS = 2 };
 
 struct step {
     size_t item, from, to;
@@ -60,43 +64,69 @@ static size_t list_steps(const struct item *items, size_t count, bool on_hull, s
     return listed;
 }
 
-// Gives the sum of the losses. `*missed` is the first step that did not fit, if its gain was 0.
-static double climb(struct item *items, size_t count, int64_t room, struct step *steps,
-                    struct step *missed) {
+static void climb(struct item *items, size_t count, int64_t room, struct step *steps) {
+    for (size_t i = 0; i < count; i++) items[i].chosen = smallest_of(&items[i]);
     room -= nib_chosen_bytes(items, count);
     for (int on_hull = 1; on_hull >= 0; on_hull--)
         for (size_t i = 0, listed = list_steps(items, count, on_hull, steps); i < listed; i++) {
             struct item *item = &items[steps[i].item];
             int64_t bytes = item->bytes[steps[i].to] - item->bytes[item->chosen];
-            if (gain_of(item, item->chosen, steps[i].to) == 0) continue;
-            if (bytes <= room) {
-                item->chosen = steps[i].to;
-                room -= bytes;
-            } else if (missed->gain == 0) {
-                *missed = steps[i];
-            }
+            if (bytes > room || gain_of(item, item->chosen, steps[i].to) == 0) continue;
+            item->chosen = steps[i].to;
+            room -= bytes;
         }
+}
+
+struct search {
+    struct item *items, *trial; // the best so far; and a copy, with the largest first
+    size_t count;
+    int64_t room;
+    struct step *steps;
+    double least_loss;
+};
+
+static void keep_if_best(struct search *search) {
+    const struct item *trial = search->trial;
     double loss = 0;
-    for (size_t i = 0; i < count; i++) loss += items[i].losses[items[i].chosen];
-    return loss;
+    for (size_t i = 0; i < search->count; i++) loss += trial[i].losses[trial[i].chosen];
+    if (loss >= search->least_loss || nib_chosen_bytes(trial, search->count) > search->room) return;
+    search->least_loss = loss;
+    for (size_t i = 0; i < search->count; i++)
+        search->items[trial[i].index].chosen = trial[i].chosen;
+}
+
+static void try_options(struct search *search, size_t fixed) {
+    struct item *item = &search->trial[fixed];
+    if (fixed == LARGE_ITEMS || fixed == search->count) {
+        climb(item, search->count - fixed, search->room - nib_chosen_bytes(search->trial, fixed),
+              search->steps);
+        keep_if_best(search);
+        return;
+    }
+    for (item->chosen = 0; item->chosen < item->options; item->chosen++)
+        try_options(search, fixed + 1);
+}
+
+static int largest_first(const void *left, const void *right) {
+    const struct item *a = left, *b = right;
+    int64_t one = a->bytes[a->chosen], other = b->bytes[b->chosen];
+    if (one != other) return one > other ? -1 : 1;
+    return (a->index > b->index) - (a->index < b->index);
 }
 
 nib_status nib_fill_knapsack(struct pool *pool, struct item *items, size_t count, int64_t room) {
+    struct search search = {items, .count = count, .room = room, .least_loss = INFINITY};
+    NEED(search.trial = nib_pool_take(pool, count + 1, sizeof *items));
     size_t options = 0;
     for (size_t i = 0; i < count; i++) {
+        items[i].index = i;
         items[i].chosen = smallest_of(&items[i]);
+        search.trial[i] = items[i];
         options += items[i].options;
     }
-    struct step *steps = nib_pool_take(pool, options + 1, sizeof *steps), missed = {0};
-    struct item *other = nib_pool_take(pool, count + 1, sizeof *other);
-    NEED(steps && other);
-    for (size_t i = 0; i < count; i++) other[i] = items[i];
-    double loss = climb(items, count, room, steps, &missed);
-    if (missed.gain == 0) return NIB_OK;
-
-    // That step may be a large one, such as the head's, and worth the room of many small ones.
-    other[missed.item].chosen = missed.to;
-    if (nib_chosen_bytes(other, count) <= room && climb(other, count, room, steps, &missed) < loss)
-        for (size_t i = 0; i < count; i++) items[i] = other[i];
+    if (nib_chosen_bytes(items, count) > room) return NIB_OK;
+    NEED(search.steps = nib_pool_take(pool, options + 1, sizeof *search.steps));
+    qsort(search.trial, count, sizeof *items, largest_first);
+    try_options(&search, 0);
     return NIB_OK;
 }

@@ -8,6 +8,7 @@ struct item {
     const int64_t *bytes; // [options]
     const double *losses;
     size_t options, chosen;
+    size_t index; // for the search's own use
 };
 
 // Each item takes its smallest option, if even those do not fit.

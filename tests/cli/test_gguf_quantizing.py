@@ -185,7 +185,8 @@ def test_force_replaces_an_output_in_any_number_of_parts(tmp_path, model):
         with pytest.raises(FileExistsError, match="--force replaces it"):
             nibblas.quantize_checkpoint(model, output, "q4_0", shard_bytes=shard_bytes)
         nibblas.quantize_checkpoint(model, output, "q4_0", shard_bytes=shard_bytes, force=True)
-        assert_holds_the_model(*sorted(set(output.parent.iterdir()) - {other}))
+        parts = set(output.parent.iterdir()) - {other}
+        assert sorted(name for part in parts for name in read_gguf(part)[1]) == sorted(MODEL)
     assert sorted(output.parent.iterdir()) == [other, output]
 
     # Such parts may also be the input.

@@ -127,12 +127,16 @@ def test_transformers_gets_all_experts_in_one_format(tmp_path):
     assert "has only" in both.notes[0].message
 
 
-@pytest.mark.parametrize(("option", "values"), [("--size", ("1kB", "1TB")), ("--bits", (1, 12))])
-def test_an_impossible_size_is_refused_with_those_that_work(gguf_model, tmp_path, option, values):
+@pytest.mark.parametrize(
+    ("option", "small", "large"), [("--size", "1kB", "1TB"), ("--bits", 1, 12)]
+)
+def test_sizes_out_of_reach(gguf_model, tmp_path, option, small, large):
     arguments = "quantize", gguf_model, "-o", tmp_path / "out.gguf", "--force", option
-    [message] = {refusal(*arguments, value, status=USAGE) for value in values}
-    for limit in re.search(r"from (\S+)(?: bits)? to (\S+)", message).groups():
-        assert "has only" not in str(run_json(*arguments, limit)["notes"])
+    least = re.search(r"smallest output has (\S+)", refusal(*arguments, small, status=USAGE))[1]
+    assert "has only" not in str(run_json(*arguments, least)["notes"])
+    report = run_json(*arguments, large)
+    assert "has only" in str(report["notes"])
+    assert list(report["formats"]) == ["q8_0"]
 
 
 @pytest.mark.parametrize(
