@@ -3,6 +3,7 @@
 #include "clock.h"
 #include "output.h"
 
+#include <math.h>
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -59,19 +60,21 @@ static void draw(const struct progress *progress, int64_t done) {
     (void)snprintf(line, sizeof line, "%s [%s] %3d%%  %s left", progress->label, bar,
                    (int)(100 * share),
                    rate > 0 ? on_the_clock((double)(progress->total - done) / rate).text : "-:--");
-    (void)fprintf(stderr, "\r%.*s\x1b[K", width, line);
+    (void)fprintf(stderr, progress->is_on_terminal ? "\r%.*s\x1b[K" : "%.*s\n", width, line);
 }
 
 bool show_progress(void *state, int64_t done, int64_t total) {
-    static const double FRAME_SECONDS = 0.1;
+    static const double FRAME_SECONDS = 0.1, LOG_SECONDS = 60;
     struct progress *progress = state;
     if (total != progress->total || done < progress->marked_done) {
         progress->marked = seconds_now();
         progress->marked_done = done;
         progress->total = total;
     }
-    if (progress->is_shown && total &&
-        (done == total || seconds_now() > progress->drawn + FRAME_SECONDS)) {
+    double waited =
+        seconds_now() - fmax(progress->drawn, progress->is_on_terminal ? 0 : progress->began);
+    if (total && (progress->is_on_terminal ? done == total || waited > FRAME_SECONDS
+                                           : waited > LOG_SECONDS)) {
         progress->drawn = seconds_now();
         draw(progress, done);
     }
@@ -79,7 +82,7 @@ bool show_progress(void *state, int64_t done, int64_t total) {
 }
 
 void erase_progress(const struct progress *progress) {
-    if (progress->drawn > 0) (void)fputs("\r\x1b[K", stderr);
+    if (progress->is_on_terminal && progress->drawn > 0) (void)fputs("\r\x1b[K", stderr);
 }
 
 double end_progress(const struct progress *progress, const nib_context *context,

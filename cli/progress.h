@@ -8,7 +8,7 @@
 
 struct progress {
     const char *label;
-    bool is_shown; // only on a terminal
+    bool is_on_terminal; // or else a log gets a line each minute
     double began, drawn;
 
     // The time left goes by the work since then. A run that is resumed begins part of the way.

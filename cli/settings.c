@@ -121,13 +121,16 @@ static double parse_bits(const char *text) {
 }
 
 static int64_t parse_size(const char *option, const char *text) {
-    static const char *const UNITS[] = {"B", "kB", "MB", "GB", "TB"};
+    static const struct {
+        const char *name;
+        double bytes;
+    } UNITS[] = {{"", 1},      {"B", 1},        {"kB", 1e3},     {"MB", 1e6},     {"GB", 1e9},
+                 {"TB", 1e12}, {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}};
     char *unit = NULL;
-    double bytes = strtod(text, &unit);
-    size_t power = 0;
-    for (; *unit && power < COUNT(UNITS) && strcasecmp(unit, UNITS[power]) != 0; power++)
-        bytes *= 1000;
-    if (power == COUNT(UNITS) || !(bytes >= 1 && bytes < 1e18))
+    double number = strtod(text, &unit), bytes = 0;
+    for (size_t i = 0; i < COUNT(UNITS); i++)
+        if (strcasecmp(unit + (*unit == ' '), UNITS[i].name) == 0) bytes = number * UNITS[i].bytes;
+    if (!(bytes >= 1 && bytes < 1e18))
         DIE(EXIT_USAGE, "--%s takes a size such as 500MB or 5GB, not \"%s\"", option, text);
     return (int64_t)(bytes + 0.01); // 4.1 times 1000 falls just short of 4100
 }

@@ -1,5 +1,6 @@
 """Quantizing whole checkpoints, and planning to."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -20,7 +21,6 @@ from ._stored import shape_of
 
 T = TypeVar("T")
 
-_SIZE_UNITS = ["B", "KB", "MB", "GB", "TB"]
 _MARK = ".nibblas"  # in a folder of calibration, so that no other is ever removed
 
 
@@ -63,10 +63,11 @@ def _as_in_file(name: str) -> bytes:
 def _bytes(size: int | str) -> int:
     if not isinstance(size, str):
         return integer("size", size)
-    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([KMGT]?B)?", size.upper())
+    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(?:([KMGT])(I?)B|B)?", size.upper())
     if not parts:
         raise ValueError(f"size is {size!r}, but must be bytes, or such as '500MB' or '5GB'")
-    return integer("size", int(Decimal(parts[1]) * 1000 ** _SIZE_UNITS.index(parts[2] or "B")))
+    unit = (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ")
+    return integer("size", int(Decimal(parts[1]) * unit))
 
 
 def _budget(bits: float | None, size: int | str | None) -> tuple[float, int]:
@@ -139,16 +140,20 @@ def _work_folder(output: bytes) -> Iterator[Path]:
     if os.path.lexists(work) and (work.is_symlink() or not (work / _MARK).exists()):
         raise FileExistsError(f"{work}: calibration needs this name for its work; move it away")
     work.mkdir(parents=True, exist_ok=True)
-    (work / _MARK).touch()
-    try:
-        yield work
-    except BaseException as error:
-        if any(path.is_file() and path.name != _MARK for path in work.rglob("*")):
-            error.add_note(f"the same command goes on from the work in {work}")
-        else:
-            shutil.rmtree(work)
-        raise
-    shutil.rmtree(work)
+    with open(work / _MARK, "a") as mark:
+        try:
+            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"{work}: another run is calibrating for this output") from None
+        try:
+            yield work
+        except BaseException as error:
+            if any(path.is_file() and path.name != _MARK for path in work.rglob("*")):
+                error.add_note(f"the same command goes on from the work in {work}")
+            else:
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+        shutil.rmtree(work, ignore_errors=True)  # NFS keeps a file for as long as it is mapped
 
 
 def _calibrated(
@@ -197,7 +202,9 @@ def _calibrated(
             rest = (layer for layer in planned.layers if layer.name not in layers)
             formats = {f"re:{re.escape(layer.name)}$": layer.format for layer in rest}
             request = replace(request, format=None, formats=formats, bits=None, size=None)
-        return request.write()
+        report = request.write()
+    unsaid = (note for note in planned.notes if note not in report.notes)
+    return replace(report, notes=[*report.notes, *unsaid])
 
 
 def _patterns(ignore: str | Iterable[str]) -> tuple[str, ...]:

@@ -147,6 +147,18 @@ static struct amount amount_of(const struct budget *budget, int64_t bytes) {
     return amount;
 }
 
+static nib_status refuse_size(const struct budget *budget, int64_t least) {
+    const struct job *job = budget->job;
+    for (size_t i = 0; i < budget->choices->count && job->options.file_bytes; i++) {
+        const struct choice *choice = choice_at(budget->choices, i);
+        if (choice->obstacle)
+            return REFUSE(job, job->input, "the smallest output has %s with " QUOTED " float: %s",
+                          amount_of(budget, least).text, choice->matrix.name, choice->obstacle);
+    }
+    return REFUSE(job, job->input, "with these options, the smallest output has %s",
+                  amount_of(budget, least).text);
+}
+
 nib_status nib_meet_budget(struct job *job, const char *family, const struct list *choices) {
     struct budget budget = {job, .choices = choices};
     struct list probes = {0};
@@ -157,9 +169,7 @@ nib_status nib_meet_budget(struct job *job, const char *family, const struct lis
     int64_t limit = job->options.file_bytes;
     if (!limit)
         limit = (int64_t)fmin(job->options.bits * (double)budget.weights / 8 + 1e-3, 0x1p62);
-    if (limit < bytes)
-        return REFUSE(job, job->input, "with these options, the smallest output has %s",
-                      amount_of(&budget, bytes).text);
+    if (limit < bytes) return refuse_size(&budget, bytes);
 
     TRY(nib_predict_losses(job, &probes));
     TRY(come_closest(&budget, limit - fixed, limit, &bytes));

@@ -69,6 +69,7 @@ def test_an_interrupted_run_keeps_its_work_and_goes_on(model):
     waiting = os.environ | {"CALIBRATION_SECONDS": "100"}
     with subprocess.Popen(command, env=waiting, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.readline(), process.stderr.readline()
+        assert "another run is calibrating" in refusal(*arguments, status=USAGE)
         process.terminate()
         assert "interrupted; the same command goes on" in process.stderr.read()
     assert process.returncode == -signal.SIGTERM

@@ -53,6 +53,13 @@ def test_gguf_files_come_close_to_the_size_and_do_not_pass_it(gguf_model, tmp_pa
     assert "f16" not in (types["token_embd"], types["output"], types["blk.0.ffn_down"])
 
 
+@pytest.mark.parametrize("size", ["60KiB", "61.44 kb", "0.06144MB", "61440"])
+def test_units_of_size(gguf_model, tmp_path, size):
+    report = run_json("quantize", gguf_model, "-o", tmp_path / "out.gguf", "--size", size)
+    assert 61000 < report["file_bytes"] <= 61440
+    assert nibblas.plan_checkpoint(gguf_model, size=size).nbytes == report["file_bytes"]
+
+
 def test_bits_in_gguf_count_all_tensors_as_llama_cpp_does(gguf_model, tmp_path):
     nibblas.quantize_checkpoint(gguf_model, tmp_path / "out.gguf", bits=4.5)
     tensors = gguf.GGUFReader(tmp_path / "out.gguf").tensors
