@@ -177,7 +177,9 @@ NIB_API size_t nib_checkpoint_layer_count(const nib_checkpoint *checkpoint);
 // The layers in strcmp order of their names; NULL past the last.
 NIB_API const nib_layer *nib_checkpoint_layer_at(const nib_checkpoint *checkpoint, size_t index);
 
-// NULL when no layer has this name.
+// NULL when no layer has this name. A head that is tied to the embedding, and so not stored, is
+// found under the name that its model gives it, such as "lm_head", or "output" in GGUF. The result
+// is then the embedding's own layer.
 NIB_API const nib_layer *nib_checkpoint_layer(const nib_checkpoint *checkpoint, const char *name);
 
 // The calls below need a CPU context, and a layer that a checkpoint gave: a copy will not do.

@@ -6,6 +6,8 @@
 
 #include <nibblas/checkpoint.h>
 
+#include <string.h>
+
 #define CHECKPOINT_CAPSULE "nibblas.checkpoint"
 
 static void close_checkpoint(PyObject *capsule) {
@@ -36,6 +38,8 @@ static int to_entry(PyObject *capsule_and_name, void *entry) {
     char *text = NULL;
     if (bytes && PyBytes_AsStringAndSize(bytes, &text, NULL) == 0) {
         found.layer = nib_checkpoint_layer(checkpoint, text);
+        // A mapping holds only what it lists, and so no tied head.
+        if (found.layer && strcmp(found.layer->name, text) != 0) found.layer = NULL;
         found.tensor = nib_checkpoint_tensor(checkpoint, text);
     }
     PyErr_Clear(); // what cannot be a name is not in the checkpoint

@@ -43,5 +43,5 @@ const nib_layer *nib_sibling(const nib_checkpoint *checkpoint, const nib_layer *
                              const char *name) {
     char whole[NAME_ROOM];
     (void)snprintf(whole, sizeof whole, "%.*s%s", parent_length(layer->name), layer->name, name);
-    return nib_checkpoint_layer(checkpoint, whole);
+    return stored_layer(checkpoint, whole);
 }

@@ -48,6 +48,7 @@ nib_status nib_check_bias(const struct settings *settings, struct layer *layer);
 nib_status nib_stack_experts(const struct settings *settings);
 void nib_find_roles(const nib_checkpoint *checkpoint);
 nib_status nib_find_fused_sets(nib_checkpoint *checkpoint); // of layers that are sorted by now
+nib_status nib_tie_head(const struct settings *settings);
 
 // The layer's tensors, for nib_import.
 nib_stored nib_stored_of(const struct layer *layer);

@@ -33,6 +33,7 @@ static nib_status find_layers(struct settings *settings, bool lenient) {
     nib_sort_catalog(layers, 0, by_name);
     nib_find_roles(settings->checkpoint);
     TRY(nib_find_fused_sets(settings->checkpoint));
+    TRY(nib_tie_head(settings));
 
     for (size_t i = 0; !lenient && i < layers->count; i++) {
         const struct layer *layer = layers->items[i];

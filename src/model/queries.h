@@ -18,6 +18,12 @@ static inline bool is_model(const nib_checkpoint *checkpoint, const char *models
     return type && is_among(type, models);
 }
 
+// As nib_checkpoint_layer, but NULL for a tied head, which the files do not hold.
+static inline const nib_layer *stored_layer(const nib_checkpoint *checkpoint, const char *name) {
+    const nib_layer *layer = nib_checkpoint_layer(checkpoint, name);
+    return layer && same(layer->name, name) ? layer : NULL;
+}
+
 // Whether the tensor is part of a layer's weight, and not a bias or anything else beside it.
 bool nib_is_weight(const nib_tensor *tensor);
 

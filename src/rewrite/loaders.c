@@ -24,7 +24,7 @@ bool nib_lacks_tokens(const struct job *job) {
 // Whether it leaves a linear layer float that could have been quantized.
 static bool is_partial(const struct job *job) {
     for (size_t i = 0; i < job->floats.count; i++) {
-        const nib_layer *layer = nib_checkpoint_layer(job->checkpoint, float_at(job, i));
+        const nib_layer *layer = stored_layer(job->checkpoint, float_at(job, i));
         if (layer && !layer->experts && same(layer->convention, "float") &&
             !nib_why_float(job->checkpoint, layer))
             return true;

@@ -68,14 +68,13 @@ static nib_status find_missing_experts(struct pairing *pairing, const nib_layer 
         const char *name =
             nib_expert_name(pairing->pool, stack, expert, last_part(stack->name, '.'));
         NEED(name);
-        if (!nib_checkpoint_layer(pairing->checkpoint, name))
-            TRY(report_lone_layer(pairing, name, true));
+        if (!stored_layer(pairing->checkpoint, name)) TRY(report_lone_layer(pairing, name, true));
     }
     return NIB_OK;
 }
 
 static nib_status find_missing_layer(struct pairing *pairing, const nib_layer *layer) {
-    const nib_layer *namesake = nib_checkpoint_layer(pairing->checkpoint, layer->name);
+    const nib_layer *namesake = stored_layer(pairing->checkpoint, layer->name);
     if ((namesake && !is_one_each(namesake)) ||
         nib_checkpoint_tensor(pairing->checkpoint, layer->name))
         return NIB_OK;
@@ -136,7 +135,7 @@ static nib_status add_pair(struct pairing *pairing, struct matrix own, struct ma
 }
 
 nib_status nib_pair_layer(struct pairing *pairing, const nib_layer *layer, struct pairs *pairs) {
-    const nib_layer *namesake = nib_checkpoint_layer(pairing->original, layer->name);
+    const nib_layer *namesake = stored_layer(pairing->original, layer->name);
     if (namesake)
         return add_pair(pairing, whole_layer(layer), whole_layer(namesake), namesake->experts,
                         pairs);

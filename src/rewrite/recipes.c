@@ -100,7 +100,7 @@ static struct mixture mixture_for(const nib_checkpoint *checkpoint, const struct
         .blocks = setting_of(checkpoint, "block_count", 1),
         .experts = setting_of(checkpoint, "expert_count", 0),
         .shares_values = heads / setting_of(checkpoint, "attention.head_count_kv", heads) >= 4,
-        .is_tied = !nib_checkpoint_layer(checkpoint, "output"),
+        .is_tied = !stored_layer(checkpoint, "output"),
     };
 }
 

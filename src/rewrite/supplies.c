@@ -43,7 +43,7 @@ static const struct supply *supply_for(const struct job *job, const nib_layer *l
 
 static nib_status find_layer(const struct job *job, const char *name, const nib_layer **layer) {
     REQUIRE(job->context, name, "a layer's name is null");
-    *layer = nib_checkpoint_layer(job->checkpoint, name);
+    *layer = stored_layer(job->checkpoint, name);
     if (!*layer)
         return FAIL_IN(job->context, name, NIB_INVALID_ARGUMENT, "the input has no such layer");
     return (*layer)->fault ? REFUSE(job, name, "%s", (*layer)->fault) : NIB_OK;
