@@ -1,5 +1,5 @@
 add_library(nibblas_objects OBJECT
-  cpu/attention/attention.c cpu/backend.c cpu/sweep.c cpu/tiers/tier.c
+  cpu/attention/attention.c cpu/backend.c cpu/rows.c cpu/sweep.c cpu/tiers/tier.c
   cpu/matmul/dense.c cpu/matmul/experts.c cpu/matmul/margins.c cpu/matmul/moe.c cpu/matmul/pack.c
   cpu/matmul/panels.c cpu/matmul/product.c cpu/matmul/route.c cpu/matmul/row_block.c
   cpu/matmul/read_back.c cpu/matmul/slots.c cpu/matmul/strips.c cpu/matmul/weight.c
@@ -7,7 +7,7 @@ add_library(nibblas_objects OBJECT
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
   cpu/shuffle/transpose.c
   format/format.c format/planes.c
-  ops/attention.c ops/statistics.c
+  ops/attention.c ops/rows.c ops/statistics.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
   ops/regions.c ops/repeat_heads.c ops/route.c ops/strips.c ops/transpose.c ops/view.c
   runtime/memory.c runtime/parallel.c runtime/system.c)

@@ -276,6 +276,19 @@ typedef struct nib_weight_info {
 // All zeros for a null weight.
 NIB_API nib_weight_info nib_weight_describe(const nib_weight *weight);
 
+// ---- Embeddings ------------------------------------------------------------------------------
+
+// Row i of y [count, K] gets the values of row ids[i] of a dense weight, so one packed weight
+// serves as both the embedding and a tied head. The CPU refuses an id that names no row, and a GPU
+// gives NaN for it. One NaN makes all of its row NaN. Otherwise the values are nib_dequantize's on
+// the CPU; a GPU gives those that its products use, and y must be f16 or bf16.
+NIB_API nib_status nib_gather_rows(nib_context *context, const nib_weight *weight,
+                                   const int32_t *ids, const nib_matrix *y);
+
+// The same from plain arrays, with nib_dequantize's values. It reads only the rows that ids names.
+NIB_API nib_status nib_dequantize_rows(nib_context *context, const nib_quantized *quantized,
+                                       const int32_t *ids, const nib_matrix *y);
+
 // ---- Dense product ---------------------------------------------------------------------------
 
 typedef enum nib_precision {
@@ -377,7 +390,7 @@ typedef struct nib_mlp_options {
 } nib_mlp_options;
 
 // As nib_moe, for gate and up that were packed apart, in any formats: both are [experts, I, H]. If
-// `gate` is NULL, `up` is nib_moe's gate_up. If `routing` is NULL, the layer is dense. CPU only.
+// `gate` is NULL, `up` is nib_moe's gate_up. If `routing` is NULL, the layer is dense.
 NIB_API nib_status nib_mlp(nib_context *context, const nib_weight *gate, const nib_weight *up,
                            const nib_weight *down, const nib_matrix *x, const nib_routing *routing,
                            const nib_matrix *y, const nib_mlp_options *options);
@@ -575,6 +588,11 @@ NIB_API nib_status nib_matmul_experts_scratch_size(nib_context *context, const n
 NIB_API nib_status nib_moe_scratch_size(nib_context *context, const nib_weight *gate_up,
                                         const nib_weight *down, int64_t tokens, int64_t top_k,
                                         size_t *bytes);
+
+// As above. `gate` may be NULL, and `top_k` is 0 for a dense layer.
+NIB_API nib_status nib_mlp_scratch_size(nib_context *context, const nib_weight *gate,
+                                        const nib_weight *up, const nib_weight *down,
+                                        int64_t tokens, int64_t top_k, size_t *bytes);
 
 // Grows the context's scratch now, so that calls which need no more never allocate.
 NIB_API nib_status nib_reserve_scratch(nib_context *context, size_t bytes);

@@ -181,6 +181,27 @@ static PyObject *weight_describe(PyObject *Py_UNUSED(module), PyObject *argument
                          (Py_ssize_t)info.bytes);
 }
 
+static PyObject *gather_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *weight = NULL;
+    const int32_t *ids = NULL;
+    nib_matrix y = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", to_weight, &weight, to_data, &ids, to_matrix, &y) ||
+        !CALL(nib_gather_rows, weight, ids, &y))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *dequantize_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    nib_quantized quantized;
+    const int32_t *ids = NULL;
+    nib_matrix y = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", to_quantized, &quantized, to_data, &ids, to_matrix,
+                          &y) ||
+        !CALL(nib_dequantize_rows, &quantized, ids, &y))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 // ---- Products --------------------------------------------------------------------------------
 
 // Dense without a routing, else by experts.
@@ -236,6 +257,27 @@ static PyObject *moe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static int to_gate(PyObject *capsule_or_none, void *weight) {
+    return capsule_or_none == Py_None || to_weight(capsule_or_none, weight);
+}
+
+static PyObject *mlp(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *gate = NULL, *up = NULL, *down = NULL;
+    nib_matrix x = {0}, y = {0}, biases[3] = {0};
+    nib_mlp_options options = {.size = sizeof options};
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&O&O&O&O&O&O&", to_gate, &gate, to_weight, &up,
+                          to_weight, &down, to_matrix, &x, to_matrix, &y, to_precision,
+                          &options.precision, to_activation, &options.activation, to_host_data,
+                          &options.swiglu, to_matrix, &biases[0], to_matrix, &biases[1], to_matrix,
+                          &biases[2]))
+        return NULL;
+    options.gate_bias = if_given(&biases[0]);
+    options.up_bias = if_given(&biases[1]);
+    options.down_bias = if_given(&biases[2]);
+    if (!CALL(nib_mlp, gate, up, down, &x, NULL, &y, &options)) return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *repeat_heads(PyObject *Py_UNUSED(module), PyObject *arguments) {
     nib_heads x, y;
     nib_head_order order = NIB_TILED;
@@ -278,6 +320,17 @@ static PyObject *moe_scratch_size(PyObject *Py_UNUSED(module), PyObject *argumen
     return PyLong_FromSize_t(bytes);
 }
 
+static PyObject *mlp_scratch_size(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *gate = NULL, *up = NULL, *down = NULL;
+    long long tokens = 0;
+    size_t bytes = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&L", to_gate, &gate, to_weight, &up, to_weight, &down,
+                          &tokens) ||
+        !CALL(nib_mlp_scratch_size, gate, up, down, tokens, 0, &bytes))
+        return NULL;
+    return PyLong_FromSize_t(bytes);
+}
+
 static PyObject *reserve_scratch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_ssize_t bytes = 0;
     if (!PyArg_ParseTuple(arguments, "n", &bytes) || !CALL(nib_reserve_scratch, (size_t)bytes))
@@ -303,6 +356,8 @@ static PyMethodDef methods[] = {
     METHOD(shard),
     METHOD(quantize),
     METHOD(dequantize),
+    METHOD(dequantize_rows),
+    METHOD(gather_rows),
     METHOD(packed_size),
     METHOD(pack),
     METHOD(unpack_transposed),
@@ -310,6 +365,8 @@ static PyMethodDef methods[] = {
     METHOD(matmul),
     METHOD(route),
     METHOD(moe),
+    METHOD(mlp),
+    METHOD(mlp_scratch_size),
     METHOD(repeat_heads),
     METHOD(matmul_scratch_size),
     METHOD(matmul_experts_scratch_size),

@@ -22,6 +22,7 @@ from ._quantize import quantize
 from ._quantized import Quantized
 from ._quantizing import Plan, plan_checkpoint, quantize_checkpoint
 from ._rewrite import Report, convert_checkpoint, inspect_checkpoint
+from ._rows import gather_rows
 from ._settings import available_isas, isa, set_isa, set_threads, threads
 from ._weight import Weight, pack
 from .evaluation import Evaluation, evaluate
@@ -53,6 +54,7 @@ __all__ = [
     "evaluate",
     "export_layer",
     "formats",
+    "gather_rows",
     "import_layer",
     "inspect_checkpoint",
     "isa",

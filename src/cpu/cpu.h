@@ -26,6 +26,7 @@ void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
 nib_status nib_cpu_matmul(nib_context *context, const struct product *product);
 nib_status nib_cpu_matmul_shared(nib_context *context, const struct product *products, int count);
 nib_status nib_cpu_mlp(nib_context *context, const struct moe *layer);
+size_t nib_cpu_mlp_scratch(const nib_context *context, const struct moe *layer);
 size_t nib_cpu_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows);
 
 nib_status nib_cpu_route(nib_context *context, const nib_matrix *logits, const nib_routing *routing,
@@ -37,8 +38,10 @@ size_t nib_cpu_experts_scratch(const nib_context *context, const nib_weight *wei
                                int64_t top_k);
 
 nib_status nib_cpu_moe(nib_context *context, const struct moe *moe);
-size_t nib_cpu_moe_scratch(const nib_context *context, const nib_weight *gate_up,
-                           const nib_weight *down, int64_t tokens, int64_t top_k);
+size_t nib_cpu_moe_scratch(const nib_context *context, const struct moe *moe);
+
+nib_status nib_cpu_gather_rows(nib_context *context, const struct lookup *lookup);
+nib_status nib_cpu_dequantize_rows(nib_context *context, const struct lookup *lookup);
 
 nib_status nib_cpu_attention(nib_context *context, const struct attention *attention);
 

@@ -121,15 +121,6 @@ static nib_status plan_weight(nib_context *context, const nib_quantized *parts, 
     return NIB_OK;
 }
 
-// The weight that holds an output, and that output's place in it.
-static nib_weight *section_at(nib_weight *weight, int64_t *row) {
-    if (!weight->section_count) return weight;
-    size_t i = 0;
-    while (i + 1 < weight->section_count && *row >= weight->sections[i]->rows)
-        *row -= weight->sections[i++]->rows;
-    return weight->sections[i];
-}
-
 nib_status nib_packed_size(nib_context *context, const nib_quantized *parts, size_t count,
                            size_t *bytes) {
     REQUIRE_CONTEXT(context);

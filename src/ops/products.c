@@ -228,7 +228,7 @@ nib_status nib_moe(nib_context *context, const nib_weight *gate_up, const nib_we
                       &moe.down));
     moe.down.gating = &gating;
     TRY(check_layer(context, x, y, slots, &moe));
-    return routing->tokens ? context->backend->moe(context, &moe) : NIB_OK;
+    return routing->tokens ? context->backend->mlp(context, &moe) : NIB_OK;
 }
 
 static nib_status check_gate(nib_context *context, const nib_weight *gate, const nib_weight *up,
@@ -249,10 +249,6 @@ nib_status nib_mlp(nib_context *context, const nib_weight *gate, const nib_weigh
                    const nib_weight *down, const nib_matrix *x, const nib_routing *routing,
                    const nib_matrix *y, const nib_mlp_options *options) {
     REQUIRE_CONTEXT(context);
-    if (!context->backend->mlp)
-        return FAIL(context, NIB_UNSUPPORTED,
-                    "the %s back end has no nib_mlp; pack gate and up as one weight for nib_moe",
-                    context->backend->name);
     nib_mlp_options chosen;
     struct gating gating;
     struct region slots[2] = {0};
@@ -277,6 +273,7 @@ nib_status nib_mlp(nib_context *context, const nib_weight *gate, const nib_weigh
                       &layer.down));
     layer.down.gating = &gating;
     TRY(check_layer(context, x, y, slots, &layer));
+    layer.routing.tokens = x->rows;
     return x->rows ? context->backend->mlp(context, &layer) : NIB_OK;
 }
 
@@ -309,7 +306,19 @@ nib_status nib_moe_scratch_size(nib_context *context, const nib_weight *gate_up,
                                 const nib_weight *down, int64_t tokens, int64_t top_k,
                                 size_t *bytes) {
     TRY(check_query(context, gate_up, tokens, top_k, bytes));
-    TRY(check_pair(context, gate_up, down));
-    *bytes = context->backend->moe_scratch(context, gate_up, down, tokens, top_k);
+    return nib_mlp_scratch_size(context, NULL, gate_up, down, tokens, top_k, bytes);
+}
+
+nib_status nib_mlp_scratch_size(nib_context *context, const nib_weight *gate, const nib_weight *up,
+                                const nib_weight *down, int64_t tokens, int64_t top_k,
+                                size_t *bytes) {
+    TRY(check_query(context, up, tokens, top_k ? top_k : 1, bytes));
+    TRY(check_pair(context, up, down));
+    TRY(check_gate(context, gate, up, &(nib_mlp_options){0}));
+    struct moe layer = {.gate_up.weight = gate ? gate : up,
+                        .up.weight = gate ? up : NULL,
+                        .down.weight = down,
+                        .routing = {.tokens = tokens, .top_k = top_k}};
+    *bytes = context->backend->mlp_scratch(context, &layer);
     return NIB_OK;
 }

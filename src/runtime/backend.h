@@ -25,6 +25,15 @@ struct nib_weight {
     size_t section_count; // 0 for an ordinary weight
 };
 
+// The weight that holds an output, and that output's place in it.
+static inline nib_weight *section_at(const nib_weight *weight, int64_t *row) {
+    if (!weight->section_count) return (nib_weight *)weight;
+    size_t i = 0;
+    while (i + 1 < weight->section_count && *row >= weight->sections[i]->rows)
+        *row -= weight->sections[i++]->rows;
+    return weight->sections[i];
+}
+
 struct pack_job {
     nib_weight *weight;
     const struct view *piece;
@@ -35,6 +44,14 @@ struct unpack_job {
     const nib_weight *weight;
     int64_t first_input;
     nib_matrix to; // [inputs, N]
+};
+
+// Row i of y is row ids[i] of an embedding.
+struct lookup {
+    const nib_weight *weight; // one of these two is NULL
+    const struct view *source;
+    const int32_t *ids; // not checked on a device
+    nib_matrix y;
 };
 
 // The step between the two products of an expert.
@@ -58,7 +75,7 @@ enum { MOST_SHARED = 4 }; // products of one x that a back end is handed at once
 struct moe {
     struct product gate_up, down; // gate_up.x is the layer's input, and down.y its output
     struct product up;            // if this has a weight, gate_up holds only the gate
-    nib_routing routing;          // top_k is 0 in a dense layer
+    nib_routing routing;          // a dense layer has its tokens, and a top_k of 0
     bool weight_on_input;
     const int32_t *expert_map; // may be NULL
     int64_t global_experts;
@@ -119,12 +136,15 @@ struct backend {
     nib_status (*matmul)(nib_context *context, const struct product *product);
     nib_status (*matmul_experts)(nib_context *context, const struct product *product,
                                  const nib_routing *routing);
-    nib_status (*moe)(nib_context *context, const struct moe *moe);
+    nib_status (*mlp)(nib_context *context, const struct moe *layer);
     size_t (*matmul_scratch)(const nib_context *context, const nib_weight *weight, int64_t rows);
     size_t (*experts_scratch)(const nib_context *context, const nib_weight *weight, int64_t tokens,
                               int64_t top_k);
-    size_t (*moe_scratch)(const nib_context *context, const nib_weight *gate_up,
-                          const nib_weight *down, int64_t tokens, int64_t top_k);
+    // It reads only the layer's weights, and the routing's shape.
+    size_t (*mlp_scratch)(const nib_context *context, const struct moe *layer);
+
+    nib_status (*gather_rows)(nib_context *context, const struct lookup *lookup);
+    nib_status (*dequantize_rows)(nib_context *context, const struct lookup *lookup);
 
     nib_status (*route)(nib_context *context, const nib_matrix *logits, const nib_routing *routing,
                         const nib_route_options *options);
@@ -144,7 +164,6 @@ struct backend {
 
     // These may be NULL.
     nib_status (*matmul_shared)(nib_context *context, const struct product *products, int count);
-    nib_status (*mlp)(nib_context *context, const struct moe *layer); // only this reads `up`
     nib_status (*attention)(nib_context *context, const struct attention *attention);
     // Makes the handle of a weight whose plan has sections, in the first `joined_bytes` of its
     // memory.

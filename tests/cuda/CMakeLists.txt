@@ -11,13 +11,13 @@ target_compile_options(gpu_support PRIVATE -O2 -fno-sanitize=all)
 
 add_executable(conformance
   conformance/chains.c conformance/expert_options.c conformance/heads.c conformance/layouts.c
-  conformance/product.c
+  conformance/dense_layers.c conformance/product.c
   conformance/products.c conformance/quantizers.c conformance/refusals.c conformance/routing.c
   conformance/suite.c conformance/weights.c)
 set(bench ${PROJECT_SOURCE_DIR}/bench/gpu)
 add_executable(gpu_measure ${bench}/measure.c ${bench}/timing.c ${bench}/workload.c)
 set(suites tiles matmul experts codes magnitudes pieces chains quantizers routing heads expert-options
-           layouts refusals)
+           dense-layers layouts refusals)
 
 if(NIBBLAS_EMULATOR)
   include(emulated.cmake)

@@ -61,14 +61,20 @@ struct layer_scratch {
 
 static struct layer_scratch take_layer_scratch(const nib_context *context, struct arena *arena,
                                                const struct moe *layer) {
-    struct row_block block = nib_cpu_take_row_block(context, arena, layer->gate_up.x.rows);
+    struct row_block block = nib_cpu_take_row_block(context, arena, layer->routing.tokens);
     return (struct layer_scratch){block, take_gated_products(context, arena, layer, block.room)};
+}
+
+size_t nib_cpu_mlp_scratch(const nib_context *context, const struct moe *layer) {
+    if (layer->routing.top_k) return nib_cpu_moe_scratch(context, layer);
+    struct arena arena = {0};
+    take_layer_scratch(context, &arena, layer);
+    return arena.used;
 }
 
 nib_status nib_cpu_mlp(nib_context *context, const struct moe *layer) {
     if (layer->routing.top_k) return nib_cpu_moe(context, layer);
-    struct arena arena = {0};
-    take_layer_scratch(context, &arena, layer);
+    struct arena arena = {.used = nib_cpu_mlp_scratch(context, layer)};
     TRY(move_to_scratch(context, &arena));
     struct layer_scratch scratch = take_layer_scratch(context, &arena, layer);
     struct gated_products *products = &scratch.products;

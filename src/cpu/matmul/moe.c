@@ -30,13 +30,9 @@ static struct scratch take_scratch(const nib_context *context, struct arena *are
     return scratch;
 }
 
-size_t nib_cpu_moe_scratch(const nib_context *context, const nib_weight *gate_up,
-                           const nib_weight *down, int64_t tokens, int64_t top_k) {
-    struct moe moe = {.gate_up.weight = gate_up,
-                      .down.weight = down,
-                      .routing = {.tokens = tokens, .top_k = top_k}};
+size_t nib_cpu_moe_scratch(const nib_context *context, const struct moe *moe) {
     struct arena arena = {0};
-    take_scratch(context, &arena, &moe);
+    take_scratch(context, &arena, moe);
     return arena.used;
 }
 
@@ -108,8 +104,7 @@ static void run_row_block(const nib_context *context, const struct chunk *chunk)
 nib_status nib_cpu_moe(nib_context *context, const struct moe *moe) {
     const nib_weight *gate_up = moe->gate_up.weight;
     int64_t tokens = moe->routing.tokens;
-    struct arena arena = {0};
-    take_scratch(context, &arena, moe);
+    struct arena arena = {.used = nib_cpu_moe_scratch(context, moe)};
     TRY(move_to_scratch(context, &arena));
     struct scratch scratch = take_scratch(context, &arena, moe);
 

@@ -44,6 +44,10 @@ static inline int64_t spread_bytes(const struct view *source) {
     return round_up(source->arrays.columns, CACHE_LINE) + 2 * (int64_t)CACHE_LINE;
 }
 
+static inline int64_t dequantizer_bytes(const struct view *source) {
+    return 2 * round_up(group_count(source), UNIT) * 4 + 2 * spread_bytes(source);
+}
+
 // With statistics, rows go a slab at a time: so many bands of `lanes` rows.
 enum { SLAB_BANDS = 3 };
 

@@ -253,7 +253,7 @@ static void dequantize_row(const struct sweep *sweep, int64_t expert, int64_t ro
 
 nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
                               const nib_matrix *weights) {
-    int64_t bytes = 2 * round_up(group_count(source), UNIT) * 4 + 2 * spread_bytes(source);
+    int64_t bytes = dequantizer_bytes(source);
     struct sweep sweep = {dequantize_row,      context->tier, source, weights,
                           source->arrays.rows, bytes,         NULL};
     TRY(nib_reserve_sweep(context, &sweep, 0));

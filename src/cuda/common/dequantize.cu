@@ -7,6 +7,7 @@ constexpr int THREADS = 256;
 struct window_job {
     view source;
     nib_matrix weights;
+    const int32_t *ids; // of the source's rows; NULL if they are all in order
     int64_t first_row, rows;
     int first_column, columns;
     int32_t g_idx[PARAMETER_INTEGERS]; // of those columns, under act-order
@@ -17,7 +18,10 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
     int64_t item = global_thread(THREADS), runs = divide_up(job.columns, RUN);
     if (item >= job.rows * runs) return;
     int64_t flat_row = job.first_row + item / runs;
-    int64_t expert = flat_row / source.arrays.rows, row = flat_row % source.arrays.rows;
+    int64_t id = job.ids ? job.ids[flat_row] : flat_row;
+    bool exists = id >= 0 && id < source.arrays.experts * source.arrays.rows;
+    if (!exists) id = 0;
+    int64_t expert = id / source.arrays.rows, row = id % source.arrays.rows;
     int offset = (int)(item % runs) * RUN, column = job.first_column + offset;
     int count = min_int(RUN, job.columns - offset);
 
@@ -37,7 +41,8 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
             values = decode_group(source, load_group<DIVIDED>(source, expert, row, group));
         loaded = group;
         uint32_t code = code_at(source, codes, column + i);
-        bits[i] = encode_float(job.weights.dtype, value_of(source.format, values, global, code));
+        float value = exists ? value_of(source.format, values, global, code) : NAN;
+        bits[i] = encode_float(job.weights.dtype, value);
     }
     uint8_t *target = matrix_at(&job.weights, flat_row, column);
     if (job.weights.dtype == NIB_F32) return store_some<RUN>(target, count, bits);
@@ -46,13 +51,13 @@ template <bool DIVIDED> static KERNEL(THREADS, 1) dequantize_runs(PARAMETER wind
     store_some<RUN>(target, count, halves);
 }
 
-nib_status nib_cuda_dequantize(nib_context *context, const view *source,
-                               const nib_matrix *weights) {
+nib_status nib_cuda_dequantize_rows(nib_context *context, const lookup *rows) {
+    const view *source = rows->source;
     queue work = open_queue(context);
     int columns = (int)source->arrays.columns;
     int width = source->arrays.g_idx ? PARAMETER_INTEGERS : columns;
-    window_job job = {.source = *source, .weights = *weights};
-    job.rows = weights->rows / order_count(source);
+    window_job job = {.source = *source, .weights = rows->y, .ids = rows->ids};
+    job.rows = rows->y.rows / order_count(source);
     for (int64_t order = 0; order < order_count(source); order++) {
         job.first_row = order * job.rows;
         for (job.first_column = 0; job.first_column < columns; job.first_column += width) {
@@ -65,4 +70,10 @@ nib_status nib_cuda_dequantize(nib_context *context, const view *source,
         }
     }
     return close_queue(work);
+}
+
+nib_status nib_cuda_dequantize(nib_context *context, const view *source,
+                               const nib_matrix *weights) {
+    lookup all = {.source = source, .y = *weights};
+    return nib_cuda_dequantize_rows(context, &all);
 }

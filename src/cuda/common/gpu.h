@@ -103,9 +103,11 @@ nib_status nib_cuda_matmul_experts(nib_context *context, const product *call,
 size_t nib_cuda_experts_scratch(const nib_context *context, const nib_weight *weight,
                                 int64_t tokens, int64_t top_k);
 
-nib_status nib_cuda_moe(nib_context *context, const moe *layer);
-size_t nib_cuda_moe_scratch(const nib_context *context, const nib_weight *gate_up,
-                            const nib_weight *down, int64_t tokens, int64_t top_k);
+nib_status nib_cuda_mlp(nib_context *context, const moe *layer);
+size_t nib_cuda_mlp_scratch(const nib_context *context, const moe *layer);
+
+nib_status nib_cuda_gather_rows(nib_context *context, const lookup *rows);
+nib_status nib_cuda_dequantize_rows(nib_context *context, const lookup *rows);
 
 nib_status nib_cuda_route(nib_context *context, const nib_matrix *logits,
                           const nib_routing *routing, const nib_route_options *options);

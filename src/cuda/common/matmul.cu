@@ -10,7 +10,9 @@ struct matmul_scratch {
 };
 
 // A small weight has no use for all of cuBLASLt's workspace.
-static strip_space take_strip(const gpu *state, arena *space, const packed &weight) {
+strip_space nib_cuda_take_strip(const gpu *state, arena *space, const packed &weight,
+                                int64_t rows) {
+    if (!is_for_cublas(state, weight, rows)) return {};
     int64_t bytes = strip_panels(state, weight) * PANEL * positions_of(weight) * 2;
     int64_t workspace_bytes = smaller(bytes, CUBLAS_WORKSPACE_BYTES);
     uint8_t *taken = (uint8_t *)take(space, WORKSPACE_ALIGNMENT + bytes + workspace_bytes, 1);
@@ -23,7 +25,7 @@ static matmul_scratch take_scratch(const gpu *state, arena *space, const packed 
                                    int64_t rows) {
     return {state->family->take_partial_sums(state, space, weight, rows),
             take_rows(space, weight, smaller(rows, chunk_rows(state, weight, true))),
-            is_for_cublas(state, weight, rows) ? take_strip(state, space, weight) : strip_space{}};
+            nib_cuda_take_strip(state, space, weight, rows)};
 }
 
 size_t nib_cuda_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows) {
@@ -44,14 +46,11 @@ nib_status nib_cuda_matmul(nib_context *context, const product *call) {
         chunk_rows(state, weight, needs_rearranging(weight, call->x) || weight.columns % STEP);
     for (int64_t first = 0; first < call->x.rows; first += most) {
         int count = (int)smaller(most, call->x.rows - first);
-        int tile = work.gpu->family->choose_tile(state, weight, call->x.dtype, count, 1);
-        row_list rows = {count, tile, (int)divide_up(count, state->family->tile_at(tile).rows)};
+        row_list rows = dense_rows(state, weight, call->x.dtype, count);
         operand x =
             nib_cuda_gather(work, weight, rows, {rows_of(call->x, first, count)}, room.gathered);
         tile_job job = job_for(*call, rows, x, {rows_of(call->y, first, count)}, room.partial_sums);
-        if (!is_for_cublas(state, weight, count) ||
-            !nib_cuda_multiply_expanded(work, job, room.strip))
-            work.gpu->family->multiply(work, job);
+        nib_cuda_multiply(work, job, room.strip);
     }
     return close_queue(work);
 }

@@ -1,5 +1,6 @@
 // The fused layer: sort, gate_up, activate, down, and add each token's slots in their own order.
-// Where the kernels can do the sorting and activating themselves, it takes three launches.
+// Where the kernels can do the sorting and activating themselves, it takes three launches. A dense
+// layer has nothing to sort or to add.
 //
 // Between the steps, values are bf16 if x is. f16 lacks the range, so then they are f32, and each
 // row of activations is brought into range by a power of two that down's product undoes.
@@ -87,100 +88,171 @@ static KERNEL(THREADS, 1) add_slots(PARAMETER add_job job) {
                       totals);
 }
 
-struct moe_scratch {
-    sorted_slots sorted;
-    float *row_factors;
-    void *results; // of either product, in turn
-    words4 *gate_up_sums, *down_sums;
-    nib_matrix gathered, hidden;
+// What one product needs for itself. The products take turns, and so share this memory.
+struct product_scratch {
+    words4 *partial_sums;
+    nib_matrix gathered;
+    strip_space strip;
 };
 
-static moe_scratch take_scratch(const gpu *state, arena *space, const packed &gate_up,
-                                const packed &down, int64_t tokens, int64_t top_k) {
-    moe_scratch room = {nib_cuda_take_slots(state, space, down.experts, tokens, top_k)};
+struct layer_scratch {
+    sorted_slots sorted; // a dense layer has only its sizes
+    float *row_factors;
+    void *results; // of gate and up, and then of down
+    nib_matrix hidden;
+    product_scratch gate_up, up, down;
+};
+
+static int64_t gate_up_rows(const moe &layer) {
+    return layer.gate_up.weight->rows + (layer.up.weight ? layer.up.weight->rows : 0);
+}
+
+static layer_scratch take_scratch(const gpu *state, arena *space, const moe &layer) {
+    const packed &down = packed_of(layer.down.weight);
+    int64_t tokens = layer.routing.tokens, top_k = layer.routing.top_k;
+    int64_t dense = chunk_tokens(state, tokens, 1);
+    layer_scratch room = {top_k ? nib_cuda_take_slots(state, space, down.experts, tokens, top_k)
+                                : sorted_slots{dense, dense}};
     int64_t rows = room.sorted.room;
     room.row_factors = (float *)take(space, rows, sizeof(float));
     room.results =
-        take(space, rows * round_up(larger(gate_up.rows, down.rows), RUN), sizeof(float));
-    room.gathered = take_rows(space, gate_up, rows);
+        take(space, rows * round_up(larger(gate_up_rows(layer), down.rows), RUN), sizeof(float));
     room.hidden = take_rows(space, down, rows);
-    arena shared = *space; // the products take turns
-    room.gate_up_sums = state->family->take_partial_sums(state, space, gate_up, rows);
-    room.down_sums = state->family->take_partial_sums(state, &shared, down, rows);
-    if (shared.used > space->used) *space = shared;
+    const arena start = *space;
+    auto take_turn = [&](const product &call, int64_t gathered_rows) -> product_scratch {
+        if (!call.weight) return {};
+        const packed &weight = packed_of(call.weight);
+        arena turn = start;
+        product_scratch own = {state->family->take_partial_sums(state, &turn, weight, rows),
+                               take_rows(&turn, weight, gathered_rows),
+                               nib_cuda_take_strip(state, &turn, weight, top_k ? 0 : rows)};
+        if (turn.used > space->used) *space = turn;
+        return own;
+    };
+    room.gate_up = take_turn(layer.gate_up, rows);
+    room.up = take_turn(layer.up, rows);
+    room.down = take_turn(layer.down, 0);
     return room;
 }
 
-// The product can apply the activation itself if that needs no second look at a row.
-static bool is_gated_in_product(const gpu *state, const moe &layer, int tile, nib_matrix hidden) {
-    hidden.columns = layer.down.weight->columns;
-    return hidden.dtype == NIB_BF16 && !layer.weight_on_input &&
-           !needs_gathering(state->family->tile_at(tile), packed_of(layer.down.weight), {hidden}) &&
-           state->family->can_gate(packed_of(layer.gate_up.weight), *layer.down.gating);
+// Some of a layer's tokens, on their way through it.
+struct layer_chunk {
+    const moe &layer;
+    const layer_scratch &room;
+    nib_matrix x;
+    row_list slots; // in a dense layer, only their count
+};
+
+static row_list rows_for(const gpu *state, const layer_chunk &chunk, const product &call) {
+    if (is_routed(chunk.slots)) return chunk.slots;
+    return dense_rows(state, packed_of(call.weight), chunk.x.dtype, chunk.slots.count);
 }
 
-static void run_chunk(queue &work, const moe &layer, const moe_scratch &room, int64_t first) {
-    const packed &gate_up = packed_of(layer.gate_up.weight), &down = packed_of(layer.down.weight);
-    nib_routing chunk = chunk_of(layer.routing, room.sorted, first);
-    nib_dtype dtype = layer.gate_up.x.dtype;
-    int tile = (int)smaller(tile_for_slots(work.gpu, gate_up, dtype, chunk),
-                            tile_for_slots(work.gpu, down, dtype, chunk));
-    slot_source source = {chunk, down.experts, layer.expert_map, layer.global_experts};
-    row_list rows = nib_cuda_sort_slots(work, source, room.sorted, tile, false);
-    auto results_of = [&](const packed &weight) {
-        return nib_matrix{room.results, dtype == NIB_F16 ? NIB_F32 : NIB_BF16, rows.count,
-                          weight.rows, round_up(weight.rows, RUN)};
-    };
+static nib_matrix results_of(const layer_chunk &chunk, int64_t columns) {
+    return {chunk.room.results, chunk.x.dtype == NIB_F16 ? NIB_F32 : NIB_BF16, chunk.slots.count,
+            columns, round_up(columns, RUN)};
+}
 
-    nib_matrix hidden = rows_of(room.hidden, 0, rows.count);
-    hidden.dtype = dtype;
-    float *row_factors = dtype == NIB_F16 ? room.row_factors : nullptr;
-    operand x = {rows_of(layer.gate_up.x, first, chunk.tokens), (int)chunk.top_k};
-    x = nib_cuda_gather(work, gate_up, rows, x, room.gathered);
-    tile_job job = job_for(layer.gate_up, rows, x, {results_of(gate_up)}, room.gate_up_sums);
-    if (is_gated_in_product(work.gpu, layer, tile, hidden)) {
-        hidden.columns = down.columns;
-        job.y = {hidden};
+// The product can apply the activation itself if that needs no second look at a row.
+static bool is_gated_in_product(const gpu *state, const layer_chunk &chunk, nib_matrix hidden) {
+    const moe &layer = chunk.layer;
+    const packed &gate_up = packed_of(layer.gate_up.weight);
+    tile_shape next = state->family->tile_at(rows_for(state, chunk, layer.down).tile);
+    return hidden.dtype == NIB_BF16 && !layer.weight_on_input && !layer.up.weight &&
+           !needs_gathering(next, packed_of(layer.down.weight), {hidden}) &&
+           state->family->can_gate(gate_up, *layer.down.gating) &&
+           (is_routed(chunk.slots) || !is_for_cublas(state, gate_up, chunk.slots.count));
+}
+
+// The job of gate or up, whose rows this gathers if they need it.
+static tile_job first_job(queue &work, const layer_chunk &chunk, const product &call,
+                          const product_scratch &own, nib_matrix y) {
+    row_list rows = rows_for(work.gpu, chunk, call);
+    operand x = nib_cuda_gather(work, packed_of(call.weight), rows,
+                                {chunk.x, (int)chunk.layer.routing.top_k}, own.gathered);
+    return job_for(call, rows, x, {y}, own.partial_sums);
+}
+
+// Gives down's input, by position.
+static nib_matrix compute_hidden(queue &work, const layer_chunk &chunk, float *row_factors) {
+    const moe &layer = chunk.layer;
+    const layer_scratch &room = chunk.room;
+    const packed &down = packed_of(layer.down.weight);
+    nib_matrix hidden = rows_of(room.hidden, 0, chunk.slots.count);
+    hidden.dtype = chunk.x.dtype;
+    nib_matrix gate_ups = results_of(chunk, gate_up_rows(layer));
+    int64_t first = layer.gate_up.weight->rows;
+    tile_job job =
+        first_job(work, chunk, layer.gate_up, room.gate_up, columns_of(gate_ups, 0, first));
+    job.gated = is_gated_in_product(work.gpu, chunk, columns_of(hidden, 0, down.columns));
+    if (job.gated) {
+        job.y = {columns_of(hidden, 0, down.columns)};
         job.gate = *layer.down.gating;
-        job.gated = true;
-        work.gpu->family->multiply(work, job);
-    } else {
-        work.gpu->family->multiply(work, job);
-        // A row that must be brought into range belongs to one block.
-        launch_shape shape =
-            rows_by_parts(rows.count, row_factors ? 1 : hidden.columns / 2, THREADS);
-        shape.shared_bytes = WARPS * sizeof(int32_t);
-        launch(work, activate_rows, early(work, shape),
-               activate_job{down, rows, *layer.down.gating, results_of(gate_up), hidden,
-                            layer.weight_on_input ? chunk.weights : nullptr, row_factors});
+    }
+    nib_cuda_multiply(work, job, room.gate_up.strip);
+    if (job.gated) return job.y.matrix;
+    if (layer.up.weight) {
+        job = first_job(work, chunk, layer.up, room.up, columns_of(gate_ups, first, first));
+        nib_cuda_multiply(work, job, room.up.strip);
     }
 
-    job = job_for(layer.down, rows, {hidden}, {results_of(down), 1}, room.down_sums);
-    job.row_factors = row_factors;
-    job.rows_are_settled = true;
-    work.gpu->family->multiply(work, job);
-    launch(work, add_slots,
-           early(work, threads_for(chunk.tokens * divide_up(down.rows, RUN), THREADS)),
-           add_job{source, !layer.weight_on_input, results_of(down),
-                   rows_of(layer.down.y, first, chunk.tokens)});
+    // A row that must be brought into range belongs to one block.
+    launch_shape shape = rows_by_parts(hidden.rows, row_factors ? 1 : hidden.columns / 2, THREADS);
+    shape.shared_bytes = WARPS * sizeof(int32_t);
+    const float *weights = layer.weight_on_input ? chunk.slots.source.routing.weights : nullptr;
+    launch(work, activate_rows, early(work, shape),
+           activate_job{down, chunk.slots, *layer.down.gating, gate_ups, hidden, weights,
+                        row_factors});
+    return hidden;
 }
 
-size_t nib_cuda_moe_scratch(const nib_context *context, const nib_weight *gate_up,
-                            const nib_weight *down, int64_t tokens, int64_t top_k) {
+static row_list sort_chunk(queue &work, const moe &layer, const sorted_slots &sorted,
+                           int64_t first) {
+    nib_routing routing = chunk_of(layer.routing, sorted, first);
+    int tile = INT32_MAX;
+    const nib_weight *weights[] = {layer.gate_up.weight, layer.up.weight, layer.down.weight};
+    for (const nib_weight *weight : weights)
+        if (weight)
+            tile = (int)smaller(
+                tile, tile_for_slots(work.gpu, packed_of(weight), layer.gate_up.x.dtype, routing));
+    slot_source source = {routing, (int)layer.down.weight->experts, layer.expert_map,
+                          layer.global_experts};
+    return nib_cuda_sort_slots(work, source, sorted, tile, false);
+}
+
+static void run_chunk(queue &work, const moe &layer, const layer_scratch &room, int64_t first) {
+    int64_t tokens = smaller(room.sorted.chunk_tokens, layer.routing.tokens - first);
+    bool routed = layer.routing.top_k != 0;
+    layer_chunk chunk = {layer, room, rows_of(layer.gate_up.x, first, tokens),
+                         routed ? sort_chunk(work, layer, room.sorted, first)
+                                : row_list{(int)tokens}};
+    float *row_factors = chunk.x.dtype == NIB_F16 ? room.row_factors : nullptr;
+    nib_matrix hidden = compute_hidden(work, chunk, row_factors);
+
+    nib_matrix y = rows_of(layer.down.y, first, tokens), downs = results_of(chunk, y.columns);
+    tile_job job = job_for(layer.down, rows_for(work.gpu, chunk, layer.down), {hidden},
+                           routed ? operand{downs, 1} : operand{y}, room.down.partial_sums);
+    job.row_factors = row_factors;
+    job.rows_are_settled = true;
+    nib_cuda_multiply(work, job, room.down.strip);
+    if (routed)
+        launch(work, add_slots,
+               early(work, threads_for(tokens * divide_up(y.columns, RUN), THREADS)),
+               add_job{chunk.slots.source, !layer.weight_on_input, downs, y});
+}
+
+size_t nib_cuda_mlp_scratch(const nib_context *context, const moe *layer) {
     arena space = {};
-    take_scratch(context->gpu, &space, packed_of(gate_up), packed_of(down), tokens, top_k);
+    take_scratch(context->gpu, &space, *layer);
     return space.used;
 }
 
-nib_status nib_cuda_moe(nib_context *context, const moe *layer) {
-    const nib_weight *gate_up = layer->gate_up.weight, *down = layer->down.weight;
-    int64_t tokens = layer->routing.tokens, top_k = layer->routing.top_k;
-    arena space = {nullptr, nib_cuda_moe_scratch(context, gate_up, down, tokens, top_k)};
+nib_status nib_cuda_mlp(nib_context *context, const moe *layer) {
+    arena space = {nullptr, nib_cuda_mlp_scratch(context, layer)};
     TRY(nib_cuda_begin_product(context, &layer->gate_up.x, &space));
-    moe_scratch room =
-        take_scratch(context->gpu, &space, packed_of(gate_up), packed_of(down), tokens, top_k);
+    layer_scratch room = take_scratch(context->gpu, &space, *layer);
     queue work = open_queue(context);
-    for (int64_t first = 0; first < tokens; first += room.sorted.chunk_tokens)
+    for (int64_t first = 0; first < layer->routing.tokens; first += room.sorted.chunk_tokens)
         run_chunk(work, *layer, room, first);
     return close_queue(work);
 }

@@ -145,6 +145,12 @@ static inline bool is_for_cublas(const gpu *state, const packed &weight, int64_t
            rows >= tuned(state->tuning.cublas_rows, state->family->cublas_rows >> is_one_strip);
 }
 
+static inline row_list dense_rows(const gpu *state, const packed &weight, nib_dtype dtype,
+                                  int count) {
+    int tile = state->family->choose_tile(state, weight, dtype, count, 1);
+    return {count, tile, (int)divide_up(count, state->family->tile_at(tile).rows)};
+}
+
 // For a kernel that waits for the earlier launch itself.
 static inline launch_shape early(const queue &work, launch_shape shape) {
     shape.early = work.gpu->family->launches_early;
@@ -162,8 +168,11 @@ nib_status nib_cuda_begin_product(nib_context *context, const nib_matrix *x, are
 operand nib_cuda_gather(queue &work, const packed &weight, row_list rows, operand x,
                         nib_matrix room);
 
-// For a dense product. False if the tiles must do it after all.
-bool nib_cuda_multiply_expanded(queue &work, const tile_job &job, strip_space space);
+// Empty unless a dense product of this many rows is for cuBLASLt.
+strip_space nib_cuda_take_strip(const gpu *state, arena *space, const packed &weight, int64_t rows);
+
+// Through cuBLASLt if there is a strip and the job suits it, and otherwise by tiles.
+void nib_cuda_multiply(queue &work, const tile_job &job, strip_space space);
 }
 
 #endif

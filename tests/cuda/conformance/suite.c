@@ -25,6 +25,7 @@ static const struct suite {
     {"pieces", check_pieces},
     {"chains", check_chains},
     {"expert-options", check_expert_options},
+    {"dense-layers", check_dense_layers},
     {"experts", check_experts},
     {"real-sizes", check_real_sizes, true},
     {"large-quantizers", check_large_quantizers, true},

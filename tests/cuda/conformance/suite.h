@@ -50,6 +50,7 @@ const char *dtype_name(nib_dtype dtype);
 void check_tiles(void);
 void check_matmul(void);
 void check_experts(void);
+void check_dense_layers(void);
 void check_real_sizes(void);
 void check_magnitudes(void);
 void check_codes(void);
