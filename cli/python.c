@@ -33,7 +33,7 @@ static _Noreturn void become_python(const char *lack, const char *call, char *co
     char **all = (char **)allocate(1, (int64_t)(COUNT(first) + count + 1), sizeof *all);
     memcpy((void *)all, (const void *)first, sizeof first);
     memcpy((void *)(all + COUNT(first)), (const void *)words, (count + 1) * sizeof *all);
-    execvp(all[0], all);
+    execvp(all[0], all); // NOLINT(clang-analyzer-optin.taint.GenericTaint): the user names it
     DIE(EXIT_USAGE, "%s (cannot run %s: %s)", lack, all[0], strerror(errno));
 }
 

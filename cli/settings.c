@@ -81,7 +81,8 @@ static void add_rows(struct settings *settings, char *list) {
 // Cuts the next pattern from a list, or gives NULL. A regular expression may hold commas, so it
 // runs to the end.
 static const char *next_pattern(char **list) {
-    if (!*list || !*(*list += strspn(*list, ", "))) return NULL;
+    if (*list) *list += strspn(*list, ", ");
+    if (!*list || !**list) return NULL;
     return strsep(list, strncmp(*list, "re:", 3) == 0 ? "" : ", ");
 }
 

@@ -39,7 +39,7 @@ def find_model(model: PathName) -> PathName:
     if not parts or os.path.lexists(parts[2]) or parts[1].endswith((".gguf", ".safetensors")):
         return model
     repository, file = parts[1], parts[3]
-    missing = f"{model}: there is no such file or folder here"
+    missing = f"{parts[0]}: there is no such file or folder here"
     try:
         import huggingface_hub
     except ImportError as error:

@@ -293,8 +293,8 @@ def quantize_checkpoint(
         ValueError: A file is damaged, or the model or its loaders do not suit the format.
     """
     wanted = format, formats, bits, size, importance, imatrix, _patterns(ignore), loader
-    places = model_path("path", path), file_path("output", output)
-    request = _Request(*places, *wanted, layers, rounding, force, shard_bytes, progress)
+    path, output = model_path("path", path), file_path("output", output)
+    request = _Request(path, output, *wanted, layers, rounding, force, shard_bytes, progress)
     if calibrate is not False:
         source = None if calibrate is True else Path(os.fsdecode(file_path("calibrate", calibrate)))
         return _calibrated(request, source, tokens, seed, device)
