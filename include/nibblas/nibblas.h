@@ -579,6 +579,19 @@ NIB_API nib_status nib_weight_fill(nib_context *context, nib_weight *weight,
                                    const nib_quantized *piece, int64_t first_expert,
                                    int64_t first_row);
 
+// Describes the plain arrays that a weight's outputs came from, with null planes: from `first_row`
+// to the last output of the same act-order. `g_idx` is host memory with room for [experts, K], and
+// may be NULL if the weight has no act-order. The format's name lives as long as the weight.
+NIB_API nib_status nib_weight_source(nib_context *context, const nib_weight *weight,
+                                     int64_t first_row, int32_t *g_idx, nib_quantized *source);
+
+// The inverse of nib_weight_fill: fills the planes of `piece` with exactly what was packed. Where
+// outputs share a scale, give it the row_origin that it had, and keep it within one part. The
+// scales of a group that no input uses are left as they were. A GPU cannot give back f32.
+NIB_API nib_status nib_weight_read(nib_context *context, const nib_weight *weight,
+                                   const nib_quantized *piece, int64_t first_expert,
+                                   int64_t first_row);
+
 // The most scratch that a call with up to this many rows or tokens takes, in either precision and
 // with any routing, at the context's thread count. It stops growing for long prompts.
 NIB_API nib_status nib_matmul_scratch_size(nib_context *context, const nib_weight *weight,

@@ -162,6 +162,31 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return ok ? from_weight(weight) : NULL;
 }
 
+// Gives the scales' dtype, the column origin, the groups, and whether experts differ in order.
+static PyObject *weight_source(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *weight = NULL;
+    long long first_row = 0;
+    int32_t *g_idx = NULL;
+    nib_quantized source = {0};
+    if (!PyArg_ParseTuple(arguments, "O&LO&", to_weight, &weight, &first_row, to_host_data,
+                          &g_idx) ||
+        !CALL(nib_weight_source, weight, first_row, g_idx, &source))
+        return NULL;
+    return Py_BuildValue("iLLN", source.scale_dtype, source.column_origin, source.groups,
+                         PyBool_FromLong(source.g_idx_stride != 0));
+}
+
+static PyObject *weight_read(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *weight = NULL;
+    nib_quantized piece;
+    long long first_expert = 0, first_row = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&LL", to_weight, &weight, to_quantized, &piece,
+                          &first_expert, &first_row) ||
+        !CALL(nib_weight_read, weight, &piece, first_expert, first_row))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *unpack_transposed(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const nib_weight *weight = NULL;
     long long first_input = 0;
@@ -360,6 +385,8 @@ static PyMethodDef methods[] = {
     METHOD(gather_rows),
     METHOD(packed_size),
     METHOD(pack),
+    METHOD(weight_source),
+    METHOD(weight_read),
     METHOD(unpack_transposed),
     METHOD(weight_describe),
     METHOD(matmul),

@@ -24,7 +24,7 @@ from ._quantizing import Plan, plan_checkpoint, quantize_checkpoint
 from ._rewrite import Report, convert_checkpoint, inspect_checkpoint
 from ._rows import gather_rows
 from ._settings import available_isas, isa, set_isa, set_threads, threads
-from ._weight import Weight, pack
+from ._weight import Weight, pack, unpack
 from .evaluation import Evaluation, evaluate
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ __all__ = [
     "set_isa",
     "set_threads",
     "threads",
+    "unpack",
 ]
 
 

@@ -168,7 +168,7 @@ class Checkpoint(Mapping[str, Quantized]):
         entries = tuple((self._entry(layer.name), part) for layer, part in pairs)
         choice = AXES.index(axes or "unknown")
         handle = _core.layers_pack(entries, format, rounding, choice)
-        return as_weight(handle, shapes[0][:-2], CPU, None)
+        return as_weight(handle, shapes, [rows[0] for _, rows, _ in parts], CPU, None)
 
     def _upload(
         self,

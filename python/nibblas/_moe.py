@@ -32,7 +32,7 @@ from ._weight import Weight, handle_of
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"]
 
 # nib_swiglu's fields in order, with the values for those that a caller who sets some leaves out.
-_GPT_OSS_SWIGLU = {"alpha": 1.702, "limit": 7.0, "beta": 1.0}
+GPT_OSS_SWIGLU = {"alpha": 1.702, "limit": 7.0, "beta": 1.0}
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
@@ -56,7 +56,7 @@ def _swiglu(activation: str, **constants: float | None) -> NDArray[Any] | None:
         return None
     if activation != "clamped_swiglu":
         raise ValueError(f"{' and '.join(given)}: for 'clamped_swiglu' only, not {activation!r}")
-    return np.array(list((_GPT_OSS_SWIGLU | given).values()), np.float32)
+    return np.array(list((GPT_OSS_SWIGLU | given).values()), np.float32)
 
 
 def route(

@@ -89,9 +89,8 @@ class Quantized:
             "minimums": minimums,
             "high_bits": high_bits,
         }
-        keywords = _keywords(kind)
         for name, value in given.items():
-            if (needed := name in keywords) != (value is not None):
+            if (needed := name in keywords(kind)) != (value is not None):
                 raise ValueError(f"format {format!r} {'needs' if needed else 'takes no'} {name}")
 
         shape = integers("shape", shape, lengths=(2, 3))
@@ -224,7 +223,7 @@ def require_quantized(function: str, weight: object) -> Quantized:
     return weight
 
 
-def _keywords(kind: Format) -> dict[str, tuple[str, int]]:
+def keywords(kind: Format) -> dict[str, tuple[str, int]]:
     """The plane and the entry that each of a format's keyword arguments stands for."""
     return {
         "offsets" if plane == "zeros" and kind.zero == _core.ZERO_OFFSET else plane: (plane, entry)
@@ -234,11 +233,11 @@ def _keywords(kind: Format) -> dict[str, tuple[str, int]]:
 
 
 def _with_arrays(view: View, kind: Format, codes: Values, given: dict[str, Values]) -> View:
-    extents, keywords = _planes.extents(view), _keywords(kind)
+    extents, meanings = _planes.extents(view), keywords(kind)
     first = fit("codes", _planes.take_codes(kind, codes), extents["codes"].shape)
     planes, floats = {"codes": first}, []
     for name, values in given.items():
-        plane, entry = keywords[name]
+        plane, entry = meanings[name]
         if plane == "global_scale":
             planes[plane] = _planes.take_global_scale(values, view.shape[0], first)
             continue

@@ -20,7 +20,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 NUMPY_DTYPES = {d: _numpy_dtype(d) for d in vars(torch).values() if isinstance(d, torch.dtype)}
-_TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
+TORCH_DTYPES = {ours: theirs for theirs, ours in NUMPY_DTYPES.items()}
 _NOWHERE = 256  # an empty tensor's address; C would take torch's null for "not given"
 _FX_TRACING = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -37,7 +37,7 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     if not carried.flags.writeable:
         carried = np.asarray(_Writable(carried))
     tensor = torch.from_numpy(carried)
-    return tensor if carried.dtype == array.dtype else tensor.view(_TORCH_DTYPES[array.dtype])
+    return tensor if carried.dtype == array.dtype else tensor.view(TORCH_DTYPES[array.dtype])
 
 
 class _Writable:
@@ -91,10 +91,10 @@ class TensorArray:
 
     def view(self, dtype: DTypeLike) -> Self:
         wanted = np.dtype(dtype)
-        return type(self)(self.tensor.view(_TORCH_DTYPES[wanted]))
+        return type(self)(self.tensor.view(TORCH_DTYPES[wanted]))
 
     def astype(self, dtype: DTypeLike) -> Self:
-        return type(self)(self.tensor.to(_TORCH_DTYPES[np.dtype(dtype)]))
+        return type(self)(self.tensor.to(TORCH_DTYPES[np.dtype(dtype)]))
 
     def copy(self) -> Self:
         """A compact copy."""
@@ -132,7 +132,7 @@ class TensorArray:
             return type(self)(from_numpy(_memory.empty(shape, dtype)))
         if dtype is self.dtype:
             return type(self)(self.tensor.new_empty(shape))
-        return type(self)(self.tensor.new_empty(shape, dtype=_TORCH_DTYPES[dtype]))
+        return type(self)(self.tensor.new_empty(shape, dtype=TORCH_DTYPES[dtype]))
 
     def full(self, shape: tuple[int, ...]) -> Self:
         """A new tensor that repeats this scalar."""

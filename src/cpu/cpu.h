@@ -21,6 +21,8 @@ bool nib_cpu_has_same_groups(const nib_weight *common, int64_t expert, const int
 nib_status nib_cpu_reserve_for_pack(nib_context *context, const struct pack_job *job);
 nib_weight *nib_cpu_join_sections(const nib_weight *plan);
 nib_status nib_cpu_pack(nib_context *context, const struct pack_job *job);
+nib_status nib_cpu_read(nib_context *context, const struct pack_job *job);
+void nib_cpu_read_order(const nib_weight *common, int64_t expert, int32_t *g_idx);
 void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job);
 
 nib_status nib_cpu_matmul(nib_context *context, const struct product *product);

@@ -4,7 +4,7 @@ set(common
   common/context.cu common/dequantize.cu common/expand.cu common/experts.cu common/matmul.cu
   common/moe.cu common/pack.cu common/permute.cu common/product.cu common/quantize.cu
   common/quantize_extremes.cu common/quantize_fitting.cu
-  common/repeat_heads.cu common/route.cu common/slots.cu common/weight.cu)
+  common/read_back.cu common/repeat_heads.cu common/route.cu common/slots.cu common/weight.cu)
 
 # These use only device.h, so a host compiler can build them too, against an emulator.
 set(sources ${sm80} ${sm90} ${common})

@@ -12,17 +12,22 @@ static inline void count_group_inputs(const struct view *view, int64_t expert, i
     for (int64_t k = 0; k < view->arrays.columns; k++) counts[g_idx[k]]++;
 }
 
+// The position of each group's first input.
+static inline void find_group_starts(const struct view *view, int64_t expert, int32_t *starts) {
+    count_group_inputs(view, expert, starts);
+    for (int32_t group = 0, start = 0; group < view->sizes.scale_columns; group++) {
+        int32_t count = starts[group];
+        starts[group] = start;
+        start += (count + UNIT - 1) / UNIT * UNIT;
+    }
+}
+
 // Sets the entry of `input_at` at each input's position, and leaves those of the padding alone. It
 // overwrites `counts`. Returns whether an input moved: GPTQ checkpoints carry a g_idx even if not.
 static inline bool sort_inputs(const struct view *view, int64_t expert, int32_t *counts,
                                int32_t *input_at) {
     int32_t *next_position = counts;
-    count_group_inputs(view, expert, counts);
-    for (int32_t group = 0, start = 0; group < view->sizes.scale_columns; group++) {
-        int32_t count = counts[group];
-        next_position[group] = start;
-        start += (count + UNIT - 1) / UNIT * UNIT;
-    }
+    find_group_starts(view, expert, next_position);
     const int32_t *g_idx = expert_g_idx(view, expert);
     bool moved = false;
     for (int32_t k = 0; k < view->arrays.columns; k++) {

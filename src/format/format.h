@@ -157,6 +157,11 @@ ANYWHERE int64_t scale_row(const struct view *view, int64_t row) {
     return block_rows == 1 ? row : block_rows ? (view->row_phase + row) / block_rows : 0;
 }
 
+// Whether an output is the view's first to use its row of `scales`.
+ANYWHERE bool begins_scale_row(const struct view *view, int64_t row) {
+    return row == 0 || scale_row(view, row) != scale_row(view, row - 1);
+}
+
 // The column of `scales` and `zeros` that serves an input, without a g_idx.
 ANYWHERE int64_t scale_column(const struct view *view, int64_t column) {
     int64_t block_columns = view->format.block_columns;

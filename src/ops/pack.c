@@ -1,4 +1,4 @@
-// Packing plain arrays into a weight, at once or a piece at a time.
+// Packing plain arrays into a weight, at once or a piece at a time, and reading them back.
 #include "ops/view.h"
 
 #include <string.h>
@@ -233,30 +233,82 @@ nib_status nib_pack(nib_context *context, const nib_quantized *parts, size_t cou
     return status;
 }
 
+// Checks that a piece fits at the job's place, and moves the job into the section that is there.
+static nib_status place_piece(nib_context *context, struct pack_job *job) {
+    const struct view *view = job->piece;
+    const nib_quantized *piece = &view->arrays;
+    struct region whole = weight_region(job->weight);
+    const nib_weight *weight = job->weight = section_at(job->weight, &job->first_row);
+    int64_t first_expert = job->first_expert, first_row = job->first_row;
+    TRY(check_alike(context, weight, view));
+    REQUIRE(context, first_expert >= 0 && first_expert <= weight->experts - piece->experts,
+            "%" PRId64 " experts from first_expert %" PRId64 " do not fit in the weight's %" PRId64,
+            piece->experts, first_expert, weight->experts);
+    REQUIRE(context, first_row >= 0 && first_row <= weight->rows - piece->rows,
+            "%" PRId64 " rows from first_row %" PRId64 " do not fit in the weight's %" PRId64,
+            piece->rows, first_row, weight->rows);
+    for (int64_t expert = 0; piece->g_idx && expert < piece->experts; expert++)
+        REQUIRE(context,
+                context->backend->has_same_groups(weight, first_expert + expert,
+                                                  expert_g_idx(view, expert)),
+                "the g_idx of expert %" PRId64 " is not the one that the weight was created with",
+                first_expert + expert);
+    return check_apart_from(context, view, whole);
+}
+
 nib_status nib_weight_fill(nib_context *context, nib_weight *weight, const nib_quantized *piece,
                            int64_t first_expert, int64_t first_row) {
     REQUIRE_CONTEXT(context);
     TRY(check_weight(context, "weight", weight));
     struct view view;
     TRY(nib_check_view(context, piece, VIEW_CONTENTS, &view));
-    struct region whole = weight_region(weight);
-    weight = section_at(weight, &first_row);
-    TRY(check_alike(context, weight, &view));
-    REQUIRE(context, first_expert >= 0 && first_expert <= weight->experts - view.arrays.experts,
-            "%" PRId64 " experts from first_expert %" PRId64 " do not fit in the weight's %" PRId64,
-            view.arrays.experts, first_expert, weight->experts);
-    REQUIRE(context, first_row >= 0 && first_row <= weight->rows - piece->rows,
-            "%" PRId64 " rows from first_row %" PRId64 " do not fit in the weight's %" PRId64,
-            piece->rows, first_row, weight->rows);
-    for (int64_t expert = 0; piece->g_idx && expert < view.arrays.experts; expert++)
-        REQUIRE(context,
-                context->backend->has_same_groups(weight, first_expert + expert,
-                                                  expert_g_idx(&view, expert)),
-                "the g_idx of expert %" PRId64 " is not the one that the weight was created with",
-                first_expert + expert);
-    TRY(check_apart_from(context, &view, whole));
-    return context->backend->pack(context,
-                                  &(struct pack_job){weight, &view, first_expert, first_row});
+    struct pack_job job = {weight, &view, first_expert, first_row};
+    TRY(place_piece(context, &job));
+    return context->backend->pack(context, &job);
+}
+
+nib_status nib_weight_source(nib_context *context, const nib_weight *weight, int64_t first_row,
+                             int32_t *g_idx, nib_quantized *source) {
+    REQUIRE_CONTEXT(context);
+    TRY(check_weight(context, "weight", weight));
+    REQUIRE_POINTER(context, source);
+    REQUIRE(context, first_row >= 0 && first_row < weight->rows,
+            "first_row is %" PRId64 ", but the weight has %" PRId64 " rows", first_row,
+            weight->rows);
+    weight = section_at((nib_weight *)weight, &first_row);
+    REQUIRE(context, g_idx || !weight->has_g_idx, "g_idx is NULL, but the weight has act-order");
+    *source = (nib_quantized){
+        .format = weight->format_name,
+        .rows = weight->rows - first_row,
+        .columns = weight->columns,
+        .experts = weight->experts,
+        .scale_dtype = weight->scale_type <= SCALE_BF16 ? (nib_dtype)weight->scale_type : NIB_F32,
+        .column_origin = weight->column_phase,
+    };
+    if (!weight->has_g_idx) return NIB_OK;
+    source->g_idx = g_idx;
+    for (int64_t expert = 0; expert < weight->experts; expert++) {
+        int32_t *order = g_idx + expert * weight->columns;
+        context->backend->read_order(weight, expert, order);
+        for (int64_t k = 0; k < weight->columns; k++)
+            source->groups = larger(source->groups, order[k] + 1);
+        if (memcmp(order, g_idx, (size_t)weight->columns * sizeof *order) != 0)
+            source->g_idx_stride = weight->columns;
+    }
+    return NIB_OK;
+}
+
+nib_status nib_weight_read(nib_context *context, const nib_weight *weight,
+                           const nib_quantized *piece, int64_t first_expert, int64_t first_row) {
+    REQUIRE_CONTEXT(context);
+    TRY(check_weight(context, "weight", weight));
+    struct view view;
+    TRY(nib_check_view(context, piece, VIEW_PLANES, &view));
+    REQUIRE(context, piece->global_scale || !view.format.has_global_scale,
+            "global_scale is NULL, but %s has one", piece->format);
+    struct pack_job job = {(nib_weight *)weight, &view, first_expert, first_row};
+    TRY(place_piece(context, &job));
+    return context->backend->read(context, &job);
 }
 
 nib_status nib_unpack_transposed(nib_context *context, const nib_weight *weight,

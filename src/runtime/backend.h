@@ -132,6 +132,8 @@ struct backend {
     // Whether the inputs of one of a piece's experts fall in the same groups as the weight's.
     bool (*has_same_groups)(const nib_weight *weight, int64_t expert, const int32_t *g_idx);
     nib_status (*pack)(nib_context *context, const struct pack_job *job);
+    nib_status (*read)(nib_context *context, const struct pack_job *job); // its inverse
+    void (*read_order)(const nib_weight *weight, int64_t expert, int32_t *g_idx);
 
     nib_status (*matmul)(nib_context *context, const struct product *product);
     nib_status (*matmul_experts)(nib_context *context, const struct product *product,

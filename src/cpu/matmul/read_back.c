@@ -1,8 +1,11 @@
 // Undoes kernels/pack.h, an output at a time. Whoever changes the packed form changes both.
 #include "cpu/matmul/strips.h"
 
+#include "cpu/cpu.h"
 #include "cpu/tiers/tier.h"
+#include "runtime/parallel.h"
 
+#include <math.h>
 #include <string.h>
 
 // One output's share of a panel, and the row of a piece that it goes to.
@@ -12,7 +15,7 @@ struct output {
     int64_t width, lanes;
     int64_t index, lane; // within the panel, and within its vector
     const struct view *piece;
-    int64_t row;
+    int64_t expert, row;
 };
 
 static inline uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
@@ -45,33 +48,57 @@ static inline uint32_t halves_at(const struct output *output, const uint8_t *wor
     return halves[0] | (uint32_t)halves[1] << 16;
 }
 
-// Rows may end within a unit, but only those of plain floats do.
+// Of `count` bytes from `at` on, stores those that lie within the row.
+static inline void store_within(uint8_t *row, int64_t row_bytes, int64_t at, uint32_t word,
+                                int count) {
+    if (at >= 0 && at + count <= row_bytes) {
+        memcpy(row + at, &word, (size_t)count);
+        return;
+    }
+    for (int i = 0; i < count; i++)
+        if (at + i >= 0 && at + i < row_bytes) row[at + i] = (uint8_t)(word >> 8 * i);
+}
+
+// Under act-order, adds a word's codes to a row of zeros.
+static inline void scatter_word(int bits, const struct view *piece, const int32_t *inputs,
+                                uint32_t word, uint8_t *row) {
+    for (int i = 0; i < 32 / bits; i++, word >>= bits) {
+        if (inputs[i] == piece->arrays.columns) continue;
+        int64_t bit = (int64_t)(inputs[i] + skipped_codes(piece)) * bits;
+        row[bit / 8] |= (uint8_t)((word & ((1U << bits) - 1)) << bit % 8);
+    }
+}
+
 static inline void read_codes_as(int bits, int high_bits, const struct output *output) {
     const struct view *piece = output->piece;
+    const struct layout *layout = output->layout;
     const nib_entry entry = piece->format.planes[NIB_PLANE_CODES].entry;
     const bool in_halves = bits >= 8 && (entry == NIB_ENTRY_F16 || entry == NIB_ENTRY_E4M3);
-    uint8_t *to = plane_row(&piece->arrays.codes, 0, output->row);
-    uint8_t *high = high_bits ? plane_row(&piece->arrays.high_bits, 0, output->row) : NULL;
-    int64_t left = piece->sizes.code_row_bytes;
-    for (const struct segment *segment = output->layout->segments; left > 0; segment++) {
-        const uint8_t *words = output->panel + segment->codes;
-        for (int64_t unit = units_in(segment); unit > 0; unit--) {
-            for (int w = 0; w < UNIT * bits / 32; w++, words += 4 * output->width, left -= 4) {
+    const int64_t bytes = piece->sizes.code_row_bytes;
+    uint8_t *to = plane_row(&piece->arrays.codes, output->expert, output->row);
+    uint8_t *high =
+        high_bits ? plane_row(&piece->arrays.high_bits, output->expert, output->row) : NULL;
+    int64_t at = -(layout->lead * bits / 8), high_at = -(layout->lead * high_bits / 8);
+    if (layout->input_at) memset(to, 0, (size_t)bytes);
+    for (int64_t s = 0; s < layout->segment_count; s++) {
+        const uint8_t *words = output->panel + layout->segments[s].codes;
+        for (int64_t unit = units_in(&layout->segments[s]); unit > 0; unit--) {
+            for (int w = 0; w < UNIT * bits / 32; w++, words += 4 * output->width, at += 4) {
                 uint32_t word = in_halves ? halves_at(output, words)
                                           : in_order(bits, word_at(words, output->index));
-                if (left >= 4)
-                    memcpy(to + piece->sizes.code_row_bytes - left, &word, 4);
-                else if (left > 0)
-                    memcpy(to + piece->sizes.code_row_bytes - left, &word, (size_t)left);
+                if (bits <= 8 && layout->input_at)
+                    scatter_word(bits, piece, layout->input_at + at * 8 / bits, word, to);
+                else
+                    store_within(to, bytes, at, word, 4);
             }
             if (!high_bits) continue;
             // With single bits, the panel's two vectors share words.
             uint32_t word =
                 high_bits == 1 ? word_at(words, output->lane) >> 4 * (output->index != output->lane)
                                : word_at(words, output->index);
-            word = in_order(high_bits, word);
-            memcpy(high, &word, (size_t)(UNIT * high_bits / 8));
-            high += UNIT * high_bits / 8;
+            store_within(high, piece->sizes.planes[NIB_PLANE_HIGH_BITS].row_bytes, high_at,
+                         in_order(high_bits, word), UNIT * high_bits / 8);
+            high_at += UNIT * high_bits / 8;
             words += output->width * UNIT * high_bits / 8;
         }
     }
@@ -89,7 +116,7 @@ static void read_codes(const struct output *output) {
         read_codes_as(bits, high_bits, output);
 }
 
-// A block's sub-scales and minimums are one string of bits.
+// A block's sub-scales and minimums are one string of bits, from the first that the piece has.
 static void read_sub_header(const struct output *output, const uint8_t *words, int64_t block) {
     const nib_format *format = &output->piece->format;
     const struct sub_blocks kind = sub_blocks_of(format->element);
@@ -97,25 +124,30 @@ static void read_sub_header(const struct output *output, const uint8_t *words, i
     const unsigned sign = kind.has_minimums ? 0 : 1U << (bits - 1);
     const nib_quantized *arrays = &output->piece->arrays;
     uint64_t string = 0;
-    for (int i = 0, held = 0; i < count; i++)
+    const int64_t first = block * count - skipped_sub_blocks(output->piece);
+    const int64_t end = smaller(first + count, group_count(output->piece));
+    int held = 0;
+    for (int64_t group = larger(first, 0); group < end; group++)
         for (int plane = 0; plane <= kind.has_minimums; plane++, string >>= bits, held -= bits) {
             if (held < bits) {
                 string |= (uint64_t)word_at(words, output->index) << held;
                 words += 4 * output->width;
                 held += 32;
             }
-            uint8_t *row =
-                plane_row(plane ? &arrays->minimums : &arrays->sub_scales, 0, output->row);
-            row[block * count + i] = (uint8_t)(((string & ((1U << bits) - 1)) ^ sign) - sign);
+            uint8_t *row = plane_row(plane ? &arrays->minimums : &arrays->sub_scales,
+                                     output->expert, output->row);
+            row[group] = (uint8_t)(((string & ((1U << bits) - 1)) ^ sign) - sign);
         }
 }
 
 // Copies an entry of a block's header, and returns where the next plane's entries begin.
 static const uint8_t *read_entry(const struct output *output, nib_plane_role role,
                                  const uint8_t *entries, int64_t block) {
-    int bytes = entry_bytes(output->piece, role);
+    const struct view *piece = output->piece;
+    int bytes = entry_bytes(piece, role);
     for (int i = 0; i < bytes; i++)
-        plane_row(strided_plane(&output->piece->arrays, role), 0, output->row)[block * bytes + i] =
+        plane_row(strided_plane(&piece->arrays, role), output->expert,
+                  scale_row(piece, output->row))[block * bytes + i] =
             entries[output->index * bytes + i];
     return entries + output->width * bytes;
 }
@@ -132,20 +164,63 @@ static void read_headers(const struct output *output) {
     }
 }
 
-void nib_cpu_read_panel(const struct pack_job *job) {
+// `expert` and `rows` count within the piece.
+static void read_rows(const struct pack_job *job, int64_t expert, nib_range rows) {
     const struct cpu_weight *weight = cpu_weight_of(job->weight);
-    int64_t width = panel_width(weight->tier);
     struct output output = {
-        .layout = layout_of(weight, job->first_expert, NIB_ACCURATE),
-        .panel = panel_of(weight, job->first_expert, job->first_row / width),
-        .width = width,
+        .layout = layout_of(weight, job->first_expert + expert, NIB_ACCURATE),
+        .width = panel_width(weight->tier),
         .lanes = weight->tier->lanes,
-        .index = job->first_row % width,
         .piece = job->piece,
+        .expert = expert,
     };
-    for (; output.row < job->piece->arrays.rows; output.row++, output.index++) {
+    for (output.row = rows.begin; output.row < rows.end; output.row++) {
+        int64_t place = job->first_row + output.row;
+        output.panel = panel_of(weight, job->first_expert + expert, place / output.width);
+        output.index = place % output.width;
         output.lane = output.index % output.lanes;
         read_codes(&output);
-        read_headers(&output);
+        if (begins_scale_row(job->piece, output.row)) read_headers(&output);
     }
+}
+
+void nib_cpu_read_panel(const struct pack_job *job) {
+    read_rows(job, 0, (nib_range){0, job->piece->arrays.rows});
+}
+
+// The range counts rows through all of the piece's experts.
+static void read_range(const void *argument, int worker, nib_range range) {
+    (void)worker;
+    const struct pack_job *job = argument;
+    for (int64_t rows = job->piece->arrays.rows, at = range.begin; at < range.end;) {
+        int64_t count = smaller(range.end - at, rows - at % rows);
+        read_rows(job, at / rows, (nib_range){at % rows, at % rows + count});
+        at += count;
+    }
+}
+
+// An output that holds a NaN has lost its own.
+static float read_global_scale(const struct pack_job *job, int64_t expert) {
+    const struct cpu_weight *weight = cpu_weight_of(job->weight);
+    const float *multipliers =
+        weight->multipliers +
+        (job->first_expert + expert) * weight->panels * panel_width(weight->tier) + job->first_row;
+    for (int64_t row = 0; row < job->piece->arrays.rows; row++)
+        if (!isnan(multipliers[row])) return multipliers[row];
+    return 1;
+}
+
+nib_status nib_cpu_read(nib_context *context, const struct pack_job *job) {
+    const nib_quantized *piece = &job->piece->arrays;
+    int64_t rows = piece->experts * piece->rows;
+    int workers = nib_workers_for(context, rows * piece->columns, 8 * (int64_t)LEAST_ELEMENTS);
+    nib_run_ranges(context, workers, rows, read_range, job);
+    for (int64_t expert = 0; piece->global_scale && expert < piece->experts; expert++)
+        piece->global_scale[expert] = read_global_scale(job, expert);
+    return NIB_OK;
+}
+
+void nib_cpu_read_order(const nib_weight *common, int64_t expert, int32_t *g_idx) {
+    const struct layout *layout = layout_of(cpu_weight_of(common), expert, NIB_FAST);
+    for (int64_t k = 0; k < common->columns; k++) g_idx[k] = group_of_input(layout, k);
 }

@@ -10,8 +10,8 @@ nib_status nib_cpu_fill_by_strips(nib_context *context, nib_weight *weight,
 nib_status nib_cpu_read_by_strips(nib_context *context, const nib_weight *weight,
                                   const struct strips *strips);
 
-// The inverse of pack_panel, for a job whose piece is of one expert and within one panel, and a
-// weight with no g_idx that begins between blocks. The global scale is left out.
+// The inverse of pack_panel, for a job whose piece is of one expert and within one panel. The
+// global scale is left out.
 void nib_cpu_read_panel(const struct pack_job *job);
 
 #endif

@@ -230,10 +230,7 @@ nib_weight *nib_cpu_join_sections(const nib_weight *plan) {
 bool nib_cpu_has_same_groups(const nib_weight *common, int64_t expert, const int32_t *g_idx) {
     const struct cpu_weight *weight = cpu_weight_of(common);
     const struct layout *layout = layout_of(weight, expert, NIB_FAST);
-    for (int64_t k = 0; k < weight->common.columns; k++) {
-        int64_t position = layout->position_of ? layout->position_of[k] : k;
-        if (layout->segments[layout->segment_of_unit[position / UNIT]].group != (uint32_t)g_idx[k])
-            return false;
-    }
+    for (int64_t k = 0; k < weight->common.columns; k++)
+        if (group_of_input(layout, k) != g_idx[k]) return false;
     return true;
 }

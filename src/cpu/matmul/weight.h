@@ -92,6 +92,12 @@ static inline int64_t units_in(const struct segment *segment) {
     return segment[1].first_unit - segment->first_unit;
 }
 
+// Of a weight with act-order.
+static inline int32_t group_of_input(const struct layout *layout, int64_t input) {
+    int64_t position = layout->position_of ? layout->position_of[input] : input;
+    return (int32_t)layout->segments[layout->segment_of_unit[position / UNIT]].group;
+}
+
 // Of a weight with sub-blocks: how many whole ones some units hold.
 static inline int64_t sub_blocks_in(const struct cpu_weight *weight, int64_t units) {
     return weight->sub_block_units == 1 ? units : units / MOST_SUB_BLOCK_UNITS;

@@ -16,9 +16,9 @@ ANYWHERE constexpr int pairs_per_word(int bits) { return 16 / bits; }
 ANYWHERE constexpr int spare_bits(int bits) { return 16 % bits; }
 
 // A step holds shares of 4 words for every lane, then one of 2 words, and then one of 1.
-INLINE int word_in_step(int bits, int word) {
+INLINE int word_in_step(int bits, int word, int lane = lane_index()) {
     int size = word < (bits & ~3) ? 4 : word < (bits & ~1) ? 2 : 1;
-    return (word & -size) * WARP + lane_index() * size + (word & (size - 1));
+    return (word & -size) * WARP + lane * size + (word & (size - 1));
 }
 
 template <int BITS> struct step_codes {

@@ -94,6 +94,8 @@ nib_status nib_cuda_build_weight(nib_context *context, const view *source, const
 bool nib_cuda_has_same_groups(const nib_weight *weight, int64_t expert, const int32_t *g_idx);
 void nib_cuda_release_handle(nib_weight *weight);
 nib_status nib_cuda_pack(nib_context *context, const pack_job *given);
+nib_status nib_cuda_read(nib_context *context, const pack_job *given);
+void nib_cuda_read_order(const nib_weight *weight, int64_t expert, int32_t *g_idx);
 
 nib_status nib_cuda_matmul(nib_context *context, const product *call);
 size_t nib_cuda_matmul_scratch(const nib_context *context, const nib_weight *weight, int64_t rows);
