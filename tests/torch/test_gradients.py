@@ -2,8 +2,10 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from layers import assert_near, expert_weights, linear, quantized, routing, values
 from samples import KINDS
 from torch.autograd import forward_ad
@@ -17,7 +19,7 @@ from nibblas.nn import Experts, Linear
 def test_input_and_bias_gradients(format):
     layer, exact = linear(format, (70, 300))
     x, grad = torch.randn(2, 3, 300, requires_grad=True), torch.randn(2, 3, 70)
-    layer.requires_grad_()
+    layer.bias.requires_grad_()
     actual = torch.autograd.grad(layer(x), (x, layer.bias), grad)
     expected = torch.autograd.grad(exact(x.double()), (x, exact.bias), grad.double())
     for pair in zip(actual, expected, strict=True):
@@ -37,7 +39,8 @@ def test_gradients_under_autocast_and_of_the_bias_alone():
     with torch.autocast("cpu", torch.bfloat16):
         layer(x).sum().backward()
     assert_near(x.grad, exact.weight.sum(0).expand(3, -1), 4e-3)
-    layer.requires_grad_()(x.detach()).sum().backward()
+    layer.bias.requires_grad_()
+    layer(x.detach()).sum().backward()
     assert torch.equal(layer.bias.grad, torch.full([70], 3.0))
 
 
@@ -63,27 +66,79 @@ def test_repeat_heads(order, repeat):
     torch.testing.assert_close(actual, torch.autograd.grad(repeat(x), x, grad))
 
 
-def calls_without_gradients():
-    gate_up, down = expert_weights()
-    experts, handle = Experts(gate_up, down), ops.handle(nibblas.pack(gate_up))
-    x, (ids, weights) = torch.randn(3, 96), routing(3)
-    return {
-        "moe, by x": lambda scale: experts(x * scale, ids, weights),
-        "moe, by the router": lambda scale: experts(x, ids, weights * scale),
-        "matmul_experts": lambda scale: ops.matmul_experts(x * scale, handle, ids),
-        "route": lambda scale: ops.route(x * scale, 2)[1],
-    }
+def plain_moe(x, gate_up, down, ids, weights, first_bias, second_bias, join, weight_on_input):
+    """A slot at a time, for autograd to differentiate."""
+    y = torch.zeros_like(x)
+    for (token, slot), expert in np.ndenumerate(ids.numpy()):
+        if 0 <= expert < len(down):
+            before, after = (weights[token, slot], 1)[:: 1 if weight_on_input else -1]
+            hidden = join(before * (gate_up[expert] @ x[token] + first_bias[expert]))
+            y[token] += after * (down[expert] @ hidden + second_bias[expert])
+    return y
 
 
-@pytest.mark.parametrize("name", calls_without_gradients())
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_missing_gradient_is_an_error_only_in_the_backward_pass(name, compiled):
-    call = calls_without_gradients()[name]
-    run = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
-    y = run(torch.ones((), requires_grad=True))
-    assert torch.equal(y, call(1))
-    with pytest.raises(NotImplementedError, match=f"{name.split(',')[0]} has no gradient"):
-        y.sum().backward()
+def clamped(t):
+    gate, up = t[0::2].clamp(max=0.5), t[1::2].clamp(-0.5, 0.5)
+    return gate * (1.702 * gate).sigmoid() * (up + 0.3)
+
+
+MOE_CASES = [
+    ({}, lambda t: F.silu(t[:80]) * t[80:]),
+    ({"activation": "gelu", "weight_on_input": True}, lambda t: F.gelu(t[:80]) * t[80:]),
+    ({"activation": "gelu_tanh"}, lambda t: F.gelu(t[:80], approximate="tanh") * t[80:]),
+    ({"activation": "clamped_swiglu", "limit": 0.5, "beta": 0.3, "interleaved": True}, clamped),
+    (
+        {"activation": "relu2", "expert_map": torch.tensor([3, -1, 0, 4, 1])},
+        lambda t: t.relu() ** 2,
+    ),
+]
+
+
+@pytest.mark.parametrize(("options", "join"), MOE_CASES)
+@pytest.mark.parametrize("floats", [False, True])
+def test_gradients_through_experts(options, join, floats):
+    stacks = expert_weights(projections=1 if "expert_map" in options else 2)
+    biases = [torch.nn.Parameter(torch.randn(q.shape[:2]) / 4) for q in stacks]
+    experts = Experts(*stacks, gate_up_bias=biases[0], down_bias=biases[1], **options)
+    x, grad, (ids, weights) = torch.randn(7, 96), torch.randn(7, 96), routing(7)
+    local = options.get("expert_map", torch.arange(5))[ids]
+    ids[2, 0], local[2, 0], weights[2, 0] = 9, 9, torch.nan
+    exact = [values(q).requires_grad_() for q in stacks]
+    inputs = [x.requires_grad_(), weights.requires_grad_(), *biases]
+    trained = list(experts.requires_grad_().parameters())[:2] if floats else []
+
+    y = plain_moe(x.double(), *exact, local, weights, *biases, join, "weight_on_input" in options)
+    expected = torch.autograd.grad(y, inputs + exact, grad.double())
+    compiles = "limit" in options and not floats
+    run = torch.compile(experts, fullgraph=True, backend="aot_eager") if compiles else experts
+    actual = torch.autograd.grad(run(x, ids, weights), inputs + trained, grad)
+    for pair in zip(actual, expected, strict=False):
+        assert_near(*pair, 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(7, 96), (7, 2, 96)], ids=["by token", "by slot"])
+@pytest.mark.parametrize("format", ["nvfp4", "uint4-g32"])
+def test_gradients_of_the_expert_product(shape, format):
+    q, ids = quantized(format, (5, 70, 96), act_order="int" in format), routing(7)[0]
+    inputs, grad = (
+        [torch.randn(s, requires_grad=True) for s in (shape, (5, 70))],
+        torch.randn(7, 2, 70),
+    )
+    y = ops.matmul_experts(inputs[0], ops.handle(nibblas.pack(q)), ids, inputs[1])
+    exact = (values(q)[ids] @ inputs[0].double().view(7, -1, 96, 1))[..., 0] + inputs[1][ids]
+    for pair in zip(*(torch.autograd.grad(t, inputs, grad) for t in (y, exact)), strict=True):
+        assert_near(*pair, 1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_gradients_of_routing(scoring, renormalize):
+    logits, grad = torch.randn(7, 8, requires_grad=True), torch.randn(7, 3)
+    options = {"correction_bias": torch.randn(8), "scaling_factor": 2.5}
+    ids, weights = ops.route(logits, 3, renormalize, scoring, **options)
+    exact = (logits.softmax(1) if scoring == "softmax" else logits.sigmoid()).gather(1, ids.long())
+    exact = 2.5 * exact / (exact.sum(1, keepdim=True) if renormalize else 1)
+    torch.testing.assert_close(*(torch.autograd.grad(w, logits, grad) for w in (weights, exact)))
 
 
 def test_other_derivatives_are_refused():
@@ -95,3 +150,6 @@ def test_other_derivatives_are_refused():
     (grad,) = torch.autograd.grad(layer(x.requires_grad_()).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="matmul_backward"):
         grad.sum().backward()
+    y = Experts(*expert_weights())(x, *routing(3))
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -1,18 +1,16 @@
 """The modules compute the right thing, and behave as modules do."""
 
 import copy
-import io
 import pickle
 
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from layers import assert_near, exact_moe, expert_weights, linear, quantized, routing, values
 
 import nibblas
-from nibblas.nn import Experts, Linear
+from nibblas.nn import Embedding, Experts, Linear, Projections
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8-block", "uint4-g128", "bf16"])
@@ -123,17 +121,6 @@ def test_casting_changes_the_bias_and_the_nominal_dtype_alone():
     assert_near(layer(x), exact(x.double()), 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("target", "message"), [("meta", "cannot move"), (torch.double, "float64")]
-)
-def test_a_refused_move_changes_nothing(target, message):
-    layer, x = linear()[0], torch.randn(3, 96)
-    before = layer(x)
-    with pytest.raises(ValueError, match=message):
-        layer.to(target)
-    assert torch.equal(layer(x), before)
-
-
 def test_autocast():
     layer, experts, x = linear()[0], Experts(*expert_weights()), torch.randn(3, 96)
     with torch.autocast("cpu", torch.bfloat16):
@@ -151,72 +138,69 @@ def test_a_deep_copy_shares_the_packed_weight_and_outlives_the_original():
     assert torch.equal(twin(x), before)
 
 
-@pytest.mark.parametrize("inference", [False, True])
-def test_the_weight_can_be_looked_at(inference):
-    layer = linear()[0]
-    with torch.inference_mode(inference):
-        weight = layer.weight.detach()
-    assert (weight.shape, weight.dtype, weight.device.type) == ((70, 96), torch.float32, "cpu")
-    assert repr(weight) == "<nibblas.nn.PackedTensor int4-g32 (70, 96)>"
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda layer: torch.nn.functional.linear(torch.ones(96), layer.weight),
-        lambda layer: layer.weight.T,
-        lambda layer: layer.weight == 0,
-        lambda layer: layer.weight[0],
-        lambda layer: layer.weight.half(),
-        lambda layer: layer.weight.data.zero_(),
-        lambda layer: torch.empty(70, 96).copy_(layer.weight),
-        lambda layer: layer.reset_parameters(),
-        lambda layer: layer.weight.requires_grad_(),
-        lambda layer: setattr(layer.weight, "data", torch.ones(70, 96)),
-        lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(70, 96))),
-    ],
-)
-def test_the_weight_cannot_be_computed_with_or_changed(use):
-    with pytest.raises((RuntimeError, TypeError), match=r"has packed|is packed|new values"):
-        use(linear()[0])
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        pickle.dumps,
-        lambda model: torch.save(model, io.BytesIO()),
-        lambda model: torch.save(model.state_dict(), io.BytesIO()),
-        lambda model: safetensors.torch.save(model.state_dict()),
-    ],
-)
-@pytest.mark.parametrize("make", [lambda: linear()[0], lambda: Experts(*expert_weights())])
-def test_saving_is_refused(save, make):
-    with pytest.raises(TypeError, match="cannot be saved"):
-        save(torch.nn.Sequential(make()))
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_program_without_its_weights_is_not_exported(strict):
     with pytest.raises((TypeError, RuntimeError), match="cannot be exported"):
         torch.export.export(linear()[0], (torch.randn(3, 96),), strict=strict)
 
 
-def test_a_state_dict_carries_the_weight_within_the_process():
-    source, target = (torch.nn.Sequential(linear(seed=seed)[0]) for seed in (1, 2))
-    state = source.state_dict()
-    assert list(state) == ["0.weight", "0.bias"]
-    target.load_state_dict(state)
-    for x in torch.randn(3, 96), torch.randn(3, 96, requires_grad=True):
-        assert torch.equal(target(x), source(x))
+@pytest.mark.parametrize("formats", [["nvfp4"] * 3, ["q4_k", "q4_k", "q6_k"]], ids=str)
+def test_projections(formats, monkeypatch):
+    pairs = [linear(format, (n, 96), n) for format, n in zip(formats, (70, 9, 33), strict=True)]
+    layers, exact = zip(*pairs, strict=True)
+    layers[1].bias = exact[1].bias = None
+    fused, x = Projections(*layers), torch.randn(2, 3, 96, requires_grad=True)
+    products, matmul = [], nibblas._core.matmul
+    monkeypatch.setattr(nibblas._core, "matmul", lambda *a: products.append(matmul(*a)))
+
+    def check(module, count):
+        products.clear()
+        results, expected = module(x), [layer(x.double()) for layer in exact]
+        assert len(products) == count
+        gradients = [
+            torch.autograd.grad(torch.cat(list(y), -1).square().sum(), x)[0]
+            for y in (results, expected)
+        ]
+        for pair in [*zip(results, expected, strict=True), gradients]:
+            assert_near(*pair, 3e-4)
+
+    for module in fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)):
+        check(module, len(set(formats)))
+    fused.load_state_dict(fused.state_dict())
+    check(torch.compile(fused, fullgraph=True, backend="aot_eager"), len(set(formats)))
+    assert sum(layer.weight.nbytes for layer in fused) < 4 * layers[0].weight.packed.nbytes / 2
+
+    layers[0].register_forward_hook(lambda *_: None)
+    check(fused, 3)
+    for layer in layers[0], exact[0]:
+        layer.weight.data *= 2
+    check(fused, 2)
 
 
-def test_a_state_dict_that_does_not_fit_is_refused():
-    layer, exact = linear()
-    for state, message in [
-        ({"bias": layer.bias}, 'Missing key.*"weight"'),
-        (exact.state_dict(), "weight is packed, and cannot take a Tensor"),
-        (linear(shape=(70, 64))[0].state_dict(), r"unlike .*\(70, 64\)"),
-    ]:
-        with pytest.raises(RuntimeError, match=message):
-            layer.load_state_dict(state)
+def test_projections_from_a_packed_weight():
+    parts, x = [quantized("mxfp4", (rows, 64), rows) for rows in (48, 16)], torch.randn(3, 64)
+    weight = nibblas.pack(parts)
+    fused = Projections.from_packed(weight, [None, torch.ones(16)])
+    assert all(layer.weight.packed is weight for layer in fused)
+    for y, part, bias in zip(fused(x), parts, (0, 1), strict=True):
+        assert_near(y, x.double() @ values(part).T + bias)
+    with pytest.raises(ValueError, match=r"\[64, 96\] inputs"):
+        Projections(fused[0], linear()[0])
+
+
+@pytest.mark.parametrize("prepare", [lambda q: q, nibblas.pack], ids=["plain", "packed"])
+def test_embedding(prepare):
+    q, ids = quantized("q4_k", (70, 256)), torch.tensor([[69, 0, 3], [3, 33, 1]])
+    embedding = Embedding(prepare(q), dtype=torch.bfloat16)
+    expected = values(q)[ids].float().bfloat16()
+    compiled = torch.compile(embedding, fullgraph=True, backend="aot_eager")
+    for rows in embedding(ids), embedding(ids.int()), embedding.weight[ids], compiled(ids):
+        assert torch.equal(rows, expected)
+    for bad in -1, 70, 1 << 32:
+        with pytest.raises((IndexError, ValueError)):
+            embedding(torch.tensor([bad]))
+
+    head = Linear(embedding.weight)
+    assert head.weight is embedding.weight
+    assert isinstance(head.weight.packed, nibblas.Weight)
+    assert torch.equal(embedding(ids), expected)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._checkpoint import Checkpoint
 from ..nn import Experts
 from ..nn._module import Values, autocast
-from ._collectives import Group, add_up
+from ._collectives import Group, add_up, share
 from ._shards import Device, Source, Whole, shard
 
 
@@ -44,6 +44,7 @@ class _ParallelExperts(torch.nn.Module):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """As `nibblas.nn.Experts`. Every rank passes the same tokens, and gets the whole result."""
         x = autocast(x)
+        x, weights = share(x, self.group), share(weights, self.group)
         return add_up(self.local(x, ids, weights, out_dtype=torch.float32), self.group).to(x.dtype)
 
 

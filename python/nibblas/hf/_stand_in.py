@@ -1,13 +1,11 @@
 """The tensor that a model sees in place of a weight that is packed, or left in its file."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch.fx.node import map_aggregate
 from torch.nn import functional
-
-from ..nn._tensor import Placeholder
 
 aten = torch.ops.aten
 
@@ -23,6 +21,20 @@ class Values(Protocol):
 
 
 Product = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Placeholder(torch.Tensor):
+    """A tensor with a shape, a dtype and a device, but no memory."""
+
+    @classmethod
+    def _new(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        with torch.inference_mode(False):  # detach() needs the copy to be of its source's kind
+            return cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def _refuse_saving(self, *_: object) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be saved or sent to another process")
+
+    __reduce_ex__ = data_ptr = untyped_storage = _refuse_saving
 
 
 class StandIn(Placeholder):

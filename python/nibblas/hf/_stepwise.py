@@ -28,9 +28,10 @@ class StepwiseExperts(PackedModule):
         precision: Precision,
         dtype: torch.dtype,
     ) -> None:
-        super().__init__(weights, precision, dtype)
-        self.original = original
+        super().__init__(precision)
+        self.original, self._roles = original, list(weights)
         for role, weight in weights.items():
+            self._hold(role, weight, "ENK", dtype)
             self.register_parameter(f"{role}_bias", as_bias(role, biases[role], weight))
 
     def _product(self, role: str, x: Tensor, ids: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ class StepwiseExperts(PackedModule):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         original = self.original
-        parts = [self._product(role, x, ids) for role in self._handles if role != "down"]
+        parts = [self._product(role, x, ids) for role in self._roles if role != "down"]
         if not original.has_gate:
             inner = original.act_fn(parts[0].flatten(0, -2))
         else:

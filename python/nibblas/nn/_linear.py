@@ -5,12 +5,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from .. import ops
 from .._matmul import Precision
 from .._quantize import quantize
 from .._weight import pack
-from . import _eager
-from ._module import Packable, PackedModule, Values, as_bias, as_weight, autocast
+from . import functional
+from ._module import Packable, PackedModule, Values, as_bias, format_of
 from ._tensor import PackedTensor
 
 
@@ -21,7 +20,7 @@ class Linear(PackedModule, torch.nn.Linear):
         weight: [N, K]: packed, or what `nibblas.pack` takes.
         bias: [N]. It is frozen too, unless it is a Parameter.
         precision: As for `nibblas.matmul`.
-        dtype: What `weight.dtype` reports; by default, PyTorch's default dtype.
+        dtype: That of `weight`; by default, PyTorch's default dtype.
     """
 
     weight: PackedTensor
@@ -34,10 +33,10 @@ class Linear(PackedModule, torch.nn.Linear):
         *,
         dtype: torch.dtype | None = None,
     ) -> None:
-        packed = as_weight("weight", weight, axes="NK")
-        super().__init__({"weight": packed}, precision, dtype)
-        self.out_features, self.in_features = packed.shape
-        self.register_parameter("bias", as_bias("bias", bias, packed))
+        super().__init__(precision)
+        self._hold("weight", weight, "NK", dtype)
+        self.out_features, self.in_features = self.weight.shape
+        self.register_parameter("bias", as_bias("bias", bias, self.weight))
 
     @classmethod
     def from_linear(
@@ -49,7 +48,7 @@ class Linear(PackedModule, torch.nn.Linear):
         rounding: str | None = None,
     ) -> Self:
         """Quantize a float layer on its own device, and share its bias."""
-        if not isinstance(module, torch.nn.Linear) or isinstance(module, Linear):
+        if not isinstance(module, torch.nn.Linear) or isinstance(module.weight, PackedTensor):
             raise ValueError(f"module is {module!r}, but must be a float torch.nn.Linear")
         weight = module.weight.detach()
         packed = pack(quantize(weight.cpu(), format, rounding=rounding), device=weight.device)
@@ -57,11 +56,8 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """Return input W^T + bias, in the dtype of the input unless `out_dtype` is given."""
-        bias = self.bias
-        if _eager.is_unobserved(input) and not _eager.wants_gradient(input, bias):
-            return _eager.matmul(input, self.weight.packed, bias, self.precision, out_dtype)
-        return ops.matmul(autocast(input), self._handle("weight"), bias, self.precision, out_dtype)
+        return functional.linear(input, self.weight, self.bias, self.precision, out_dtype)
 
     def extra_repr(self) -> str:
-        format = self.weight.packed.format
+        format = format_of(self.weight)
         return f"{super().extra_repr()}, format={format}, precision={self.precision}"

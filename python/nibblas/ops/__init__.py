@@ -10,6 +10,6 @@ require("torch")
 
 from . import _gradients  # noqa: E402, F401  (registers the derivatives)
 from ._handles import handle  # noqa: E402
-from ._operators import matmul, matmul_experts, moe, repeat_heads, route  # noqa: E402
+from ._operators import gather_rows, matmul, matmul_experts, moe, repeat_heads, route  # noqa: E402
 
-__all__ = ["handle", "matmul", "matmul_experts", "moe", "repeat_heads", "route"]
+__all__ = ["gather_rows", "handle", "matmul", "matmul_experts", "moe", "repeat_heads", "route"]

@@ -7,27 +7,29 @@ keeps the weight alive. Since the token is data, a compiled graph serves every w
 
 import ctypes
 import secrets
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from .._quantized import Quantized
 from .._weight import Weight
 
 
 class _Token(ctypes.c_int64):
-    weight: Weight
+    weight: Weight | Quantized
 
 
 _tokens: WeakValueDictionary[int, _Token] = WeakValueDictionary()
 
 
-def handle(weight: Weight) -> Tensor:
+def handle(weight: Weight | Quantized) -> Tensor:
     """Return the tensor that stands for a packed weight in an operator, and keeps it alive.
 
     It means nothing in another process. Make it once, outside any compiled function.
     """
-    if not isinstance(weight, Weight):
+    if not isinstance(weight, Weight | Quantized):
         raise ValueError(f"weight is a {type(weight).__name__}, but must come from nibblas.pack")
     token = _Token(secrets.randbits(63))
     token.weight = weight
@@ -36,7 +38,7 @@ def handle(weight: Weight) -> Tensor:
         return torch.frombuffer(token, dtype=torch.int64).expand(weight.shape)
 
 
-def weight_of(handle: Tensor) -> Weight:
+def weight_of(handle: Tensor) -> Any:
     token = None
     if handle.dtype == torch.int64 and handle.is_cpu and handle.numel():
         token = _tokens.get(ctypes.c_int64.from_address(handle.data_ptr()).value)

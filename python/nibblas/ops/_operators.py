@@ -69,6 +69,17 @@ def _(
 
 
 @operator
+def gather_rows(embedding: Tensor, ids: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """`nibblas.gather_rows`."""
+    return nibblas.gather_rows(weight_of(embedding), ids, out_dtype=out_dtype)
+
+
+@fake("gather_rows")
+def _(embedding: Tensor, ids: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return ids.new_empty((*ids.shape, embedding.shape[-1]), dtype=out_dtype)
+
+
+@operator
 def matmul_experts(
     x: Tensor,
     weight: Tensor,
