@@ -14,7 +14,7 @@ from bench import calibration, llama, models, report
 from bench.engines import AVX2_PEERS, PEERS
 from bench.native import Ceilings
 from bench.plan import Plan
-from bench.sections import dense, evenness, experts, layouts, loading, overhead, survey
+from bench.sections import busy, dense, evenness, experts, layouts, loading, overhead, survey
 from bench.targets import Result
 from bench.workloads import MODELS
 from nibblas._formats import describe
@@ -31,6 +31,7 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "variants": evenness.variants,
     "sweep": evenness.sweep,
     "scaling": evenness.scaling,
+    "busy": busy.busy,
     "overhead": overhead.overhead,
     "quantize": loading.quantize,
     "pack": loading.pack,

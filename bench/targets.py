@@ -87,6 +87,7 @@ SWEEP          = Goal(1 / 1.05, "more rows")    # 5% is left for noise
 C_SECONDS      = 2e-6                           # for a 64 x 64 product
 PYTHON_SECONDS = 10e-6
 PER_THREAD     = 0.95                           # of one thread's speed
+WHEN_BUSY      = 0.8                            # of the same, for all threads beside other work
 GGUF_LOSS      = 0.5                            # of llama-quantize's KL divergence, at its size
 GPTQ_LOSS      = 0.7                            # of the better of llmcompressor's GPTQ and AWQ
 GPTQ_TIME      = 1 / 3                          # of that one's CPU seconds

@@ -10,7 +10,7 @@ add_library(nibblas_objects OBJECT
   ops/attention.c ops/rows.c ops/statistics.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
   ops/regions.c ops/repeat_heads.c ops/route.c ops/strips.c ops/transpose.c ops/view.c
-  runtime/memory.c runtime/parallel.c runtime/system.c)
+  runtime/contention.c runtime/memory.c runtime/parallel.c runtime/system.c)
 target_include_directories(nibblas_objects PRIVATE . ../include)
 # The same bits everywhere need every rounding to be the one that the source asks for.
 target_compile_options(nibblas_objects PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)

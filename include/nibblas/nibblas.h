@@ -85,6 +85,11 @@ NIB_API const char *nib_last_error(const nib_context *context);
 NIB_API nib_status nib_set_threads(nib_context *context, int threads);
 NIB_API int nib_threads(const nib_context *context);
 
+// How many threads this thread's short calls use at present. That is less than nib_threads while
+// other work holds some of the CPUs, unless the context has its own parallel_for. Give short work
+// of your own no more, whether through OpenMP or nib_run_tasks.
+NIB_API int nib_ready_threads(const nib_context *context);
+
 // Has the effect of `for (i = 0; i < count; i++) task(argument, i)` on the context's threads.
 // `count` is at most nib_threads. The tasks must neither use this context nor wait for each other.
 NIB_API nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument);

@@ -32,6 +32,10 @@ string(REGEX MATCH "GGML_VERSION_MAJOR ([0-9]+)[^0-9]*GGML_VERSION_MINOR ([0-9]+
 set(major ${CMAKE_MATCH_1})
 set(minor ${CMAKE_MATCH_2})
 
+if(NOT NIBBLAS_OPENMP)
+  message(FATAL_ERROR "The back end shares llama.cpp's threads, which needs NIBBLAS_OPENMP. "
+                      "Turn that on, or set NIBBLAS_LLAMA_CPP to OFF.")
+endif()
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 add_library(nibblas_ggml_objects OBJECT attend.c attention.c buffers.c claims.c delegate.c device.c

@@ -85,7 +85,8 @@ static nib_status read_cache(struct stream *stream, const struct ggml_tensor *ca
         .size = cache->ne[transposed],
     };
     if (!vectors->data) return NIB_OUT_OF_MEMORY;
-    struct copy copy = {cache, data_of(cache, 2, part), *vectors, nib_threads(stream->context)};
+    struct copy copy = {cache, data_of(cache, 2, part), *vectors,
+                        nib_ready_threads(stream->context)};
     return nib_run_tasks(stream->context, copy.tasks, transposed ? transpose_tokens : expand_tokens,
                          &copy);
 }

@@ -1,8 +1,12 @@
 // Besides its own work, the back end claims the light nodes that follow it, and delegates
 // them. That keeps a whole layer in one split of the graph, where it can be reordered and fused.
+// It claims the cache's nodes too, since llama.cpp would run them on all its threads however busy
+// the machine is.
 #include "claims.h"
 
 #include "attention.h"
+
+#include <omp.h>
 
 bool is_light(const struct ggml_tensor *node) {
     switch (node->op) {
@@ -20,6 +24,7 @@ bool is_light(const struct ggml_tensor *node) {
     case GGML_OP_RMS_NORM:
     case GGML_OP_ROPE:
     case GGML_OP_SCALE:
+    case GGML_OP_SET_ROWS:
     case GGML_OP_SOFT_MAX:
     case GGML_OP_SUM_ROWS:
     case GGML_OP_UNARY: return true;
@@ -50,12 +55,39 @@ static bool reads_a_gpu(const struct ggml_tensor *node) {
     return false;
 }
 
+// Only llama.cpp's own CPU back end can pin threads, and a new thread inherits its parent's CPU.
+static bool is_pinned(const struct stream *stream) {
+    return nib_threads(stream->context) > 1 && omp_get_num_procs() == 1;
+}
+
+// The first graph leaves llama.cpp its first norm, with which it applies --cpu-mask and --prio.
+static bool takes_first_nodes(const struct stream *stream) {
+    return (stream->has_run || nib_ready_threads(stream->context) < nib_threads(stream->context)) &&
+           !is_pinned(stream);
+}
+
+// The queries or scores of a node that reads the cache. NULL for any other node.
+static const struct ggml_tensor *attending_input(const struct ggml_tensor *node) {
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) return node->src[0];
+    ggml_backend_buffer_t buffer =
+        node->op == GGML_OP_MUL_MAT ? root_of(node->src[0])->buffer : NULL;
+    return buffer && buffer->usage == GGML_BACKEND_BUFFER_USAGE_ANY ? node->src[1] : NULL;
+}
+
+static bool follows_ours(const struct stream *stream, const struct ggml_tensor *node) {
+    const struct ggml_tensor *source = heavy_source(node);
+    if (source && is_our_product(source)) return true;
+    if (!stream->takes_attention) return false;
+    const struct ggml_tensor *input = source ? attending_input(source) : NULL;
+    if (source && (may_attend(source) || (input && follows_ours(stream, input))))
+        return !reads_a_gpu(source);
+    // ggml starts its threads even for a branch that was not chosen, but not to look up a few rows.
+    return (!source || is_idle(node)) && node->op != GGML_OP_GET_ROWS && takes_first_nodes(stream);
+}
+
 bool claims_node(const struct stream *stream, const struct ggml_tensor *node) {
     if (ggml_op_is_empty(node->op)) return is_sealed(node);
     if (touches_sealed(node)) return ggml_backend_supports_op(stream->cpu, node);
-    const struct ggml_tensor *source = heavy_source(node);
-    bool wanted =
-        source && (is_our_product(source) ||
-                   (stream->takes_attention && may_attend(source) && !reads_a_gpu(source)));
-    return wanted && !reads_a_gpu(node) && ggml_backend_supports_op(stream->cpu, node);
+    return follows_ours(stream, node) && !reads_a_gpu(node) &&
+           ggml_backend_supports_op(stream->cpu, node);
 }

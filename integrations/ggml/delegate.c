@@ -11,9 +11,9 @@ static bool touches_packed(const struct ggml_tensor *node) {
 static int threads_for(const struct stream *stream, const struct ggml_cgraph *graph) {
     for (int at = next_working(graph, 0); at < graph->n_nodes; at = next_working(graph, at + 1)) {
         const struct ggml_tensor *node = graph->nodes[at];
-        if (!is_light(node) ||
-            MAX(ggml_nelements(node), ggml_nelements(node->src[0])) >= LEAST_SHARED_VALUES)
-            return nib_threads(stream->context);
+        int64_t written = node->op == GGML_OP_SET_ROWS ? 0 : ggml_nelements(node);
+        if (!is_light(node) || MAX(written, ggml_nelements(node->src[0])) >= LEAST_SHARED_VALUES)
+            return nib_ready_threads(stream->context);
     }
     return 1;
 }

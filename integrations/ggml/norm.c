@@ -50,7 +50,7 @@ struct outcome try_norm(struct stream *stream, const struct ggml_cgraph *graph, 
     if (!is_f32(x) || !is_f32(scaled) || !is_f32(weights) || ggml_nrows(weights) != 1 ||
         weights->ne[0] != x->ne[0] || !as_matrix(x, &norm.x) || !as_matrix(scaled, &norm.y))
         return (struct outcome){0};
-    norm.tasks = ggml_nelements(x) < LEAST_SHARED_VALUES ? 1 : nib_threads(stream->context);
+    norm.tasks = ggml_nelements(x) < LEAST_SHARED_VALUES ? 1 : nib_ready_threads(stream->context);
     return (struct outcome){at + 1, STEP_NORM,
                             nib_run_tasks(stream->context, norm.tasks, normalize_rows, &norm)};
 }

@@ -13,7 +13,7 @@ enum { LEAST_SHARED_VALUES = 32 << 10 };
 struct stream {
     struct ggml_backend backend;
     struct ggml_backend_device device; // see stream.c
-    bool takes_attention;
+    bool takes_attention, has_run;
 
     nib_context *context;
     nib_precision precision;

@@ -10,15 +10,6 @@ static struct stream *stream_of(ggml_backend_t backend) { return backend->contex
 
 // ---- Running ---------------------------------------------------------------------------------
 
-// The team is always as large as ggml's, which uses the same threads, since OpenMP ends those that
-// a smaller team leaves out. Left to itself, nibblas would take a pinned thread for a small
-// machine.
-static void run_on_team(void *pool, int count, nib_task *task, void *argument) {
-    const struct stream *stream = pool;
-#pragma omp parallel for num_threads(nib_threads(stream->context)) schedule(static, 1)
-    for (int i = 0; i < count; i++) task(argument, i);
-}
-
 // A call that fails has written nothing, so the next way may try. That covers outputs which overlap
 // an input of the fused step, and scratch that cannot be had.
 static enum ggml_status run_step(struct stream *stream, const struct ggml_cgraph *graph, int *at) {
@@ -46,6 +37,7 @@ static enum ggml_status run_step(struct stream *stream, const struct ggml_cgraph
 
 static enum ggml_status compute_graph(ggml_backend_t backend, struct ggml_cgraph *graph) {
     struct stream *stream = stream_of(backend);
+    stream->has_run = true;
     for (int at = 0; (at = next_working(graph, at)) < graph->n_nodes;) {
         enum ggml_status status = run_step(stream, graph, &at);
         if (status != GGML_STATUS_SUCCESS) return status;
@@ -114,8 +106,7 @@ const char *read_precision(nib_precision *precision) {
 static const char *start(struct stream *stream) {
     const char *failure = read_precision(&stream->precision);
     if (failure) return failure;
-    nib_context_options options = {sizeof options, .parallel_for = run_on_team, .pool = stream};
-    if (nib_context_create(&options, &stream->context) != NIB_OK)
+    if (nib_context_create(NULL, &stream->context) != NIB_OK)
         return nib_last_error(stream->context);
     stream->cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     if (!stream->cpu) return "ggml's CPU back end did not start";

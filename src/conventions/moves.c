@@ -27,7 +27,7 @@ static void take_steps(const void *argument, int worker, nib_range range) {
 int64_t nib_for_each(const nib_context *context, int64_t count, int64_t bytes, item_step *step,
                      const void *job) {
     _Atomic int64_t first_failed = count;
-    nib_run_ranges(context, nib_workers_for(context, count * bytes, LEAST_BYTES), count, take_steps,
+    nib_run_ranges(context, count * bytes / LEAST_BYTES, count, take_steps,
                    &(struct items){step, job, &first_failed});
     int64_t failed = atomic_load(&first_failed);
     return failed < count ? failed : ALL_WELL;

@@ -2,10 +2,8 @@
 
 #include "runtime/parallel.h"
 
-static int workers_for(const nib_context *context, const struct view *view) {
-    const nib_quantized *arrays = &view->arrays;
-    return nib_workers_for(context, arrays->experts * arrays->rows * arrays->columns,
-                           LEAST_ELEMENTS);
+static int64_t elements_of(const struct view *view) {
+    return view->arrays.experts * view->arrays.rows * view->arrays.columns;
 }
 
 static void run_items(const void *argument, int worker, nib_range items) {
@@ -16,8 +14,8 @@ static void run_items(const void *argument, int worker, nib_range items) {
 }
 
 nib_status nib_reserve_sweep(nib_context *context, struct sweep *sweep, int64_t kept) {
-    int64_t workers =
-        smaller(workers_for(context, sweep->view), sweep->view->arrays.experts * sweep->items);
+    int64_t workers = smaller(nib_workers_for(context, elements_of(sweep->view), LEAST_ELEMENTS),
+                              sweep->view->arrays.experts * sweep->items);
     sweep->scratch_bytes = worker_stride(sweep->scratch_bytes);
     kept = round_up(kept, CACHE_LINE);
     TRY(nib_reserve_scratch(context, (size_t)(kept + workers * sweep->scratch_bytes)));
@@ -26,6 +24,6 @@ nib_status nib_reserve_sweep(nib_context *context, struct sweep *sweep, int64_t 
 }
 
 void nib_run_sweep(const nib_context *context, const struct sweep *sweep) {
-    nib_run_ranges(context, workers_for(context, sweep->view),
+    nib_run_ranges(context, elements_of(sweep->view) / LEAST_ELEMENTS,
                    sweep->view->arrays.experts * sweep->items, run_items, sweep);
 }

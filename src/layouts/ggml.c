@@ -136,8 +136,7 @@ static nib_status move_whole(nib_context *context, const nib_ggml_tensor *tensor
     TRY(move_global_scales(context, to_planes ? arrays->global_scale : tensor->global_scale,
                            to_planes ? tensor->global_scale : arrays->global_scale, shape.experts));
     int64_t rows = shape.experts * shape.rows;
-    nib_run_ranges(context, nib_workers_for(context, rows * shape.columns, LEAST_ELEMENTS), rows,
-                   move_rows, &move);
+    nib_run_ranges(context, rows * shape.columns / LEAST_ELEMENTS, rows, move_rows, &move);
     return NIB_OK;
 }
 

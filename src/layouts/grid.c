@@ -61,7 +61,7 @@ static void scan_bytes(const void *argument, int worker, nib_range range) {
 uint8_t nib_largest_byte(const nib_context *context, const uint8_t *bytes, int64_t count) {
     _Atomic uint8_t largest = 0;
     if (readable(context, bytes, count))
-        nib_run_ranges(context, nib_workers_for(context, count, LEAST_BYTES), count, scan_bytes,
+        nib_run_ranges(context, count / LEAST_BYTES, count, scan_bytes,
                        &(struct scan){bytes, &largest});
     return largest;
 }
@@ -104,8 +104,8 @@ nib_status nib_pad(nib_context *context, const nib_grid *from, const nib_grid *t
             from->columns, to->columns, parts);
     struct region source = grid_region("from", &job.from);
     TRY(nib_check_apart(context, grid_region("to", &job.to), &source, 1));
-    nib_run_ranges(context, nib_workers_for(context, grid_bytes(&job.to), LEAST_BYTES),
-                   job.to.experts * job.to.rows, pad_rows, &job);
+    nib_run_ranges(context, grid_bytes(&job.to) / LEAST_BYTES, job.to.experts * job.to.rows,
+                   pad_rows, &job);
     return NIB_OK;
 }
 

@@ -162,7 +162,7 @@ static void encode_nvfp4(const void *argument, int worker, nib_range range) {
 void nib_encode_nvfp4_scales(const nib_context *context, uint8_t *to, const uint8_t *from,
                              int64_t count, int lift) {
     enum { LEAST_SCALES = 128 << 10 }; // worth a thread
-    nib_run_ranges(context, nib_workers_for(context, count, LEAST_SCALES), count, encode_nvfp4,
+    nib_run_ranges(context, count / LEAST_SCALES, count, encode_nvfp4,
                    &(struct encoding){to, from, lift});
 }
 

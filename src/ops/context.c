@@ -89,6 +89,10 @@ nib_status nib_set_threads(nib_context *context, int threads) {
 
 int nib_threads(const nib_context *context) { return context ? context->threads : 0; }
 
+int nib_ready_threads(const nib_context *context) {
+    return context ? nib_free_threads(context) : 0;
+}
+
 nib_status nib_run_tasks(nib_context *context, int count, nib_task *task, void *argument) {
     REQUIRE_CONTEXT(context);
     REQUIRE_POINTER(context, task);

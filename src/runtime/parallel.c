@@ -1,5 +1,6 @@
 #include "runtime/parallel.h"
 
+#include "runtime/contention.h"
 #include "runtime/numbers.h"
 #include "runtime/system.h"
 
@@ -44,7 +45,13 @@ static int omp_get_num_procs(void) { return 1; }
 static int omp_get_max_threads(void) { return 1; }
 #endif
 
-int nib_count_processors(void) { return omp_get_num_procs(); }
+// OpenMP counts this thread's. A host that has since pinned it to one has not lost the others.
+int nib_count_processors(void) {
+    static _Atomic int most;
+    int count = omp_get_num_procs();
+    if (count > most) most = count;
+    return most;
+}
 
 // Threads that outnumber the CPUs sleep between calls, and waking them costs more than a small
 // product. But libgomp ends the threads that a smaller team leaves out, so the team depends on no
@@ -55,11 +62,51 @@ static int team_size(const nib_context *context) {
 }
 
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each) {
-    enum { WAKING = 128 }; // what starting a crowded team costs, in such shares
+    enum { WAKING = 128 }; // the portions that starting a crowded team costs
+    int64_t portions = work / least_each;
     bool crowded = !context->parallel_for && team_size(context) > context->processors;
-    if (work < (crowded ? WAKING : 2) * least_each) return 1;
-    return (int)smaller(context->threads, work / least_each);
+    return portions < (crowded ? WAKING : 2) ? 1 : (int)smaller(context->threads, portions);
 }
+
+// OpenMP keeps a team for each calling thread, whichever context that uses.
+static _Thread_local struct contention contention;
+
+int nib_free_threads(const nib_context *context) {
+    if (context->parallel_for) return context->threads;
+    return nib_unhindered_threads(&contention, team_size(context));
+}
+
+int nib_workers_now(const nib_context *context, int64_t portions) {
+    enum { LONG_WORK = 8 << 10 }; // portions for each thread, beside which a stall is short
+    int workers = nib_workers_for(context, portions, 1);
+    if (!contention.most || portions >= (int64_t)LONG_WORK * context->threads) return workers;
+    return (int)smaller(workers, nib_free_threads(context));
+}
+
+#ifdef _OPENMP
+static int64_t delay_since_survey(void) {
+    static _Thread_local int64_t last;
+    int64_t before = last;
+    last = larger(nib_system_delay(), before);
+    return last - before;
+}
+
+static void run_on_team(const nib_context *context, int workers, struct call *call) {
+    int team = nib_free_threads(context);
+    if (workers > team) team = team_size(context);
+    const struct contention before = contention;
+    const bool surveys = nib_wants_survey(&before);
+    _Atomic int64_t hindrance = 0;
+    int64_t began = nib_system_time();
+#pragma omp parallel num_threads(team)
+    {
+#pragma omp for schedule(static, 1) nowait
+        for (int worker = 0; worker < workers; worker++) call_in_ieee_mode(call, worker);
+        if (surveys) hindrance += nib_hindrance(&before, delay_since_survey());
+    }
+    nib_note_region(&contention, team, began, hindrance);
+}
+#endif
 
 void nib_run_workers(const nib_context *context, int workers, nib_task *task, void *argument) {
     struct call call = {task, argument};
@@ -70,8 +117,7 @@ void nib_run_workers(const nib_context *context, int workers, nib_task *task, vo
 #ifdef _OPENMP
     // libgomp hangs in a forked child, waiting for its parent's threads.
     if (workers > 1 && context->openmp_process == nib_system_process()) {
-#pragma omp parallel for num_threads(team_size(context)) schedule(static, 1)
-        for (int worker = 0; worker < workers; worker++) call_in_ieee_mode(&call, worker);
+        run_on_team(context, workers, &call);
         return;
     }
 #endif
@@ -127,9 +173,9 @@ void nib_run_shares(const nib_context *context, int workers, const int64_t *ends
                     &(struct shares){task, argument, workers, of});
 }
 
-void nib_run_ranges(const nib_context *context, int workers, int64_t count, range_task *task,
+void nib_run_ranges(const nib_context *context, int64_t portions, int64_t count, range_task *task,
                     const void *argument) {
-    workers = (int)larger(smaller(workers, count), 1);
+    int workers = (int)larger(smaller(nib_workers_now(context, portions), count), 1);
     int64_t ends[workers];
     for (int i = 0; i < workers; i++)
         ends[i] = count / workers * (i + 1) + smaller(i + 1, count % workers);

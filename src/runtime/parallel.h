@@ -8,8 +8,16 @@
 
 int nib_count_processors(void);
 
-// As many workers, up to the context's threads, as get `least_each` of `work`; at least one.
+// Work is measured in portions: the least that is worth a thread, which takes a few microseconds.
+
+// The most workers that share `work`, of which a portion is `least_each`. Scratch is sized by this.
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each);
+
+// The threads that other work leaves free at present; see runtime/contention.h.
+int nib_free_threads(const nib_context *context);
+
+// As nib_workers_for, but only the free threads share work that is short.
+int nib_workers_now(const nib_context *context, int64_t portions);
 
 // From one worker's scratch to the next. Hardware prefetchers run far past the end of an array, and
 // without a gap they take lines from the neighbour, which can halve the speed of both.
@@ -29,8 +37,8 @@ enum { RANGE_GRAIN = 4 }; // ranges are multiples of this until a share is nearl
 void nib_run_shares(const nib_context *context, int workers, const int64_t *ends, range_task *task,
                     const void *argument);
 
-// The same, with equal shares of [0, count).
-void nib_run_ranges(const nib_context *context, int workers, int64_t count, range_task *task,
+// The same, with equal shares of [0, count) for the workers that its portions are worth now.
+void nib_run_ranges(const nib_context *context, int64_t portions, int64_t count, range_task *task,
                     const void *argument);
 
 #endif

@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifdef _OPENMP
@@ -76,6 +77,19 @@ int nib_system_cpus(void) {
     if (omp_get_proc_bind() != omp_proc_bind_false) allowed = omp_get_num_procs();
 #endif
     return (int)smaller(allowed, process_quota());
+}
+
+int64_t nib_system_time(void) {
+    struct timespec now;
+    (void)clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+int64_t nib_system_delay(void) {
+    char text[TEXT_BYTES];
+    read_text("/proc/thread-self", "schedstat", text);
+    const char *second = strchr(text, ' ');
+    return second ? strtoll(second, NULL, 10) : 0;
 }
 
 bool nib_system_is_forked(void) {

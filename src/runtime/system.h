@@ -4,9 +4,16 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 // How many CPUs this thread may use, by its affinity and its process's cgroup quota.
 int nib_system_cpus(void);
+
+// In nanoseconds, on a clock that never goes back.
+int64_t nib_system_time(void);
+
+// The nanoseconds that this thread has spent waiting for a CPU, or 0 if the kernel does not tell.
+int64_t nib_system_delay(void);
 
 long nib_system_process(void);
 

@@ -9,6 +9,7 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #if defined(__x86_64__)
@@ -209,6 +210,55 @@ static void no_more_threads_run_than_there_are_cpus(void **state) {
     assert_in_range(distinct, 1, CPU_COUNT(&allowed));
 }
 
+// ---- A busy machine --------------------------------------------------------------------------
+
+static double seconds(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static void work_a_while(void *threads, int index) {
+    note_thread(threads, index);
+    for (double end = seconds(CLOCK_THREAD_CPUTIME_ID) + 2e-3;
+         seconds(CLOCK_THREAD_CPUTIME_ID) < end;) {
+    }
+}
+
+struct crowding {
+    struct workload workload;
+    int at_first, when_crowded, later;
+    pid_t threads[2];
+    uint64_t bits;
+};
+
+// This thread is new, so its team starts afresh, and inherits its one CPU.
+static void crowd_one_cpu(void *argument, int unused) {
+    struct crowding *seen = argument;
+    cpu_set_t one = {0};
+    CPU_SET(sched_getcpu(), &one);
+    seen->at_first = nib_ready_threads(context);
+    if (seen->at_first < 2 || sched_setaffinity(0, sizeof one, &one) != 0) return;
+    for (int i = 0; i < 200 && (seen->when_crowded = nib_ready_threads(context)) == 2; i++)
+        (void)nib_run_tasks(context, 2, work_a_while, seen->threads);
+    (void)nib_run_tasks(context, 2, note_thread, seen->threads);
+    seen->bits = workload_bits(context, &seen->workload);
+    for (int i = 0; i < 1000 && (seen->later = nib_ready_threads(context)) < 2; i++) usleep(10000);
+}
+
+static void threads_that_wait_for_a_cpu_are_held_back_for_a_while(void **state) {
+    struct crowding seen = {new_workload(KINDS[0], SHAPE)};
+    uint64_t right_bits = bits_on_one_thread(&seen.workload);
+    OK(nib_set_threads(context, 2));
+    on_new_threads(NULL, 1, crowd_one_cpu, &seen);
+    if (seen.at_first < 2 || getenv("OMP_PROC_BIND") || access("/proc/self/schedstat", R_OK))
+        skip();
+    assert_int_equal(seen.when_crowded, 1);
+    assert_int_not_equal(seen.threads[0], seen.threads[1]); // a caller's tasks may be long
+    assert_int_equal(seen.bits, right_bits);
+    assert_int_equal(seen.later, 2);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(any_parallel_for_gives_the_same_bits),
@@ -219,6 +269,7 @@ int main(void) {
         TEST(the_float_mode_of_a_pool_changes_no_bits),
         TEST(affinity_sets_the_default_thread_count),
         TEST(no_more_threads_run_than_there_are_cpus),
+        TEST(threads_that_wait_for_a_cpu_are_held_back_for_a_while),
     };
     return RUN_ON_EVERY_TIER(tests);
 }

@@ -56,6 +56,7 @@ nib_status nib_cpu_attention(nib_context *context, const struct attention *atten
     blocks.worker_bytes = worker_stride((int64_t)one.used);
     TRY(nib_reserve_scratch(context, (size_t)(workers * blocks.worker_bytes)));
     blocks.scratch = context->scratch;
-    nib_run_ranges(context, workers, key_heads * blocks.count, attend_blocks, &blocks);
+    nib_run_ranges(context, work / LEAST_MULTIPLIES, key_heads * blocks.count, attend_blocks,
+                   &blocks);
     return NIB_OK;
 }

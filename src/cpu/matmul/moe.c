@@ -79,8 +79,8 @@ static void store_totals(const void *argument, int worker, nib_range tokens) {
 
 static void for_tokens(const nib_context *context, const struct chunk *chunk, int64_t rows,
                        range_task *task) {
-    int workers = nib_workers_for(context, rows * chunk->y.columns, LEAST_ADDED);
-    nib_run_ranges(context, workers, chunk->routing.tokens, task, chunk);
+    int64_t portions = rows * chunk->y.columns / LEAST_ADDED;
+    nib_run_ranges(context, portions, chunk->routing.tokens, task, chunk);
 }
 
 static void run_row_block(const nib_context *context, const struct chunk *chunk) {

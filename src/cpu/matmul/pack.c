@@ -60,6 +60,6 @@ static void unpack_panels(const void *argument, int worker, nib_range panels) {
 }
 
 void nib_cpu_unpack(const nib_context *context, const struct unpack_job *job) {
-    int workers = nib_workers_for(context, job->to.rows * job->to.columns, LEAST_ELEMENTS);
-    nib_run_ranges(context, workers, cpu_weight_of(job->weight)->panels, unpack_panels, job);
+    int64_t portions = job->to.rows * job->to.columns / LEAST_ELEMENTS;
+    nib_run_ranges(context, portions, cpu_weight_of(job->weight)->panels, unpack_panels, job);
 }

@@ -119,7 +119,7 @@ static void multiply_row_block(const nib_context *context, const struct group *g
     int64_t work =
         total * smaller(panels * cpu_weight_of(run->product->weight)->panel_bytes, INT32_MAX);
     int workers =
-        (int)smaller(nib_workers_for(context, work, LEAST_PRODUCT), block->batch_count * panels);
+        (int)smaller(nib_workers_now(context, work / LEAST_PRODUCT), block->batch_count * panels);
 
     int64_t ends[workers], b = 0, before = 0;
     for (int i = 0; i < workers; i++) {
@@ -134,11 +134,10 @@ static void multiply_row_block(const nib_context *context, const struct group *g
 static void prepare_row_block(const nib_context *context, const struct group *group) {
     const struct run *run = group->runs;
     const struct row_block *block = run->block;
-    int64_t inputs = block->rows * run->product->weight->columns;
-    int preparers = nib_workers_for(context, inputs, LEAST_INPUTS);
-    if (preparers > 1 && block->batch_count == 1)
-        preparers = (int)smaller(preparers, plan_batch(run, block->batches[0]).tiles);
-    nib_run_ranges(context, preparers, block->rows, prepare_rows, group);
+    int64_t portions = block->rows * run->product->weight->columns / LEAST_INPUTS;
+    if (portions > 1 && block->batch_count == 1)
+        portions = smaller(portions, plan_batch(run, block->batches[0]).tiles);
+    nib_run_ranges(context, portions, block->rows, prepare_rows, group);
 }
 
 // Beside a smaller weight, most row blocks would be prepared as pairs only to be prepared again.

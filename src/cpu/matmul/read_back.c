@@ -213,8 +213,7 @@ static float read_global_scale(const struct pack_job *job, int64_t expert) {
 nib_status nib_cpu_read(nib_context *context, const struct pack_job *job) {
     const nib_quantized *piece = &job->piece->arrays;
     int64_t rows = piece->experts * piece->rows;
-    int workers = nib_workers_for(context, rows * piece->columns, 8 * (int64_t)LEAST_ELEMENTS);
-    nib_run_ranges(context, workers, rows, read_range, job);
+    nib_run_ranges(context, rows * piece->columns / LEAST_ELEMENTS / 8, rows, read_range, job);
     for (int64_t expert = 0; piece->global_scale && expert < piece->experts; expert++)
         piece->global_scale[expert] = read_global_scale(job, expert);
     return NIB_OK;

@@ -93,10 +93,11 @@ static void route_tokens(const void *argument, int worker, nib_range tokens) {
 
 nib_status nib_cpu_route(nib_context *context, const nib_matrix *logits, const nib_routing *routing,
                          const nib_route_options *options) {
-    int workers = nib_workers_for(context, logits->rows * logits->columns, LEAST_LOGITS);
+    int64_t count = logits->rows * logits->columns;
+    int workers = nib_workers_for(context, count, LEAST_LOGITS);
     int64_t room = round_up(logits->columns, UNIT);
     TRY(nib_reserve_scratch(context, (size_t)(workers * scratch_stride(room))));
     struct job job = {context->tier, logits, routing, options, context->scratch, room};
-    nib_run_ranges(context, workers, logits->rows, route_tokens, &job);
+    nib_run_ranges(context, count / LEAST_LOGITS, logits->rows, route_tokens, &job);
     return NIB_OK;
 }

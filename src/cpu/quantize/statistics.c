@@ -153,14 +153,12 @@ static void factor(struct moments *moments, float own, float typical) {
     int64_t columns = moments->given.columns, rows = slab_rows(context);
     int64_t slabs = divide_up(columns, rows);
     moments->own = own, moments->typical = typical;
-    nib_run_ranges(context, nib_workers_for(context, columns * columns / 2, LEAST_ELEMENTS), slabs,
-                   fill_slabs, moments);
+    nib_run_ranges(context, columns * columns / 2 / LEAST_ELEMENTS, slabs, fill_slabs, moments);
     for (int64_t above = 0; above < slabs; above++) {
         int64_t below = slabs - 1 - above, steps = below * (above + 1) * rows * rows * rows;
         moments->above = above;
         context->tier->quantize->factor_square(moments->preparation->factor, above, above);
-        nib_run_ranges(context, nib_workers_for(context, steps, LEAST_STEPS), below, factor_squares,
-                       moments);
+        nib_run_ranges(context, steps / LEAST_STEPS, below, factor_squares, moments);
     }
 }
 

@@ -153,7 +153,7 @@ nib_status nib_cpu_permute(nib_context *context, const struct permutation *permu
     nib_plan_shuffle(context->tier, permutation, &job.plan);
     job.strips = strips_in(&job.plan, permutation);
     int64_t bytes = permutation->experts * to->size.row * to->size.column * to->bits / 8;
-    nib_run_ranges(context, nib_workers_for(context, bytes, LEAST_BYTES),
-                   permutation->experts * job.strips, move_strips, &job);
+    nib_run_ranges(context, bytes / LEAST_BYTES, permutation->experts * job.strips, move_strips,
+                   &job);
     return NIB_OK;
 }

@@ -55,6 +55,6 @@ void nib_cpu_reorder_columns(const nib_context *context, const struct permutatio
                       .scratch_bytes = worker_stride(2 * strip.expert_bytes)};
     nib_plan_shuffle(context->tier, &job.in, &job.in_plan);
     nib_plan_shuffle(context->tier, &job.out, &job.out_plan);
-    nib_run_ranges(context, workers_for(context, to), divide_up(to->size.row, GATHERED_ROWS),
-                   reorder_strips, &job);
+    nib_run_ranges(context, to->size.row * to->size.column / LEAST_CODES,
+                   divide_up(to->size.row, GATHERED_ROWS), reorder_strips, &job);
 }

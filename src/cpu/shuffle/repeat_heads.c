@@ -25,7 +25,7 @@ nib_status nib_cpu_repeat_heads(nib_context *context, const nib_heads *x, const 
                                 nib_head_order order) {
     int64_t heads_per_run = order == NIB_TILED ? x->heads : 1;
     struct job job = {x->data, y->data, heads_per_run * x->head_bytes, y->heads / x->heads};
-    int workers = nib_workers_for(context, y->tokens * y->heads * y->head_bytes, LEAST_BYTES);
-    nib_run_ranges(context, workers, x->tokens * x->heads / heads_per_run, repeat_runs, &job);
+    int64_t portions = y->tokens * y->heads * y->head_bytes / LEAST_BYTES;
+    nib_run_ranges(context, portions, x->tokens * x->heads / heads_per_run, repeat_runs, &job);
     return NIB_OK;
 }

@@ -109,6 +109,5 @@ void nib_cpu_transpose(const nib_context *context, const struct transpose_job *a
                                 divide_up(extent.columns, patch)};
     int64_t bytes = bytes_of(&job, smaller(patch, extent.rows) * smaller(patch, extent.columns));
     int64_t patches = extent.experts * job.down * job.across;
-    nib_run_ranges(context, nib_workers_for(context, patches * bytes, LEAST_BYTES), patches,
-                   move_patches, &job);
+    nib_run_ranges(context, patches * bytes / LEAST_BYTES, patches, move_patches, &job);
 }
