@@ -118,16 +118,18 @@ static bool keep_waiting(void *state, int64_t done, int64_t total) {
 // ---- Comparing layers ------------------------------------------------------------------------
 
 // An imatrix tells a layer's inputs apart, but not the layers. These are what the same relative
-// error costs in each kind of output, by the KL divergence of SmolLM2-135M with one kind in q4_0.
+// error costs in each kind of output, by the Fisher information of SmolLM2-135M.
 static const struct {
     const char *names;
-    double cost;
+    double cost, in_outer_block, in_last_block; // outer: the first one, and the last but one
 } KINDS[] = {
-    {"*.attn_q *.attn_q_b *.q_proj *.q_b_proj *.attn_output *.o_proj", 0.4},
-    {"*.attn_[kv] *.[kv]_proj *.ffn_gate* *.gate_proj *.w1", 0.75},
-    {"*.ffn_up* *.up_proj *.w3", 1.3},
-    {"*.ffn_down* *.down_proj *.w2", 1.5},
-    {"*", 2}, // most others are several of these, joined
+    {"*.attn_q *.attn_q_b *.q_proj *.q_b_proj *.attn_output *.o_proj", 0.45, 0.45, 0.45},
+    {"*.attn_k *.k_proj", 0.75, 0.75, 0.75},
+    {"*.attn_v *.v_proj", 1.3, 1.3, 1.3},
+    {"*.ffn_gate* *.gate_proj *.w1", 0.75, 1.2, 3},
+    {"*.ffn_up* *.up_proj *.w3", 1.1, 2.2, 8},
+    {"*.ffn_down* *.down_proj *.w2", 1.3, 4, 10},
+    {"*", 2, 2.5, 4}, // most others are several of these, joined
 };
 
 struct outline {
@@ -152,13 +154,22 @@ static struct outline outline_of(const nib_checkpoint *checkpoint) {
 
 // A block's part in the result falls as there are more of them, and that of the head does not.
 static double cost_of(const nib_layer *layer, struct outline model) {
-    static const double HEAD = 3, EMBEDDING = 0.2, IN_THE_LAST_TENTH = 2.5;
+    static const double HEAD = 3, EMBEDDING = 0.2;
     if (layer->role == NIB_LAYER_HEAD) return HEAD * model.blocks;
     if (layer->role == NIB_LAYER_EMBEDDING)
         return (model.has_head ? EMBEDDING : HEAD) * model.blocks;
     size_t kind = 0;
     while (!is_among(layer->name, KINDS[kind].names)) kind++;
-    return KINDS[kind].cost * (10 * block_of(layer) > 9 * model.blocks ? IN_THE_LAST_TENTH : 1);
+    double block = block_of(layer);
+    if (block == model.blocks) return KINDS[kind].in_last_block;
+    return block == 1 || block == model.blocks - 1 ? KINDS[kind].in_outer_block : KINDS[kind].cost;
+}
+
+// For these formats, llama.cpp's CPU code rounds the inputs in blocks of 256, not 32. In
+// SmolLM2-135M that adds about as much as this relative squared error in the weights, which is near
+// q6_k's own.
+static double input_error_of(const char *format) {
+    return is_among(format, "q?_k iq4_xs") ? 2.5e-4 : 0;
 }
 
 static void add_losses(const struct job *job, const struct measurement *all, size_t count) {
@@ -175,7 +186,8 @@ static void add_losses(const struct job *job, const struct measurement *all, siz
         double scale =
             one->scale > 0 ? one->scale : unit * cost_of(one->probe.layer, model) / one->total;
         for (size_t i = 0; i < one->probe.menu->count; i++)
-            one->probe.losses[i] += scale * one->errors[i];
+            one->probe.losses[i] +=
+                scale * (one->errors[i] + one->total * input_error_of(one->probe.menu->formats[i]));
     }
 }
 
