@@ -6,16 +6,16 @@
 // Conventions go by name:
 //
 //   float                bf16, f16
-//   gptq, gptq-v2        int4, int8, uint4, uint8, with or without act-order
+//   gptq, gptq-v2        int and uint of 2, 3, 4 or 8 bits, with or without act-order
 //   awq                  uint4
 //   compressed-tensors   every quantized format but those with offsets, with or without act-order
 //   modelopt             nvfp4, mxfp8, fp8-tensor, fp8-channel, fp8-block
 //   fp8                  fp8-block, fp8-tensor
 //   gpt-oss, quark       mxfp4
-//   mlx                  uint4 and uint8 with offsets, mxfp4, mxfp8, nvfp4
+//   mlx                  uint with offsets, mxfp4, mxfp8, nvfp4
 //
-// nib_import also reads these, which nib_stored_plan never chooses: mxfp4 and int8 in modelopt, and
-// mxfp4, mxfp8 and every fp8 format in fp8 and quark.
+// nib_import also reads these, which nib_stored_plan never chooses: 5 and 6 bits in gptq, mxfp4
+// and int8 in modelopt, and mxfp4, mxfp8 and every fp8 format in fp8 and quark.
 #ifndef NIBBLAS_CONVENTIONS_H
 #define NIBBLAS_CONVENTIONS_H
 
@@ -59,6 +59,8 @@ typedef struct nib_dialect {
                       // reverse
     bool scales_divide; // f32 scales are divisors, whose reciprocals may be off by one ulp
     bool needs_order;   // a g_idx of zeros is refused, and not taken for a placeholder
+    bool planar;       // each 32 codes or zero points have their low bits, and then their high bits
+    bool skewed_zeros; // 3-bit zeros_borrow as GPTQModel had it before 7.0, with other constants
     int64_t block_rows, block_columns; // that a scale covers, if more than in the format; or 0
 } nib_dialect;
 
@@ -105,7 +107,8 @@ NIB_API nib_status nib_import(nib_context *context, const nib_stored *stored, co
                               void *memory, size_t memory_bytes, nib_quantized *quantized);
 
 // Writes `piece`, some experts or outputs with all their inputs, into its place in the tensors.
-// Pieces must meet at a multiple of 8 rows where outputs share a word, and of 128 in fp8-block.
+// Where outputs share words, pieces must meet at a multiple of 8 rows, or of 32 with 2, 3, 5 or 6
+// bits. In fp8-block they must meet at a multiple of 128.
 //
 // The piece may have another format with the same elements, such as fp8-tensor for fp8-channel, or
 // int4-g128 for uint4-g64. Every value is kept exactly, or the result is NIB_UNSUPPORTED. The one

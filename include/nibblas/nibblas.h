@@ -170,7 +170,7 @@ typedef struct nib_quantized {
     float *global_scale;   // nvfp4: one multiplier per expert; NULL means 1
     int64_t row_origin, column_origin;
 
-    // Act-order, for int and uint formats of 4 or 8 bits, scatters a group's inputs: input k takes
+    // Act-order, for the int and uint formats, scatters a group's inputs: input k takes
     // the scale in column g_idx[k].
     const int32_t *g_idx; // [K], or NULL
     int64_t g_idx_stride; // elements from one expert's g_idx to the next; 0 means that they share

@@ -1,5 +1,5 @@
 target_sources(nibblas_objects PRIVATE
-  dialect.c export.c import.c moves.c restate.c storage.c tensors.c zeros.c
+  dialect.c export.c import.c moves.c restate.c runs.c storage.c tensors.c zeros.c
   awq/tensors.c compressed_tensors/tensors.c float/tensors.c fp8/tensors.c gpt_oss/tensors.c
   gptq/tensors.c mlx/tensors.c modelopt/tensors.c quark/tensors.c)
 

@@ -18,11 +18,17 @@ static const char *misfit(const struct storage *storage) {
     if (dialect->transposed &&
         (!is_two_axes || !strchr(codes->dtype, '8') || storage->stored.act_order))
         return "transposed";
-    if (dialect->other_sign && (!has_zero_points || storage->codes == CODES_TRANSPOSED))
+    if (dialect->other_sign &&
+        (!has_zero_points || storage->codes == CODES_TRANSPOSED || is_odd_integer(format)))
         return "other_sign";
     if (dialect->other_order &&
         (!has_zero_points || storage->codes == CODES_TRANSPOSED || format->bits != 4))
         return "other_order";
+    if (dialect->planar && (!has_runs(storage) || storage->stored.rows % RUN_FIELDS ||
+                            storage->stored.columns % RUN_FIELDS))
+        return "planar";
+    if (dialect->skewed_zeros && (format->bits != 3 || !storage->stored.zeros_borrow))
+        return "skewed_zeros";
     if (dialect->scales_divide &&
         (format->scale != NIB_SCALE_FLOAT || storage->stored.scale_dtype != NIB_F32))
         return "scales_divide";

@@ -1,5 +1,5 @@
 // Exports a piece of a layer. Everything that could be refused is checked before the first write.
-#include "conventions/moves.h"
+#include "conventions/runs.h"
 
 #include <math.h>
 
@@ -25,7 +25,7 @@ static int64_t rows_together(const struct export *export) {
     const struct storage *storage = &export->storage;
     const nib_format *format = &storage->whole.format;
     if (has(export, NIB_ZEROS) && format->zero != NIB_ZERO_OFFSET && !storage->byte_zeros)
-        return WORD_BITS / format->bits;
+        return fields_together(storage);
     return larger(format->block_rows, 1);
 }
 
@@ -57,7 +57,8 @@ static nib_status check_tensors(nib_context *context, const struct export *expor
     const struct storage *storage = &export->storage;
     const nib_dialect *dialect = &storage->stored.dialect;
     if (dialect->transposed || dialect->other_sign || dialect->other_order ||
-        dialect->scales_divide || dialect->block_rows || dialect->block_columns)
+        dialect->scales_divide || dialect->planar || dialect->skewed_zeros || dialect->block_rows ||
+        dialect->block_columns)
         return FAIL(context, NIB_UNSUPPORTED, "a dialect can be imported, but not exported");
     for (int role = 0; role < NIB_ROLES; role++) {
         const nib_array *tensor = &storage->stored.tensors[role];
@@ -141,6 +142,11 @@ static void export_codes(const nib_context *context, const struct export *export
     struct extent codes = {piece->experts, piece->rows, piece->columns};
     struct extent words = {piece->experts, piece->rows, bits / WORD_BITS};
     struct extent bytes = {piece->experts, piece->rows, export->piece.sizes.code_row_bytes};
+    if (has_runs(&export->storage)) {
+        nib_join_runs(context, &(struct runs_job){&export->storage, piece->codes, piece->high_bits,
+                                                  codes, export->first_expert, row, 0});
+        return;
+    }
     switch (export->storage.codes) {
     case CODES_AWQ:
         nib_transpose(context, TRANSPOSE_TO_AWQ, stored_plane(export, NIB_CODES, 0, row / 2),

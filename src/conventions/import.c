@@ -1,5 +1,5 @@
 // Imports a window of a layer that begins on whole words, and then cuts the part out of it.
-#include "conventions/moves.h"
+#include "conventions/runs.h"
 #include "ops/arrays.h"
 
 #include <math.h>
@@ -9,7 +9,7 @@ struct import {
     nib_part part, window;
     nib_range scale_rows, groups;
     // What is made in the caller's memory. A plane without a stride is not made.
-    nib_plane codes, scales, zeros;
+    nib_plane codes, high_bits, scales, zeros;
     float *global_scale;
     int32_t *g_idx;
 };
@@ -52,9 +52,15 @@ static void carve(struct import *import, struct arena *arena) {
     const nib_plane_sizes *sizes = &storage->whole.sizes;
     int64_t experts = length_of(import->window.experts), rows = length_of(import->window.rows);
     int64_t columns = length_of(import->window.columns), groups = length_of(import->groups);
-    if (storage->codes != CODES_PLAIN || storage->stored.dialect.transposed ||
-        flipped_bits(storage) || shuffles_inputs(storage))
+    if (has_runs(storage)) {
+        int element = storage->whole.format.element;
+        int64_t bytes = round_up(columns, RUN_FIELDS) / 8; // for each bit of an entry
+        import->codes = take_plane(arena, experts, rows, bytes * low_bits_of(element));
+        import->high_bits = take_plane(arena, experts, rows, bytes * high_bits_of(element));
+    } else if (storage->codes != CODES_PLAIN || storage->stored.dialect.transposed ||
+               flipped_bits(storage) || shuffles_inputs(storage)) {
         import->codes = take_plane(arena, experts, rows, words_for(storage, columns) * WORD_BYTES);
+    }
     if (storage->groups_first || spreads_scales(storage))
         import->scales =
             take_plane(arena, experts, length_of(import->scale_rows), groups * sizes->scale_bytes);
@@ -72,8 +78,9 @@ static nib_status plan_import(nib_context *context, const nib_stored *stored, co
     TRY(resolve_part(context, part, stored->experts, stored->rows, stored->columns, &import->part));
     nib_part *window = &import->window;
     *window = import->part;
-    window->rows.begin -= window->rows.begin % NIBBLES_PER_WORD;
-    window->columns.begin -= window->columns.begin % NIBBLES_PER_WORD;
+    int64_t together = larger(fields_together(&import->storage), NIBBLES_PER_WORD);
+    window->rows.begin -= window->rows.begin % together;
+    window->columns.begin -= window->columns.begin % together;
     if (import->storage.codes == CODES_AWQ) {
         window->rows.end = round_up(window->rows.end, NIBBLES_PER_WORD);
         window->columns.end = round_up(window->columns.end, 2);
@@ -195,7 +202,23 @@ static bool recode_row(const void *argument, int64_t item) {
     return true;
 }
 
+static nib_plane import_runs(const nib_context *context, const struct import *import) {
+    const nib_part *window = &import->window;
+    struct runs_job job = {
+        .storage = &import->storage,
+        .codes = import->codes,
+        .high_bits = import->high_bits,
+        .extent = {length_of(window->experts), length_of(window->rows), length_of(window->columns)},
+        .first_expert = window->experts.begin,
+        .first_row = window->rows.begin,
+        .first_column = window->columns.begin,
+    };
+    nib_split_runs(context, &job);
+    return import->codes;
+}
+
 static nib_plane import_codes(const nib_context *context, const struct import *import) {
+    if (has_runs(&import->storage)) return import_runs(context, import);
     nib_plane codes = arrange_codes(context, import);
     if (!flipped_bits(&import->storage) && !shuffles_inputs(&import->storage)) return codes;
     nib_for_each(context, length_of(import->window.experts) * length_of(import->window.rows),
@@ -300,6 +323,7 @@ static nib_status import_window(nib_context *context, struct import *import,
     if (has(import, NIB_SCALES)) window->scales = import_scales(context, import);
     if (import->global_scale) import_global_scales(context, import);
     window->codes = import_codes(context, import);
+    window->high_bits = import->high_bits;
     return NIB_OK;
 }
 

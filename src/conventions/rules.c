@@ -9,10 +9,10 @@ enum { STEPS_PER_LAYER = 50000 };
 
 nib_status nib_name_integers(struct settings *settings, nib_zero_kind zero, int64_t bits,
                              int64_t group, struct scheme *scheme) {
-    if (bits != 4 && bits != 8)
-        return MISCONFIGURED(settings, NIB_UNSUPPORTED,
-                             "the weights have %" PRId64 " bits, but nibblas reads only 4 and 8",
-                             bits);
+    if (bits < 2 || bits == 7 || bits > 8)
+        return MISCONFIGURED(
+            settings, NIB_UNSUPPORTED,
+            "the weights have %" PRId64 " bits, but nibblas reads only 2 to 6 and 8", bits);
     if (group != -1 && (group <= 0 || group % 16 || group > 1 << 24))
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
                              "the group size is %" PRId64 ", but nibblas reads only -1 and "
@@ -55,7 +55,8 @@ static bool are_same_text(const char *a, const char *b) {
 static bool are_same_dialect(const nib_dialect *a, const nib_dialect *b) {
     return a->transposed == b->transposed && a->other_sign == b->other_sign &&
            a->other_order == b->other_order && a->scales_divide == b->scales_divide &&
-           a->needs_order == b->needs_order && a->block_rows == b->block_rows &&
+           a->needs_order == b->needs_order && a->planar == b->planar &&
+           a->skewed_zeros == b->skewed_zeros && a->block_rows == b->block_rows &&
            a->block_columns == b->block_columns;
 }
 

@@ -11,6 +11,9 @@
 
 enum { WORD_BITS = 32, WORD_BYTES = 4, NIBBLES_PER_WORD = 8 };
 
+// Fields of 3, 5 or 6 bits follow one another across words, and so fill whole ones in runs of 32.
+enum { RUN_FIELDS = 32, MOST_RUN_WORDS = 6 };
+
 enum code_order {
     CODES_PLAIN,      // nibblas's own bytes, perhaps with rows padded to whole words
     CODES_SIGNED,     // the same in two's complement
@@ -95,6 +98,15 @@ static inline int64_t words_for(const struct storage *storage, int64_t fields) {
 }
 
 // ---- For moving data -------------------------------------------------------------------------
+
+static inline bool has_runs(const struct storage *storage) {
+    return has_plane(&storage->whole.format, NIB_PLANE_HIGH_BITS);
+}
+
+// The fields that share a word, or a run.
+static inline int64_t fields_together(const struct storage *storage) {
+    return has_runs(storage) ? RUN_FIELDS : WORD_BITS / storage->whole.format.bits;
+}
 
 // The top bit of each code in a byte.
 static inline uint8_t sign_bits(const nib_format *format) {

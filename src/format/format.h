@@ -90,21 +90,20 @@ FOLDABLE float f16_reach(const nib_format *format) {
     return F16_LARGEST * (float)steps;
 }
 
-// Whether it is of the int and uint families, with 2, 3, 5 or 6 bits. Only the CPU has these.
+// Whether it is of the int and uint families, with 2, 3, 5 or 6 bits.
 FOLDABLE bool is_odd_integer(const nib_format *format) {
     return format->scale == NIB_SCALE_FLOAT && format->bits % 4;
 }
 
 // Act-order comes from GPTQ, whose formats are integers with scales of any float type.
 FOLDABLE bool takes_act_order(const nib_format *format) {
-    return is_integer(format->element) && format->scale == NIB_SCALE_FLOAT &&
-           !is_odd_integer(format);
+    return is_integer(format->element) && format->scale == NIB_SCALE_FLOAT;
 }
 
-// The safetensors conventions and the layouts know only codes of 4 bits or a multiple, scales,
-// zeros and a global scale, and choose the dtype of float scales themselves.
+// The safetensors conventions and the layouts know no sub-blocks, and choose the dtype of float
+// scales themselves.
 FOLDABLE bool has_plain_planes(const nib_format *format) {
-    return format->scale != NIB_SCALE_F16 && !has_sub_blocks(format) && format->bits % 4 == 0;
+    return format->scale != NIB_SCALE_F16 && !has_sub_blocks(format);
 }
 
 // Whether some scale depends on a whole expert.

@@ -25,7 +25,7 @@ static nib_status find_group(nib_context *context, struct pairing *pairing) {
     pairing->group = view->format.block_columns;
     pairing->parts = 1;
     if (!view->format.scale || view->format.zero == NIB_ZERO_OFFSET ||
-        !has_plain_planes(&view->format))
+        !has_plain_planes(&view->format) || is_odd_integer(&view->format))
         return FAIL(context, NIB_UNSUPPORTED, "Marlin has no form of %s", arrays->format);
     if (view->column_phase)
         return FAIL(context, NIB_UNSUPPORTED,

@@ -61,10 +61,14 @@ static nib_status redo_group(const struct requantizing *job, int64_t group) {
     nib_matrix weights = {matrix_at(&job->weights, row, column), job->weights.dtype, 1,
                           smaller(width, all->columns - column), 0};
     nib_quantized one = {all->format, 1, weights.columns, .scale_dtype = all->scale_dtype};
-    one.codes.data = (uint8_t *)all->codes.data + row * job->sizes.code_row_bytes +
-                     column * job->format.bits / 8;
-    one.scales.data = (uint8_t *)all->scales.data + group * job->sizes.scale_bytes;
-    if (all->zeros.data) one.zeros.data = (uint8_t *)all->zeros.data + group;
+    FOR_EACH_ROLE (role) {
+        nib_plane_extent extent = job->sizes.planes[role];
+        if (!extent.entry) continue;
+        int64_t entry = is_block_plane(&job->format, role) ? column / width : column;
+        uint8_t *data = nib_quantized_plane(all, role).data;
+        data += row * extent.row_bytes + entry * extent.entry_bits / 8;
+        nib_quantized_set_plane(&one, role, (nib_plane){.data = data});
+    }
     nib_status status = quantize_in_halves(job->context, &weights, one, 1, job->options);
     return status == NIB_UNSUPPORTED ? nib_quantize(job->context, &weights, &one, job->options)
                                      : status;

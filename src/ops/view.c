@@ -29,8 +29,7 @@ static nib_status check_fields(nib_context *context, struct view *view) {
     TRY(nib_check_dtype(context, "scale_dtype", arrays->scale_dtype));
     if (!arrays->g_idx) return NIB_OK;
     if (!takes_act_order(&view->format))
-        return FAIL(context, NIB_UNSUPPORTED,
-                    "g_idx is for the int and uint formats of 4 and 8 bits, not %s",
+        return FAIL(context, NIB_UNSUPPORTED, "g_idx is for the int and uint formats, not %s",
                     arrays->format);
     TRY(nib_check_count(context, "groups", arrays->groups, 0, MOST_COLUMNS));
     if (arrays->g_idx_stride)

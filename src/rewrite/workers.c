@@ -37,7 +37,7 @@ nib_status nib_add_pieces(struct pool *pool, struct list *pieces, struct piece p
 }
 
 int64_t nib_rows_for(int64_t weights, int64_t columns, const nib_format *format) {
-    enum { BAND = 16 }; // the rows that a quantizer takes at once; whole words in every convention
+    enum { BAND = 32 }; // whole bands of a quantizer, and whole words in every convention
     return round_up(divide_up(weights, larger(columns, 1)), larger(format->block_rows, BAND));
 }
 

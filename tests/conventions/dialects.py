@@ -16,12 +16,12 @@ AWQ_NIBBLES = [0, 2, 4, 6, 1, 3, 5, 7]  # the output that each nibble of a word 
 
 
 def words(fields, bits, axis=-1):
-    """Packs along `axis` into 32-bit words, the first field lowest."""
-    per_word = 32 // bits
-    fields = np.moveaxis(fields, axis, -1).astype(np.uint32)
-    fields = np.pad(fields, [(0, 0)] * (fields.ndim - 1) + [(0, -fields.shape[-1] % per_word)])
-    shifted = fields.reshape(*fields.shape[:-1], -1, per_word) << np.uint32(range(0, 32, bits))
-    return np.moveaxis(shifted.sum(axis=-1, dtype=np.uint32).view(np.int32), -1, axis)
+    """Packs along `axis` into one string of bits, the first field lowest, in 32-bit words."""
+    fields = np.moveaxis(fields, axis, -1).astype(np.uint8)
+    string = np.unpackbits(fields[..., None], -1, bits, "little").reshape(*fields.shape[:-1], -1)
+    string = np.pad(string, [(0, 0)] * (fields.ndim - 1) + [(0, -string.shape[-1] % 32)])
+    packed = np.ascontiguousarray(np.packbits(string, -1, "little"))
+    return np.moveaxis(packed.view(np.int32), -1, axis)
 
 
 def zero_points(q):
@@ -69,8 +69,10 @@ def gptq_v2_tensors(q):
 
 def gptq_tensors(q):
     """As GPTQModel: the ones are taken from the whole word, so a field that is 0 borrows."""
-    tensors = gptq_v2_tensors(q)
-    ones = np.int32({4: 0x11111111, 8: 0x01010101}[spec(q.format).bits])
+    tensors, bits = gptq_v2_tensors(q), spec(q.format).bits
+    if bits == 3:  # but these wrap round
+        return tensors | {".qzeros": words(zero_points(q).mT - 1, bits)}
+    ones = np.int32({2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits])
     return tensors | {".qzeros": tensors[".qzeros"] - ones}
 
 

@@ -12,17 +12,17 @@ import nibblas
 
 FIXTURES = Path(__file__).parents[1] / "producers/fixtures"
 WRITTEN_BY = {
-    "gptq": ["gptq-int4", "gptq-uint4-act-order", "gptq-zero-at-zero", "gptq-dynamic"],
+    "gptq": ["gptq-int4", "gptq-uint4-act-order", "gptq-zero-at-zero", "gptq-dynamic", "gptq-2-and-3"],
     "gptq-v2": ["gptq-v2-uint8"],
     "awq": ["awq", "awq-gptqmodel"],
-    "ct-packed": ["ct-int4", "ct-uint4", "ct-int4-act-order", "ct-mixed"],
+    "ct-packed": ["ct-int4", "ct-uint4", "ct-int4-act-order", "ct-mixed", "ct-widths"],
     "ct-int": ["ct-w8a8"],
     "ct-float": ["ct-fp8", "ct-fp8-block", "ct-mxfp4", "ct-mxfp8", "ct-nvfp4"],
     "modelopt": ["modelopt-fp8", "modelopt-fp8-block", "modelopt-fp8-channel", "modelopt-nvfp4"],
     "fp8": ["fp8-block-moe"],
     "gpt-oss": ["gpt-oss"],
     "quark": ["quark-mxfp4", "quark-mixed"],
-    "mlx": ["mlx-mixed", "mlx-mxfp8", "mlx-nvfp4"],
+    "mlx": ["mlx-mixed", "mlx-mxfp8", "mlx-nvfp4", "mlx-widths"],
 }
 
 

@@ -260,7 +260,7 @@ def test_a_method_that_engines_apply_while_loading(tmp_path):
         (auto_round("auto_round:fake"), "fake"),
         (auto_round(LLMC, data_type="mx_int"), "mx_int"),
         (auto_round("auto_round", rotation_config={"hadamard_type": "random"}), "rotation_config"),
-        (auto_round("auto_round", extra_config={LAYER: {"bits": 2}}), "2 bits"),
+        (auto_round("auto_round", extra_config={LAYER: {"bits": 7}}), "7 bits"),
         (quark([QUARK_FP8, {"dtype": "int4"}]), "fp8_e4m3"),
         (quark({"dtype": "uint4", **QUARK_MX, "zero_point_type": "float32"}), "zero_point_type"),
         (torchao("Int4WeightOnlyConfig"), "Int4WeightOnlyConfig"),

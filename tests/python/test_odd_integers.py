@@ -1,4 +1,4 @@
-"""The int and uint formats of 2, 3, 5 and 6 bits, which only the CPU has."""
+"""The int and uint formats of 2, 3, 5 and 6 bits."""
 
 import numpy as np
 import pytest
@@ -60,6 +60,9 @@ def test_the_largest_sums_do_not_overflow(isa, bits):
             check_matmul(np.ones((rows, 1024), np.float32), q)
 
 
-def test_act_order_is_refused(rng):
-    with pytest.raises(ValueError, match="g_idx is for the int and uint formats of 4 and 8 bits"):
-        random_weight(rng, "int3-g32", (4, 64), act_order=True)
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_act_order_of_a_weight_and_of_a_shard(isa, rng, bits):
+    q = random_weight(rng, f"uint{bits}-g32", (37, 203), act_order=True)
+    for cut in np.s_[:, :], np.s_[3:, 21:190]:
+        assert_same_bits(q[cut].dequantize(), decode(q)[cut].astype(np.float32))
+        check_matmul(gaussian(rng, (3, q[cut].shape[1])), q[cut], decoded=decode(q)[cut])

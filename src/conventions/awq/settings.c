@@ -5,9 +5,10 @@
 
 static nib_status name_grid(struct settings *settings, const struct grid *grid,
                             struct scheme *scheme) {
-    if (grid->bits == 8)
+    if (grid->bits != 4)
         return MISCONFIGURED(settings, NIB_UNSUPPORTED,
-                             "the weights have 8 bits, but nibblas reads AWQ only at 4");
+                             "the weights have %lld bits, but nibblas reads AWQ only at 4",
+                             (long long)grid->bits);
     scheme->dialect = grid->dialect;
     return nib_name_integers(settings, NIB_ZERO_POINT, grid->bits, grid->group, scheme);
 }

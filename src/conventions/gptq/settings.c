@@ -49,33 +49,44 @@ nib_status nib_read_grids(struct settings *settings, json_object *object, struct
 static nib_status name_grid(struct settings *settings, const struct grid *grid,
                             struct scheme *scheme) {
     scheme->dialect.needs_order = grid->act_order && grid->group != -1;
+    scheme->dialect.planar =
+        grid->dialect.planar && (grid->bits == 3 || grid->bits == 5 || grid->bits == 6);
+    scheme->dialect.skewed_zeros = grid->dialect.skewed_zeros && grid->bits == 3;
+    // Today's GPTQModel misreads them too, so a copy will not do.
+    if (scheme->dialect.skewed_zeros) settings->config->dialect = "gptqmodel before 7.0";
     return nib_name_integers(settings, grid->symmetric ? NIB_ZERO_NONE : NIB_ZERO_POINT, grid->bits,
                              grid->group, scheme);
 }
 
-// Whether the producer is GPTQModel 0.9 or later.
-static bool subtracts_from_words(const char *producers) {
+// Whether the producer is GPTQModel, in this version or a later one.
+static bool is_gptqmodel_from(const char *producers, long major, long minor) {
     static const char NAME[] = "gptqmodel:";
     const char *version = producers ? strstr(producers, NAME) : NULL;
     if (!version) return false;
     char *rest = NULL;
-    return strtol(version + strlen(NAME), &rest, 10) > 0 ||
-           (*rest == '.' && strtol(rest + 1, NULL, 10) >= 9);
+    long found = strtol(version + strlen(NAME), &rest, 10);
+    return found > major || (found == major && *rest == '.' && strtol(rest + 1, NULL, 10) >= minor);
 }
 
 nib_status nib_read_gptq(struct settings *settings, json_object *object) {
-    static const char VERSIONS[] = "gptq, gptq_v2";
-    int version = 0;
+    static const char VERSIONS[] = "gptq, gptq_v2, gptq_p";
+    enum { V1, V2, PLANAR };
+    int version = V1;
     settings->config->convention = "gptq";
     TRY(nib_require_blank(settings, object, "is_marlin_format"));
     const char *key = nib_member(object, "checkpoint_format") ? "checkpoint_format" : "format";
     TRY(nib_read_choice(settings, object, key, VERSIONS, &version));
-    if (version) settings->config->convention = "gptq-v2";
+    if (version != V1) settings->config->convention = "gptq-v2";
+    if (version == PLANAR) settings->config->dialect = "gptq_p";
     const char *producers = NULL;
     TRY(nib_read_text(nib_member(nib_member(object, "meta"), "quantizer"), &producers));
-    settings->zeros_borrow = subtracts_from_words(producers);
+    settings->zeros_borrow = is_gptqmodel_from(producers, 0, 9);
+    nib_dialect dialect = {.planar = version == PLANAR,
+                           .skewed_zeros = version == V1 && settings->zeros_borrow &&
+                                           !is_gptqmodel_from(producers, 7, 0)};
     // Without "sym", the zero points are read as they are stored, which is never wrong.
-    return nib_read_grids(settings, object, (struct grid){.group = -1}, name_grid);
+    return nib_read_grids(settings, object, (struct grid){.group = -1, .dialect = dialect},
+                          name_grid);
 }
 
 // ---- Writing ---------------------------------------------------------------------------------

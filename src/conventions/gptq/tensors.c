@@ -3,7 +3,8 @@
 #include "conventions/tensors.h"
 
 static nib_status adapt(nib_context *context, const nib_format *format, nib_stored *stored) {
-    (void)context, (void)format;
+    if (format->bits == 5 || format->bits == 6) // its producers order their bits in two ways
+        return nib_refuse_format(context, stored, "2, 3, 4 or 8 bits; try compressed-tensors");
     stored->scale_dtype = NIB_F16;
     return NIB_OK;
 }

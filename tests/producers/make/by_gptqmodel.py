@@ -50,6 +50,22 @@ RECIPES = {
             r".*\.(?:gate|up)_proj": {"group_size": 16, "sym": False},
         },
     },
+    "gptq-2-and-3": {
+        "original": "llama-one-sided",
+        "bits": 3,
+        "sym": False,
+        "dynamic": {r".*\.(?:q|o)_proj": {"bits": 2}, r".*\.(?:k|o|up)_proj": {"sym": True}},
+        **ACT_ORDER,
+    },
+    "gptq-planar": {
+        "bits": 5,
+        "sym": False,
+        "dynamic": {
+            r".*\.(?:q|gate)_proj": {"bits": 3},
+            r".*\.(?:k|up)_proj": {"bits": 6},
+            r".*\.v_proj": {"bits": 2},
+        },
+    },
     "gptq-act-order-moe": {"original": "qwen3-moe", "group_size": 16, **ACT_ORDER},
     "awq-gptqmodel": {
         "original": "llama-square",  # it needs a multiple of 64 outputs

@@ -73,6 +73,15 @@ RECIPES = {
             integers(4, None, ["Linear"]),
         ],
     },
+    "ct-widths": {
+        "original": "llama-ragged",
+        "groups": [
+            integers(2, 16, ["re:.*q_proj$"], symmetric=False),
+            integers(3, 16, ["re:.*(k|down)_proj$"], symmetric=False),
+            integers(5, None, ["re:.*(v|o)_proj$"], symmetric=False),
+            integers(6, 16, ["Linear"]),
+        ],
+    },
     "ct-int4-moe": {"original": "qwen3-moe", "groups": [integers(4, 32)]},
     "ct-nvfp4-moe": {"original": "qwen3-moe", "scheme": "NVFP4A16"},
     "ct-fp8-moe": {"original": "qwen3-moe", "scheme": "FP8_DYNAMIC"},

@@ -35,7 +35,15 @@ def mixed(name, _):
     return {"bits": 8, "group_size": 32} if name.endswith(("down_proj", "v_proj")) else True
 
 
+def widths(name, _):
+    """Shapes alone cannot tell 3 bits in groups of 64 from 6 bits in groups of 32."""
+    grids = {"q": (3, 64), "k": (6, 32), "v": (2, 64), "gate": (6, 64), "down": (5, 32)}
+    bits, group = grids.get(name.rpartition(".")[2].removesuffix("_proj"), (3, 32))
+    return {"bits": bits, "group_size": group}
+
+
 RECIPES = {
+    "mlx-widths": {"q_bits": 3, "q_group_size": 32, "quant_predicate": widths},
     "mlx-mixed": {"original": "qwen2", "q_group_size": 32, "quant_predicate": mixed},
     "mlx-moe": {"original": "qwen3-moe", "q_group_size": 32, "dtype": "float16"},
     "mlx-gpt-oss": {"original": "gpt-oss", "packed": "gpt-oss", "q_group_size": 32},
@@ -44,4 +52,4 @@ RECIPES = {
 }
 
 if __name__ == "__main__":
-    make(write, RECIPES, rounds_often=["mlx-mixed", "mlx-moe", "mlx-gpt-oss"])
+    make(write, RECIPES, rounds_often=["mlx-widths", "mlx-mixed", "mlx-moe", "mlx-gpt-oss"])

@@ -21,6 +21,7 @@ CASES = {
         "compressed-tensors": [
             "awq",
             "gptq-dynamic",
+            "gptq-planar",
             "fp8-block-ue8m0",
             "modelopt-nvfp4",
             "modelopt-mixed",

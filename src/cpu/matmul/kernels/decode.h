@@ -65,9 +65,9 @@ INLINE int64_t source_unit_bytes(int source, enum form form) {
                              : UNIT * PANEL * element_bits(source) / 8;
 }
 
-// Byte i of a packed word holds input i in its low nibble and input 4 + i in its high one.
+// Byte i of a packed word holds input i in its lowest bits, and input 4 + i in the next.
 INLINE int code_shift(int bits, int index) {
-    return bits == 4 ? index % 4 * 8 + index / 4 * 4 : index * bits;
+    return bits < 8 ? index % 4 * 8 + index / 4 * bits : index * bits;
 }
 
 // Four inputs per lane, as unsigned bytes, less any high bits.

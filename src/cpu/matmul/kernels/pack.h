@@ -73,12 +73,14 @@ INLINE vint interleave(int bits, vint word) {
     return (word | shift_left(word, 4)) & 0x0F0F0F0F;
 }
 
-// A word of codes from the inputs that act-order puts in it. Padding takes any code.
-INLINE vint gather_word(int bits, const struct view *piece, const vint *words,
+// A word of a plane's entries from the inputs that act-order puts in it. Padding takes any.
+INLINE vint gather_word(nib_plane_role role, int bits, const struct view *piece, const vint *words,
                         const int32_t *inputs) {
     vint word = {0};
-    UNROLLED_FOR (i, 32 / bits) {
-        int64_t input = smaller(inputs[i], piece->arrays.columns - 1) + skipped_codes(piece);
+    int skipped = skipped_entries(piece, role);
+    const int count = bits == 1 ? UNIT : 32 / bits;
+    UNROLLED_FOR (i, count) {
+        int64_t input = smaller(inputs[i], piece->arrays.columns - 1) + skipped;
         word |= shift_left(field(words, input, bits), code_shift(bits, i));
     }
     return word;
@@ -107,8 +109,9 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
         int64_t end = (int64_t)segment[1].first_unit * (UNIT / per_word);
         for (int64_t w = (int64_t)segment->first_unit * (UNIT / per_word); w < end; w++) {
             vint word;
-            if (is_integer(element) && element_bits(element) % 4 == 0 && layout->input_at)
-                word = gather_word(bits, piece, words, layout->input_at + w * per_word);
+            if (is_integer(element) && layout->input_at)
+                word = gather_word(NIB_PLANE_CODES, bits, piece, words,
+                                   layout->input_at + w * per_word);
             else
                 word = interleave(bits, words[w]);
             if (has_nan(element)) nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
@@ -140,7 +143,9 @@ INLINE void pack_high_bits(int element, const struct vector_source *source,
         const struct segment *segment = &layout->segments[s];
         uint8_t *target = panel + segment->codes + place.offset;
         for (int64_t unit = segment->first_unit; unit < segment[1].first_unit; unit++) {
-            vint word = interleave(bits, field(words, unit, UNIT * bits));
+            vint word = layout->input_at ? gather_word(NIB_PLANE_HIGH_BITS, bits, piece, words,
+                                                       layout->input_at + unit * UNIT)
+                                         : interleave(bits, field(words, unit, UNIT * bits));
             // The panel's other vector has the other nibbles.
             if (bits == 1)
                 word = pick(shift_left(splat_int(0x0F0F0F0F), place.shift),
