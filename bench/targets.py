@@ -71,6 +71,7 @@ DENSE = (
     Target("u?int8-.*|q8_0",     "fast",     GGML, "int8-g32",  read(0.85), 2.0,  2.0),
     Target("u?int8-.*|q8_0",     "accurate", GGML, "int8-g32",  read(0.80), 1.4,  1.6),
     Target(".*fp8.*|b?f16",      ".*",       GGML, "bf16",      read(0.80), 1.4,  f32(0.88)),
+    Target("nf4",                ".*",       GGML, "bf16",      read(0.40), 1.4,  f32(0.80)),
     Target("f32",                ".*",       GGML, None,        read(0.80), 1.4,  f32(0.88)),
 )
 EXPERTS = Target("mxfp4",        "fast",     GGML, None,        read(0.80), 2.5,  4.0)

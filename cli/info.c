@@ -2,10 +2,11 @@
 #include "settings.h"
 
 static const char *const ELEMENTS[] = {
-    [NIB_ELEMENT_E2M1] = "e2m1", [NIB_ELEMENT_INT4] = "int4", [NIB_ELEMENT_INT8] = "int8",
-    [NIB_ELEMENT_E4M3] = "e4m3", [NIB_ELEMENT_BF16] = "bf16", [NIB_ELEMENT_F16] = "f16",
-    [NIB_ELEMENT_INT2] = "int2", [NIB_ELEMENT_INT3] = "int3", [NIB_ELEMENT_INT5] = "int5",
-    [NIB_ELEMENT_INT6] = "int6", [NIB_ELEMENT_IQ4] = "iq4",   [NIB_ELEMENT_F32] = "f32",
+    [NIB_ELEMENT_E2M1] = "e2m1", [NIB_ELEMENT_INT4] = "int4",       [NIB_ELEMENT_INT8] = "int8",
+    [NIB_ELEMENT_E4M3] = "e4m3", [NIB_ELEMENT_BF16] = "bf16",       [NIB_ELEMENT_F16] = "f16",
+    [NIB_ELEMENT_INT2] = "int2", [NIB_ELEMENT_INT3] = "int3",       [NIB_ELEMENT_INT5] = "int5",
+    [NIB_ELEMENT_INT6] = "int6", [NIB_ELEMENT_IQ4] = "iq4",         [NIB_ELEMENT_F32] = "f32",
+    [NIB_ELEMENT_NF4] = "nf4",   [NIB_ELEMENT_BNB_FP4] = "bnb-fp4",
 };
 static const char *const SCALES[] = {[NIB_SCALE_NONE] = NULL,
                                      [NIB_SCALE_E8M0] = "e8m0",

@@ -65,7 +65,26 @@ bool same_planes(const struct layer *a, const struct layer *b) {
 static double byte_value(nib_entry entry, unsigned byte) {
     static const int8_t IQ4[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                    1,    13,   25,  38,  53,  69,  89,  113};
+    static const double NF4[16] = {-1,
+                                   -0.6961928009986877,
+                                   -0.5250730514526367,
+                                   -0.39491748809814453,
+                                   -0.28444138169288635,
+                                   -0.18477343022823334,
+                                   -0.09105003625154495,
+                                   0,
+                                   0.07958029955625534,
+                                   0.16093020141124725,
+                                   0.24611230194568634,
+                                   0.33791524171829224,
+                                   0.44070982933044434,
+                                   0.5626170039176941,
+                                   0.7229568362236023,
+                                   1};
+    static const float FP4_TWELFTHS[8] = {0, 0.0625f, 8, 12, 4, 6, 2, 3};
     switch (entry) {
+    case NIB_ENTRY_NF4: return NF4[byte % 16];
+    case NIB_ENTRY_BNB_FP4: return FP4_TWELFTHS[byte % 8] / (byte & 8 ? -12.0f : 12.0f);
     case NIB_ENTRY_SIGNED: return (int8_t)byte;
     case NIB_ENTRY_IQ4: return IQ4[byte % 16];
     case NIB_ENTRY_E2M1: return small_float(byte % 16, 2, 1);
@@ -77,7 +96,7 @@ static double byte_value(nib_entry entry, unsigned byte) {
 
 // For the entries of up to 8 bits.
 static const double *byte_values(nib_entry entry) {
-    static double tables[NIB_ENTRY_IQ4 + 1][BYTE_CODES];
+    static double tables[NIB_ENTRY_BNB_FP4 + 1][BYTE_CODES];
     if (tables[entry][1] == 0)
         for (unsigned byte = 0; byte < BYTE_CODES; byte++)
             tables[entry][byte] = byte_value(entry, byte);

@@ -72,8 +72,8 @@ static void add_outliers(const nib_matrix *x) {
 }
 
 bool suits_format(const struct scenario *scenario, const nib_format *format) {
-    return !scenario->act_order || (is_integer(format) && format->block_columns &&
-                                    format->scale == NIB_SCALE_FLOAT && format->bits % 4 == 0);
+    return !scenario->act_order ||
+           (is_integer(format) && format->block_columns && format->scale == NIB_SCALE_FLOAT);
 }
 
 struct trial new_trial(nib_context *context, const struct scenario *scenario, const char *format,

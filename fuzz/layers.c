@@ -7,6 +7,7 @@
 //   @config.json {"quantization_config": ...}    a file, by one of the names below
 //   a.qweight I32 8 32                           a tensor, with its shape and random contents
 //   a.g_idx I32 64 = 0 1 1 0                     or with these integers, repeated
+//   a.state U8 40 = {"blocksize":64}             or with this text, and then spaces
 #include "folder.h"
 
 #include <stdio.h>
@@ -49,7 +50,10 @@ static void add_tensor(input line, FILE *header, uint8_t *data, size_t *used) {
 
     fill_randomly(data + *used, bytes, *used);
     const size_t first = shape_end + 1;
-    for (size_t at = 0; first < count && at < bytes / width; at++) {
+    const bool is_text = first < count && *words[first] == '{';
+    for (size_t at = 0, length = is_text ? strlen(words[first]) : 0; is_text && at < bytes; at++)
+        data[*used + at] = at < length ? (uint8_t)words[first][at] : ' ';
+    for (size_t at = 0; !is_text && first < count && at < bytes / width; at++) {
         const int64_t value = strtoll(words[first + at % (count - first)], NULL, 10);
         memcpy(data + *used + at * width, &value, width);
     }

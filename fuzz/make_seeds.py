@@ -79,6 +79,20 @@ def written_seeds() -> dict[str, str]:
     }
 
 
+def bitsandbytes_lines(name: str, shape: list[int], is_nested: bool) -> str:
+    twelfths = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3], np.float32)
+    table = " ".join(map(str, (np.concatenate([twelfths, -twelfths]) / 12).view(np.int32)))
+    state: dict[str, Any] = {"quant_type": "fp4", "blocksize": 64, "shape": shape}
+    blocks = math.ceil(math.prod(shape) / 64)
+    parts = [f"quant_map F32 16 = {table}", f"absmax {'U8' if is_nested else 'F32'} {blocks}"]
+    if is_nested:
+        state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.5}
+        parts += ["nested_absmax F32 1", "nested_quant_map F32 256"]
+    parts.append(f"quant_state.bitsandbytes__fp4 U8 160 = {compact(state)}")
+    codes = f"{name} U8 {math.ceil(math.prod(shape) / 2)} 1\n"
+    return codes + "".join(f"{name}.{part}\n" for part in parts)
+
+
 def dialect_seeds() -> dict[str, str]:
     """Methods and arrangements that no fixture has."""
     groups = {"bits": 4, "group_size": 32}
@@ -107,6 +121,11 @@ def dialect_seeds() -> dict[str, str]:
         "fp8": ({}, "e.gate_up_proj F8_E4M3 2 8 32\ne.gate_up_proj_scale_inv F32 2 2 1\n"),
         "mxfp8": ({"weight_block_size": [32, 32]}, "a.weight F8_E4M3 40 64\na.scale U8 2 2\n"),
         "w4afp8": ({"group_size": 32}, "a.weight I8 8 32\na.weight_scale_inv BF16 8 2\n"),
+        "bitsandbytes": (
+            {"load_in_4bit": True},
+            bitsandbytes_lines("a.weight", [5, 9], is_nested=False)
+            + bitsandbytes_lines("e.down_proj", [2, 3, 96], is_nested=True),
+        ),
         "torchao": (
             {"quant_type": {"default": int8}},
             "a._weight_qdata I8 8 64\na._weight_scale F32 8 2\nb.codes I16 8 8\n",

@@ -150,7 +150,7 @@ typedef struct nib_layer {
     int64_t rows, columns; // N and K, even if the axes are transposed
     nib_dtype scale_dtype;
     nib_axes axes;
-    int64_t bytes; // of `tensors`, or of the members'
+    int64_t bytes; // of `tensors` and `tables`, or of the members'
 
     const nib_tensor *tensors[NIB_ROLES]; // NULL where it has none
     const nib_tensor *extras[NIB_EXTRAS];
@@ -170,6 +170,10 @@ typedef struct nib_layer {
     // v_proj, in order of their names. A layer that runs alone is the only one in its set.
     const struct nib_layer *const *fused; // [fused_count]
     size_t fused_count;
+
+    // bitsandbytes: the tables that its codes, and any nested scales, index. Those scales' own
+    // scales are its NIB_GLOBAL_SCALE, and its quant_state is its NIB_SHAPE.
+    const nib_tensor *tables[NIB_SCALES + 1];
 } nib_layer;
 
 NIB_API size_t nib_checkpoint_layer_count(const nib_checkpoint *checkpoint);

@@ -121,10 +121,12 @@ typedef struct nib_matrix {
 //   intB-G           (code - 2^(B - 1)) * scale
 //   uintB-G          (code - zero) * scale
 //   uintB-G-offset   code * scale + offset
+//   nf4-G, bnb-fp4-G table[code] * scale, with bitsandbytes' tables
+//   nf4, bnb-fp4     the same in groups of 64
 //   bf16, f16, f32
 //
-// where B is 4 or 8, or on the CPU also 2, 3, 5 or 6, and G is "channel", or "g" and a multiple of
-// 16, as in "int4-g128". A block is the elements that share a scale.
+// where B is 2, 3, 4, 5, 6 or 8, and G is "channel", or "g" and a multiple of 16, as in
+// "int4-g128". A block is the elements that share a scale.
 //
 // GGUF's formats have f16 scales and offsets, of either sign. These have blocks of 32:
 //
@@ -461,6 +463,8 @@ typedef enum nib_element {
     NIB_ELEMENT_IQ4,  // 4 bits that index the table of iq4_nl and iq4_xs:
                       // -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113
     NIB_ELEMENT_F32,
+    NIB_ELEMENT_NF4,     // 4 bits that index bitsandbytes' table of floats from -1 to 1
+    NIB_ELEMENT_BNB_FP4, // the same for its FP4, which is not E2M1
 } nib_element;
 
 typedef enum nib_scale_kind {
@@ -511,6 +515,8 @@ typedef enum nib_entry {
     NIB_ENTRY_FLOAT,  // of nib_quantized.scale_dtype
     NIB_ENTRY_SIGNED, // an int8_t, in the range of a two's complement number of its bits
     NIB_ENTRY_IQ4,    // see NIB_ELEMENT_IQ4
+    NIB_ENTRY_NF4,
+    NIB_ENTRY_BNB_FP4,
 } nib_entry;
 
 // Codes and high bits share bytes, from the low end up. Any other entry takes whole bytes.

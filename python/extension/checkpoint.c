@@ -134,10 +134,12 @@ static PyObject *layer_describe(PyObject *Py_UNUSED(module), PyObject *arguments
     const nib_layer *layer = entry.layer;
     if (!layer) Py_RETURN_NONE;
     size_t members = layer->members ? (size_t)layer->experts : 0, step = sizeof(void *);
+    const nib_tensor *tensors[NIB_ROLES + 2] = {[NIB_ROLES] = layer->tables[0], layer->tables[1]};
+    for (int role = 0; role < NIB_ROLES; role++) tensors[role] = layer->tensors[role];
     return Py_BuildValue(
         "ss(LLL)iLNNNNiNNNN", layer->format, layer->convention, layer->experts, layer->rows,
         layer->columns, layer->axes, layer->bytes,
-        from_each(from_tensor_name, (const void *)layer->tensors, NIB_ROLES, step),
+        from_each(from_tensor_name, (const void *)tensors, NIB_ROLES + 2, step),
         from_each(from_tensor_name, (const void *)layer->extras, NIB_EXTRAS, step),
         from_each(from_layer_name, (const void *)layer->members, members, step),
         from_name(layer->stack ? layer->stack->name : NULL), layer->role,

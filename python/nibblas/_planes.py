@@ -84,6 +84,8 @@ _DTYPES: dict[int, DType] = {
     _core.ENTRY_SIGNED: np.dtype(np.int8),
     _core.ENTRY_E2M1: np.dtype(np.uint8),
     _core.ENTRY_IQ4: np.dtype(np.uint8),
+    _core.ENTRY_NF4: np.dtype(np.uint8),
+    _core.ENTRY_BNB_FP4: np.dtype(np.uint8),
     _core.ENTRY_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
     _core.ENTRY_E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
     _core.ENTRY_F32: np.dtype(np.float32),

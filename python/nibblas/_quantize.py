@@ -44,7 +44,7 @@ def quantize(
             tries several for less error. The MX formats also have "floor", "rceil" (their
             default), "even" and "ceil", for which AITER's `round_mode`, 0 to 3, may stand.
         scale_dtype: The dtype of float scales and offsets. By default that of `weights` for
-            integer formats, and float32 for FP8.
+            integer formats, and float32 for FP8 and NF4.
         global_scale: NVFP4's multiplier, a scalar or [E]. By default it is computed.
         importance: What each input's squared error counts for, such as `(x * x).sum(0)` over
             samples of the layer's inputs: [K], or [E, K]. Scales are then searched for.

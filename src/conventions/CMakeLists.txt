@@ -7,7 +7,7 @@ target_sources(nibblas_objects PRIVATE
 if(NIBBLAS_CHECKPOINT)
   target_sources(nibblas_checkpoint_objects PRIVATE
     activations.c description.c pattern.c rules.c traits.c values.c
-    auto_round/settings.c awq/settings.c compressed_tensors/settings.c float/settings.c
-    fp8/settings.c gpt_oss/settings.c gptq/settings.c mlx/settings.c modelopt/settings.c
-    quark/settings.c torchao/settings.c)
+    auto_round/settings.c awq/settings.c bitsandbytes/settings.c compressed_tensors/settings.c
+    float/settings.c fp8/settings.c gpt_oss/settings.c gptq/settings.c mlx/settings.c
+    modelopt/settings.c quark/settings.c torchao/settings.c)
 endif()

@@ -12,7 +12,7 @@ static inline const char *name_of_dtype(nib_dtype dtype) {
 
 // NULL for an entry that has no dtype of its own.
 static inline const char *name_of_entry(nib_entry entry) {
-    static const char *const NAMES[NIB_ENTRY_IQ4 + 1] = {
+    static const char *const NAMES[NIB_ENTRY_BNB_FP4 + 1] = {
         [NIB_ENTRY_E4M3] = "F8_E4M3", [NIB_ENTRY_E8M0] = "F8_E8M0", [NIB_ENTRY_F32] = "F32",
         [NIB_ENTRY_F16] = "F16",      [NIB_ENTRY_BF16] = "BF16",
     };

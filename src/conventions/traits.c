@@ -14,6 +14,7 @@ static const struct traits *const TRAITS[] = {
     &nib_gpt_oss_traits,
     &nib_quark_traits,
     &nib_mlx_traits,
+    &nib_bitsandbytes_traits,
     // These have no tensors of their own. Their readers name the conventions that they borrow.
     &nib_auto_round_traits,
     &nib_torchao_traits,
@@ -22,7 +23,7 @@ static const struct traits *const TRAITS[] = {
 static const struct {
     const char *names, *reason;
 } REFUSED[] = {
-    {"bitsandbytes, bitsandbytes_4bit, bitsandbytes_8bit, aqlm, vptq, higgs, exl3",
+    {"bitsandbytes_8bit, aqlm, vptq, higgs, exl3",
      "nibblas runs no format with its codebooks or scales"},
     {"gguf", "nibblas reads ggml's blocks only from a GGUF file"},
     {"hqq, sinq", "its zero points are not integers"},

@@ -81,7 +81,8 @@ struct traits {
 
 extern const struct traits nib_float_traits, nib_gptq_traits, nib_gptq_v2_traits, nib_awq_traits,
     nib_compressed_tensors_traits, nib_modelopt_traits, nib_fp8_traits, nib_gpt_oss_traits,
-    nib_quark_traits, nib_mlx_traits, nib_auto_round_traits, nib_torchao_traits;
+    nib_quark_traits, nib_mlx_traits, nib_auto_round_traits, nib_torchao_traits,
+    nib_bitsandbytes_traits;
 
 // Takes a name that nib_convention_at gives. Any other has the traits of floats.
 const struct traits *nib_traits_of(const char *convention);

@@ -24,7 +24,7 @@ foreach(part sm90 sm80 common)
   set_target_properties(nibblas_cuda_${part} PROPERTIES
                         CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
   if(NIBBLAS_CUDA_SAMPLE)
-    target_compile_definitions(nibblas_cuda_${part} PRIVATE NIB_COMPILED_CODECS=0x1011) # mxfp4, int4, q4_k
+    target_compile_definitions(nibblas_cuda_${part} PRIVATE NIB_COMPILED_CODECS=0x811) # mxfp4, int4, q4_k
   endif()
   # The quantizers' bytes need every rounding to be the one that the source asks for.
   target_compile_options(nibblas_cuda_${part} PRIVATE --fmad=false)

@@ -5,6 +5,7 @@
 #include "format/elements/integer.h"
 #include "format/elements/iq4.h"
 #include "format/elements/minifloat.h"
+#include "format/elements/table.h"
 
 enum { E8M0_NAN = 0xFF };
 
@@ -51,6 +52,7 @@ INLINE vfloat round_to_dtype(nib_dtype dtype, vfloat value) {
 INLINE vfloat decode_value(nib_entry entry, bool has_offset, vint code, struct grid grid) {
     if (entry == NIB_ENTRY_UNSIGNED) return integer_value(has_offset, code, grid);
     if (entry == NIB_ENTRY_IQ4) return iq4_value(code) * grid.scale;
+    if (is_table_entry(entry)) return table_value(entry, code) * grid.scale;
     return minifloat_value(entry, code) * grid.scale;
 }
 

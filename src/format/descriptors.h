@@ -12,7 +12,8 @@ enum rule_kind {
     RULE_FP8,
     RULE_INTEGER,
     RULE_SUB_BLOCKS,
-    RULE_FITTED
+    RULE_FITTED,
+    RULE_ABSMAX
 };
 
 // Whether it is one of the rules of GGUF's formats, which share format/rules/levels.h.
@@ -48,6 +49,11 @@ struct descriptor {
     {"uint" #bits "-", "-offset", NIB_ELEMENT_INT##bits, RULE_INTEGER,                             \
      {PLANE(SCALES, FLOAT, 0, 1, 0), PLANE(ZEROS, FLOAT, 0, 1, 0)}}
 
+// A table of floats in bitsandbytes' usual blocks, and its family.
+#define TABLES(name, element)                                                                      \
+    {name,     "", NIB_ELEMENT_##element, RULE_ABSMAX, {PLANE(SCALES, FLOAT, 0, 1, 64)}},          \
+    {name "-", "", NIB_ELEMENT_##element, RULE_ABSMAX, {PLANE(SCALES, FLOAT, 0, 1, 0)}}
+
 static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     {"mxfp4",       "",        NIB_ELEMENT_E2M1, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
     {"mxfp8",       "",        NIB_ELEMENT_E4M3, RULE_MX,      {PLANE(SCALES, E8M0, 8, 1, 32)}},
@@ -56,7 +62,7 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     {"fp8-tensor",  "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 0, 0)}},
     {"fp8-channel", "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 1, 0)}},
     {"fp8-block",   "",        NIB_ELEMENT_E4M3, RULE_FP8,     {PLANE(SCALES, FLOAT, 0, 128, 128)}},
-    INTEGERS(4), INTEGERS(8), INTEGERS(2), INTEGERS(3), INTEGERS(5), INTEGERS(6),
+    INTEGERS(4), INTEGERS(8),
     {"q4_0",        "",        NIB_ELEMENT_INT4, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
     {"q5_0",        "",        NIB_ELEMENT_INT5, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
     {"q8_0",        "",        NIB_ELEMENT_INT8, RULE_FITTED,  {PLANE(SCALES, F16, 16, 1, 32)}},
@@ -89,6 +95,8 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     {"iq4_xs",      "",        NIB_ELEMENT_IQ4,  RULE_SUB_BLOCKS,
                                                                {PLANE(SCALES, F16, 16, 1, 256),
                                                                 PLANE(SUB_SCALES, SIGNED, 6, 1, 32)}},
+    INTEGERS(2), INTEGERS(3), INTEGERS(5), INTEGERS(6),
+    TABLES("nf4", NF4), TABLES("bnb-fp4", BNB_FP4),
     {"bf16",        "",        NIB_ELEMENT_BF16, RULE_NONE,    {NO_PLANE}},
     {"f16",         "",        NIB_ELEMENT_F16,  RULE_NONE,    {NO_PLANE}},
     {"f32",         "",        NIB_ELEMENT_F32,  RULE_NONE,    {NO_PLANE}},
@@ -99,12 +107,13 @@ static FOLDABLE_DATA struct descriptor DESCRIPTORS[] = {
     "uint4-g128", "uint4-g64-offset", "mxfp8", "fp8-tensor", "fp8-channel", "fp8-block",           \
     "int8-g32", "int8-g128", "int8-channel", "uint8-g32", "uint8-g64-offset", "bf16", "f16",       \
     "f32", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",         \
-    "iq4_nl", "iq4_xs"
+    "iq4_nl", "iq4_xs", "nf4"
 // clang-format on
 
 #undef PLANE
 #undef NO_PLANE
 #undef INTEGERS
+#undef TABLES
 
 // A family's blocks are left as whole rows.
 FOLDABLE nib_format format_of(struct descriptor descriptor) {

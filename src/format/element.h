@@ -6,7 +6,7 @@
 
 #include <nibblas/nibblas.h>
 
-enum { ELEMENTS = NIB_ELEMENT_F32 + 1 };
+enum { ELEMENTS = NIB_ELEMENT_BNB_FP4 + 1 };
 
 struct element {
     nib_entry entry;
@@ -33,6 +33,8 @@ FOLDABLE struct element element_of(int element) {
     case NIB_ELEMENT_INT6: return element_row(NIB_ENTRY_UNSIGNED, 6, false);
     case NIB_ELEMENT_IQ4: return element_row(NIB_ENTRY_IQ4, 4, true);
     case NIB_ELEMENT_F32: return element_row(NIB_ENTRY_F32, 32, false);
+    case NIB_ELEMENT_NF4: return element_row(NIB_ENTRY_NF4, 4, false);
+    case NIB_ELEMENT_BNB_FP4: return element_row(NIB_ENTRY_BNB_FP4, 4, false);
     default: return element_row(NIB_ENTRY_NONE, 0, false);
     }
 }
@@ -40,6 +42,12 @@ FOLDABLE struct element element_of(int element) {
 FOLDABLE int element_bits(int element) { return element_of(element).bits; }
 FOLDABLE bool is_integer(int element) { return element_of(element).entry == NIB_ENTRY_UNSIGNED; }
 FOLDABLE bool has_codebook(int element) { return element_of(element).has_codebook; }
+
+// See format/elements/table.h.
+FOLDABLE bool is_table_entry(nib_entry entry) {
+    return entry == NIB_ENTRY_NF4 || entry == NIB_ENTRY_BNB_FP4;
+}
+FOLDABLE bool has_table(int element) { return is_table_entry(element_of(element).entry); }
 
 // An element's bits in the plane of codes, which are a power of two, and in that of high bits.
 FOLDABLE int low_bits_of(int element) {

@@ -80,6 +80,7 @@ FOLDABLE int lowest_level(const nib_format *format) {
 
 // The largest magnitude that a format is sure to hold with f16 scales.
 FOLDABLE float f16_reach(const nib_format *format) {
+    if (has_table(format->element)) return F16_LARGEST;
     if (format->zero == NIB_ZERO_OFFSET)
         return F16_LARGEST *
                (float)(has_sub_blocks(format) ? largest_entry(format, NIB_PLANE_MINIMUMS) : 1);
@@ -100,10 +101,10 @@ FOLDABLE bool takes_act_order(const nib_format *format) {
     return is_integer(format->element) && format->scale == NIB_SCALE_FLOAT;
 }
 
-// The safetensors conventions and the layouts know no sub-blocks, and choose the dtype of float
-// scales themselves.
+// The safetensors conventions and the layouts know no sub-blocks or tables, and choose the dtype of
+// float scales themselves.
 FOLDABLE bool has_plain_planes(const nib_format *format) {
-    return format->scale != NIB_SCALE_F16 && !has_sub_blocks(format);
+    return format->scale != NIB_SCALE_F16 && !has_sub_blocks(format) && !has_table(format->element);
 }
 
 // Whether some scale depends on a whole expert.

@@ -3,6 +3,7 @@
 #ifndef NIB_FORMAT_RULES_H
 #define NIB_FORMAT_RULES_H
 
+#include "format/rules/absmax.h"
 #include "format/rules/fitted.h"
 #include "format/rules/fp8.h"
 #include "format/rules/integer.h"
@@ -35,6 +36,7 @@ INLINE struct encoder choose_grid(const struct rule *rule, struct block *block) 
     case RULE_NVFP4: return choose_nvfp4_grid(rule, block);
     case RULE_FP8: return choose_fp8_grid(rule, block);
     case RULE_FITTED: return choose_fitted_grid(rule, block);
+    case RULE_ABSMAX: return choose_absmax_grid(rule, block);
     default: return choose_integer_grid(rule, block);
     }
 }
@@ -43,6 +45,9 @@ INLINE vint encode_value(const struct rule *rule, const struct encoder *encoder,
     if (is_fitted(rule->kind)) return encode_level(rule, encoder, value);
     if (rule->kind == RULE_INTEGER)
         return encode_integer(encoder->arithmetic, encoder->grid, encoder->range, value);
+    if (rule->kind == RULE_ABSMAX)
+        return encode_in_table(element_of(rule->element).entry,
+                               pick_float(encoder->usable, value * encoder->reciprocal, splat(0)));
     value = rule->kind == RULE_FP8 ? value / encoder->grid.scale : value * encoder->reciprocal;
     return pick(encoder->usable, encode_minifloat(minifloat_of(rule->element), value),
                 splat_int(0));
@@ -114,7 +119,14 @@ INLINE void quantize_sub_blocks(struct rule rule, const nib_format *format, stru
     }
 }
 
-// For the other rules. Back ends keep these three apart, since those above take more registers.
+INLINE void quantize_in_table(const struct rule *rule, struct block *block) {
+    if (rule->element == NIB_ELEMENT_NF4)
+        quantize_floats(RULE_ABSMAX, NIB_ELEMENT_NF4, *rule, block);
+    else
+        quantize_floats(RULE_ABSMAX, NIB_ELEMENT_BNB_FP4, *rule, block);
+}
+
+// For the other rules. Back ends keep these four apart, since those above take more registers.
 INLINE void quantize_block(const struct rule *rule, struct block *block) {
     if (rule->kind == RULE_INTEGER)
         quantize_integers(*rule, block);

@@ -1,5 +1,5 @@
 target_sources(nibblas_checkpoint_objects PRIVATE
-  config.c gather.c gguf.c identify.c layer.c open.c stacks.c ties.c unclaimed.c
+  bitsandbytes.c config.c gather.c gguf.c identify.c layer.c open.c stacks.c ties.c unclaimed.c
 
   axes.c experts.c fusions.c roles.c
 

@@ -1,6 +1,6 @@
 // Gathers tensors into layers, by the endings of their names.
 #include "conventions/dtypes.h"
-#include "model/layer.h"
+#include "model/bitsandbytes.h"
 #include "runtime/numbers.h"
 
 #include <string.h>
@@ -75,6 +75,10 @@ static bool proves_quantized(const struct gathering *at, const struct suffix *su
                            (*suffix->text || has_scale(at)));
 }
 
+static nib_status start_bitsandbytes(struct gathering *at) {
+    return nib_start_bitsandbytes(at->settings, at->tensor);
+}
+
 static nib_status start_quantized(struct gathering *at) {
     const struct traits *owner = at->traits;
     const struct suffix *suffix = nib_find_suffix(at->tensor->name, &owner);
@@ -87,12 +91,7 @@ static nib_status start_quantized(struct gathering *at) {
 }
 
 static nib_status claim(const struct gathering *at, struct layer *layer, const nib_tensor **slot) {
-    at->tensor->layer = &layer->public;
-    if (*slot)
-        return nib_fault(at->settings, layer, NIB_BAD_FILE, "it has both " QUOTED " and " QUOTED,
-                         (*slot)->name, at->tensor->name);
-    *slot = at->tensor;
-    return NIB_OK;
+    return nib_claim(at->settings, layer, at->tensor, slot);
 }
 
 static nib_status join_quantized(struct gathering *at) {
@@ -154,8 +153,8 @@ static nib_status place_the_rest(struct gathering *at) {
 }
 
 nib_status nib_gather_layers(const struct settings *settings) {
-    static nib_status (*const PASSES[])(struct gathering *) = {start_quantized, join_quantized,
-                                                               start_float_module, place_the_rest};
+    static nib_status (*const PASSES[])(struct gathering *) = {
+        start_bitsandbytes, start_quantized, join_quantized, start_float_module, place_the_rest};
     const struct catalog *tensors = &settings->checkpoint->tensors;
     struct gathering at = {settings, .traits = nib_traits_of(settings->config->convention)};
     for (size_t pass = 0; pass < COUNT(PASSES); pass++)

@@ -1,6 +1,6 @@
 // Works out a layer's format and shape, from its tensors and the schemes of the configuration.
 #include "conventions/dtypes.h"
-#include "model/layer.h"
+#include "model/bitsandbytes.h"
 #include "runtime/numbers.h"
 
 #include <ctype.h>
@@ -250,11 +250,13 @@ static nib_status identify_quantized(struct settings *settings, struct layer *la
     const nib_tensor *codes = public->tensors[NIB_CODES], *scales = public->tensors[NIB_SCALES];
     const struct scheme *scheme = NULL;
     struct scheme implied = {0};
-    public->convention = config->convention;
+    if (same(public->convention, "float")) public->convention = config->convention;
     public->axes = NIB_AXES_STANDARD;
     layer->zeros_borrow = settings->zeros_borrow;
     if (config->fault)
         return FAIL(context, NIB_UNSUPPORTED, "the configuration cannot be followed");
+    if (traits_of(public) == &nib_bitsandbytes_traits)
+        return nib_identify_bitsandbytes(context, layer);
     REQUIRE(context, codes, "the tensor that holds its codes is missing");
     const struct traits *owner = &nib_float_traits;
     if (same(config->convention, "float")) nib_find_suffix(codes->name, &owner);

@@ -28,15 +28,26 @@ nib_status nib_fault(const struct settings *settings, struct layer *layer, nib_s
     return layer->public.fault ? NIB_OK : NIB_OUT_OF_MEMORY;
 }
 
+nib_status nib_claim(const struct settings *settings, struct layer *layer, nib_tensor *tensor,
+                     const nib_tensor **slot) {
+    tensor->layer = &layer->public;
+    if (*slot)
+        return nib_fault(settings, layer, NIB_BAD_FILE, "it has both " QUOTED " and " QUOTED,
+                         (*slot)->name, tensor->name);
+    *slot = tensor;
+    return NIB_OK;
+}
+
 nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer) {
     nib_status status = nib_add_way_out(settings->context);
     return nib_fault(settings, layer, status, "%s", settings->context->message);
 }
 
 bool nib_is_weight(const nib_tensor *tensor) {
-    for (int role = 0; tensor->layer && role < NIB_ROLES; role++)
-        if (tensor->layer->tensors[role] == tensor) return true;
-    return false;
+    const nib_layer *layer = tensor->layer;
+    for (int role = 0; layer && role < NIB_ROLES; role++)
+        if (layer->tensors[role] == tensor) return true;
+    return layer && (layer->tables[NIB_CODES] == tensor || layer->tables[NIB_SCALES] == tensor);
 }
 
 const nib_layer *nib_sibling(const nib_checkpoint *checkpoint, const nib_layer *layer,

@@ -6,10 +6,18 @@
 #include "conventions/settings.h"
 #include "model/queries.h"
 
+// How bitsandbytes has cut up a flattened weight, and then any nested scales.
+struct flat_blocks {
+    bool is_nf4;
+    int64_t size, nested_size; // the second is 0 if the scales are floats
+    float nested_offset;
+};
+
 struct layer {
     nib_layer public;
     nib_status status; // of its fault
     nib_dialect dialect;
+    struct flat_blocks blocks;
     bool quantized, unpacked, zeros_borrow, scale_per_half;
     int64_t index;               // among the members of its stack
     const struct fusion *fusion; // or NULL
@@ -28,6 +36,10 @@ nib_status nib_add_layer(nib_checkpoint *checkpoint, const char *name, struct la
 __attribute__((format(printf, 4, 5))) nib_status nib_fault(const struct settings *settings,
                                                            struct layer *layer, nib_status status,
                                                            const char *format, ...);
+
+// Gives a tensor to one of a layer's slots. It is a fault if that is full.
+nib_status nib_claim(const struct settings *settings, struct layer *layer, nib_tensor *tensor,
+                     const nib_tensor **slot);
 
 // Makes a fault of the context's message, which says what is not supported, and adds the way out.
 nib_status nib_refuse_layer(const struct settings *settings, struct layer *layer);

@@ -1,6 +1,7 @@
 // Reads a part of a layer as plain arrays, or as floats.
 #include "model/read.h"
 
+#include "model/bitsandbytes.h"
 #include "model/gguf.h"
 
 #include <string.h>
@@ -54,6 +55,8 @@ static nib_stored stored_for(const struct selection *selection) {
 static nib_status own_size(nib_context *context, const struct selection *selection, size_t *bytes) {
     if (same(selection->layer->convention, "gguf"))
         return nib_gguf_read_size(context, selection, bytes);
+    if (same(selection->layer->convention, "bitsandbytes"))
+        return nib_bitsandbytes_read_size(context, selection, bytes);
     if (selection->transposed) {
         *bytes = transposed_bytes(selection) * (size_t)length_of(selection->part.experts);
         return NIB_OK;
@@ -93,6 +96,8 @@ static nib_status read_own(nib_context *context, const struct selection *selecti
                            struct buffer buffer, nib_quantized *quantized) {
     if (same(selection->layer->convention, "gguf"))
         return nib_gguf_read(context, selection, buffer.memory, quantized);
+    if (same(selection->layer->convention, "bitsandbytes"))
+        return nib_bitsandbytes_read(context, selection, buffer.memory, quantized);
     if (selection->transposed) return read_transposed(context, selection, buffer.memory, quantized);
     nib_stored stored = stored_for(selection);
     TRY(nib_blame_on(

@@ -228,6 +228,9 @@ static nib_status plan_converting(struct job *job, const char *target) {
     TRY(nib_refuse_quantizing_options(job));
     if (same(from->name, "float"))
         return REFUSE(job, job->input, "it is not quantized, so there is nothing to convert");
+    if (from == &nib_bitsandbytes_traits && to != &nib_float_traits)
+        return REFUSE(job, job->input, "%s has no format with bitsandbytes' values; try bf16",
+                      target);
     if (job->config->altered) return REFUSE(job, job->input, "%s", job->config->altered);
     bool has_one_loader = is_only_for(job, "transformers") || is_only_for(job, "vllm");
     bool is_own =

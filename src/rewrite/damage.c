@@ -63,6 +63,8 @@ static const struct encoding *encoding_of(const char *dtype) {
 // Some conventions store a layer's one-byte floats as integers.
 static const char *true_dtype(const nib_tensor *tensor) {
     const nib_layer *layer = tensor->layer;
+    if (layer && same(layer->convention, "bitsandbytes")) // whose codes may be typed as floats
+        return layer->tensors[NIB_CODES] == tensor ? "U8" : tensor->dtype;
     if (!layer || !is_among(tensor->dtype, "U8 U32")) return tensor->dtype;
     const nib_tensor *codes = layer->tensors[NIB_CODES], *scales = layer->tensors[NIB_SCALES];
     if (codes && same(codes->name, tensor->name) && is_among(layer->format, "*fp8*"))

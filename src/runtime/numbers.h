@@ -19,4 +19,12 @@ static inline bool checked_multiply_add(int64_t a, int64_t b, int64_t c, int64_t
     return !__builtin_mul_overflow(a, b, result) && !__builtin_add_overflow(*result, c, result);
 }
 
+static inline int64_t common_divisor(int64_t a, int64_t b) {
+    while (b) {
+        int64_t rest = a % b;
+        a = b, b = rest;
+    }
+    return a;
+}
+
 #endif

@@ -12,7 +12,13 @@ import nibblas
 
 FIXTURES = Path(__file__).parents[1] / "producers/fixtures"
 WRITTEN_BY = {
-    "gptq": ["gptq-int4", "gptq-uint4-act-order", "gptq-zero-at-zero", "gptq-dynamic", "gptq-2-and-3"],
+    "gptq": [
+        "gptq-int4",
+        "gptq-uint4-act-order",
+        "gptq-zero-at-zero",
+        "gptq-dynamic",
+        "gptq-2-and-3",
+    ],
     "gptq-v2": ["gptq-v2-uint8"],
     "awq": ["awq", "awq-gptqmodel"],
     "ct-packed": ["ct-int4", "ct-uint4", "ct-int4-act-order", "ct-mixed", "ct-widths"],

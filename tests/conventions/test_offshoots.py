@@ -256,7 +256,7 @@ def test_a_method_that_engines_apply_while_loading(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         (auto_round("auto_round:fake"), "fake"),
         (auto_round(LLMC, data_type="mx_int"), "mx_int"),
         (auto_round("auto_round", rotation_config={"hadamard_type": "random"}), "rotation_config"),

@@ -23,7 +23,7 @@ def with_setting(config, path, value):
 @pytest.mark.parametrize(
     ("dialect", "format", "path", "values"),
     [
-        ("gptq", "int4-g32", "quant_method", ["bitsandbytes", "hqq", "exl3", "qqq", "gguf", "new"]),
+        ("gptq", "int4-g32", "quant_method", ["aqlm", "hqq", "exl3", "qqq", "gguf", "new"]),
         ("gptq", "int4-g32", "bits", [1, 7, 0, -4, 2**32 + 4, 4.5, "four"]),
         ("gptq", "int4-g32", "group_size", [0, 24, -2, 2**40 + 1]),
         ("gptq", "int4-g32", "checkpoint_format", ["marlin", "bitblas", "gptq_v3"]),

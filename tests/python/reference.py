@@ -16,13 +16,27 @@ FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16]
 F16 = np.dtype(np.float16)
 IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 
+# bitsandbytes' tables.
+TABLES = {
+    "nf4": np.float32(
+        [
+            *[-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453],
+            *[-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0],
+            *[0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224],
+            *[0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1],
+        ]
+    ),
+    "bnb-fp4": np.float32([0, 1, 128, 192, 64, 96, 32, 48, 0, -1, -128, -192, -64, -96, -32, -48])
+    / 192,
+}
+
 BOUNDS = {"accurate": 1e-4, "fast": 1e-2}
 WHOLE_AXIS = 1 << 40
 
 
 class Spec(NamedTuple):
     bits: int
-    element: np.dtype | None  # None for integers, and for the indices into IQ4
+    element: np.dtype | None  # None for integers, and for the indices into a table
     scale: np.dtype | None  # None for float scales
     block: tuple[int, int] | None
     zero: str | None = None  # the attribute that holds it
@@ -65,9 +79,15 @@ SUB_BLOCKS = {
 LOW_BITS = {3: 2, 5: 4, 6: 4}  # of the codes whose other bits lie in `high_bits`
 
 
+def table_of(format):
+    return next((table for name, table in TABLES.items() if format.startswith(name)), None)
+
+
 def spec(format):
     if format in SPECS:
         return SPECS[format]
+    if found := re.fullmatch(r"(?:nf4|bnb-fp4)(?:-g(\d+)|(-channel))?", format):
+        return Spec(4, None, None, (1, WHOLE_AXIS if found[2] else int(found[1] or 64)))
     pattern = r"(u?)int([2-68])-(?:g(\d+)|channel)(-offset)?"
     unsigned, bits, group, offset = re.fullmatch(pattern, format).groups()
     zero = "offsets" if offset else "zeros" if unsigned else None
@@ -129,6 +149,8 @@ def decode(q):
 
     if q.format.startswith("iq4"):
         values = wide(IQ4[codes])
+    elif (table := table_of(q.format)) is not None:
+        values = wide(table[codes])
     elif zero == "zeros":
         values -= per_element(q.zeros)
     elif element is None and zero is None:

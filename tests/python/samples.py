@@ -12,6 +12,7 @@ FORMATS = nibblas.formats()
 KINDS = [
     *["mxfp4", "nvfp4", "mxfp8", "fp8-block", "bf16", "f16", "int4-g32", "uint4-g128"],
     *["uint4-g64-offset", "int8-channel", "uint8-g32", "uint8-g64-offset", "q4_k", "q6_k"],
+    "nf4",
 ]
 INTEGER_KINDS = [format for format in KINDS if "int" in format]
 WITH_ACT_ORDER = [(format, False) for format in KINDS] + [
@@ -62,6 +63,8 @@ def random_arrays(rng, format, shape, scale_dtype=np.float16):
 
     blocks = (*experts, -(-rows // block[0]), -(-columns // block[1]))
     typical_code = {E2M1: 3, E4M3: 100, None: 70 if "iq4" in format else 2**bits / 3}[element]
+    if reference.table_of(format) is not None:
+        typical_code = 0.5
     scales = 2 ** rng.uniform(-1.5, 1, blocks) / (typical_code * columns**0.5)
     if format in SUB_BLOCKS:
         return arrays | random_sub_blocks(rng, format, scales, columns)
@@ -120,6 +123,8 @@ def with_zeros(rng, format, shape, where, act_order=False):
         arrays["offsets"] = q.scales * -zero_code
         if format in SUB_BLOCKS:
             arrays["minimums"] = q.sub_scales
+    elif (table := reference.table_of(format)) is not None:
+        zero_code = int(np.argmin(abs(table)))
     else:
         zero_code = 2 ** (bits - 1) if element is None else 0
     return from_codes(format, np.where(where, zero_code, codes), **arrays)

@@ -9,7 +9,7 @@ import nibblas
 
 SEARCHED = [
     *["mxfp4", "nvfp4", "fp8-channel", "int4-g32", "int4-channel", "uint4-g128", "int8-g32"],
-    *["uint4-g64-offset", *GGUF_FORMATS],
+    *["uint4-g64-offset", "nf4", *GGUF_FORMATS],
 ]
 SCALED = [*SEARCHED, "mxfp8", "fp8-block", "fp8-tensor"]
 

@@ -159,7 +159,6 @@ def test_what_only_the_cpu_quantizes(gpu):
     for format, given in [
         ("int4-g32", {"importance": ones[0]}),
         ("int4-g32", {"hessian": ones}),
-        ("int3-g32", {}),
     ]:
         with pytest.raises(ValueError, match=r"quantize (it )?on the CPU"):
             nibblas.quantize(weights, format, **given)

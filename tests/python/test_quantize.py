@@ -17,7 +17,7 @@ from samples import (
 
 import nibblas
 
-EVERY_FORMAT = sorted({*FORMATS, *KINDS, *SPECS})
+EVERY_FORMAT = sorted({*FORMATS, *KINDS, *SPECS, "bnb-fp4-g48"})
 SCALED = [format for format in EVERY_FORMAT if spec(format).block]
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_rounding = pytest.mark.parametrize("rounding", [None, "search"])

@@ -27,7 +27,8 @@ def check_near(q, weights, rounding):
     assert np.isfinite(q.dequantize()).all()
     error = abs(decode(q) - wide(weights)) / abs(wide(weights)).max()
     is_integer = spec(q.format).element is None
-    steps = 3 if rounding == "search" else 1.1
+    widest = 1.2 if q.format == "nf4" else 1.1  # whose steps are uneven
+    steps = 3 if rounding == "search" else widest
     bound = {4: 0.26, 8: 0.13}[spec(q.format).bits]
     assert error.max() <= (2 * steps / 2 ** spec(q.format).bits + 2**-7 if is_integer else bound)
 

@@ -59,12 +59,13 @@ static inline void store_within(uint8_t *row, int64_t row_bytes, int64_t at, uin
         if (at + i >= 0 && at + i < row_bytes) row[at + i] = (uint8_t)(word >> 8 * i);
 }
 
-// Under act-order, adds a word's codes to a row of zeros.
-static inline void scatter_word(int bits, const struct view *piece, const int32_t *inputs,
-                                uint32_t word, uint8_t *row) {
-    for (int i = 0; i < 32 / bits; i++, word >>= bits) {
+// Under act-order, adds a word's entries of a plane to a row of zeros.
+static inline void scatter_word(nib_plane_role role, int bits, const struct view *piece,
+                                const int32_t *inputs, uint32_t word, uint8_t *row) {
+    int skipped = skipped_entries(piece, role);
+    for (int i = 0; i < smaller(32 / bits, UNIT); i++, word >>= bits) {
         if (inputs[i] == piece->arrays.columns) continue;
-        int64_t bit = (int64_t)(inputs[i] + skipped_codes(piece)) * bits;
+        int64_t bit = (int64_t)(inputs[i] + skipped) * bits;
         row[bit / 8] |= (uint8_t)((word & ((1U << bits) - 1)) << bit % 8);
     }
 }
@@ -79,7 +80,9 @@ static inline void read_codes_as(int bits, int high_bits, const struct output *o
     uint8_t *high =
         high_bits ? plane_row(&piece->arrays.high_bits, output->expert, output->row) : NULL;
     int64_t at = -(layout->lead * bits / 8), high_at = -(layout->lead * high_bits / 8);
+    const int64_t high_bytes = piece->sizes.planes[NIB_PLANE_HIGH_BITS].row_bytes;
     if (layout->input_at) memset(to, 0, (size_t)bytes);
+    if (layout->input_at && high) memset(high, 0, (size_t)high_bytes);
     for (int64_t s = 0; s < layout->segment_count; s++) {
         const uint8_t *words = output->panel + layout->segments[s].codes;
         for (int64_t unit = units_in(&layout->segments[s]); unit > 0; unit--) {
@@ -87,7 +90,8 @@ static inline void read_codes_as(int bits, int high_bits, const struct output *o
                 uint32_t word = in_halves ? halves_at(output, words)
                                           : in_order(bits, word_at(words, output->index));
                 if (bits <= 8 && layout->input_at)
-                    scatter_word(bits, piece, layout->input_at + at * 8 / bits, word, to);
+                    scatter_word(NIB_PLANE_CODES, bits, piece, layout->input_at + at * 8 / bits,
+                                 word, to);
                 else
                     store_within(to, bytes, at, word, 4);
             }
@@ -96,8 +100,12 @@ static inline void read_codes_as(int bits, int high_bits, const struct output *o
             uint32_t word =
                 high_bits == 1 ? word_at(words, output->lane) >> 4 * (output->index != output->lane)
                                : word_at(words, output->index);
-            store_within(high, piece->sizes.planes[NIB_PLANE_HIGH_BITS].row_bytes, high_at,
-                         in_order(high_bits, word), UNIT * high_bits / 8);
+            word = in_order(high_bits, word);
+            if (layout->input_at)
+                scatter_word(NIB_PLANE_HIGH_BITS, high_bits, piece,
+                             layout->input_at + high_at * 8 / high_bits, word, high);
+            else
+                store_within(high, high_bytes, high_at, word, UNIT * high_bits / 8);
             high_at += UNIT * high_bits / 8;
             words += output->width * UNIT * high_bits / 8;
         }

@@ -61,4 +61,10 @@ INLINE vint look_up_nibbles(const void *table, vint bytes, int high) {
                                      (__m256i)nibbles_of(bytes, high));
 }
 
+INLINE vfloat look_up_floats(const float *table, vint codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)codes),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)codes),
+                            as_float(shift_left(codes, 28)));
+}
+
 #endif

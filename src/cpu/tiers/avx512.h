@@ -66,4 +66,8 @@ INLINE vint look_up_nibbles(const void *table, vint bytes, int high) {
                                          _mm512_broadcast_i32x4(_mm_loadu_si128(table)));
 }
 
+INLINE vfloat look_up_floats(const float *table, vint codes) {
+    return _mm512_permutexvar_ps((__m512i)codes, as_float(load(table)));
+}
+
 #endif

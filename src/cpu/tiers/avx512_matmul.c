@@ -53,9 +53,9 @@ INLINE int tile_rows(enum form form, bool widened) {
     return !is_float_form(form) ? 6 / digits_of(form) : widened ? 7 : 10;
 }
 
+// A sum of floats waits on itself, so a single row needs more of them than one panel has.
 INLINE int streams_for(enum form form, int rows) {
-    (void)form, (void)rows;
-    return 1;
+    return form == FORM_FLOATS && rows == 1 ? 2 : 1;
 }
 
 // Most elements decode in the gaps between multiplies, but shuffles take a multiplier's port.
@@ -65,7 +65,7 @@ INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
     if (form == FORM_WINOGRAD_BYTES || (form == FORM_BYTES && has_costly_integers))
         return rows > WIDENING_TILE_ROWS;
     bool shuffles = (has_integer_values(element) && !is_plain_integer(element)) ||
-                    (form == FORM_BF16 && !is_bf16(element));
+                    has_table(element) || (form == FORM_BF16 && !is_bf16(element));
     return (shuffles || zeros || source != element) && rows > WIDENING_ROWS;
 }
 

@@ -50,4 +50,10 @@ INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
     return (vint)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles_of(bytes, high));
 }
 
+INLINE vfloat look_up_floats(const float *table, vint codes) {
+    uint8x16x4_t entries;
+    memcpy(&entries, table, sizeof entries);
+    return (vfloat)vqtbl4q_u8(entries, (uint8x16_t)((codes & 15) * 0x04040404 + 0x03020100));
+}
+
 #endif

@@ -78,6 +78,11 @@ INLINE vint look_up_nibbles(const uint8_t *table, vint bytes, int high) {
     return (vint)entries;
 }
 
+// Gives each lane the entry of a table of 16 that its low four bits name.
+INLINE vfloat look_up_floats(const float *table, vint codes) {
+    return as_float(gather(table, codes & 15));
+}
+
 #include "format/codecs.h"
 
 INLINE vfloat load_f16(const void *p) { return decode_f16(widen_halves(p)); }

@@ -28,7 +28,9 @@ INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
     (void)form;
     int element = without_sub_blocks(source);
     bool plain_bytes = element == NIB_ELEMENT_INT8 && !zeros;
-    return rows > (has_codebook(element) || high_bits_of(element) ? 8 : plain_bytes ? 40 : 24);
+    return rows > (has_codebook(element) || has_table(element) || high_bits_of(element) ? 8
+                   : plain_bytes                                                        ? 40
+                                                                                        : 24);
 }
 #endif
 

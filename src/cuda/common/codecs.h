@@ -22,19 +22,23 @@ struct codec {
     }
 };
 
+FOLDABLE bool looks_up(int element) { return element == NIB_ELEMENT_IQ4 || has_table(element); }
+
 static constexpr bool has_byte_scales(const nib_format &format) {
     return format.scale == NIB_SCALE_E8M0 || format.scale == NIB_SCALE_E4M3;
 }
 
 static constexpr codec codec_for(const nib_format &format) {
-    bool joins_family = format.scale == NIB_SCALE_F16 && is_integer(format.element) &&
-                        format.bits % 4 == 0 && !has_sub_blocks(&format);
+    bool joins_family =
+        format.scale == NIB_SCALE_F16 && is_integer(format.element) && !has_sub_blocks(&format);
     bool fixes_span = has_byte_scales(format) ||
                       (format.scale == NIB_SCALE_F16 && !joins_family && !has_sub_blocks(&format));
-    return {format.element,
+    nib_scale_kind scale = joins_family ? NIB_SCALE_FLOAT : format.scale;
+    // To spare the build, the weight says which table it has, and an odd integer's kind of zero.
+    return {has_table(format.element) ? NIB_ELEMENT_NF4 : format.element,
             format.bits,
-            joins_family ? NIB_SCALE_FLOAT : format.scale,
-            format.zero == NIB_ZERO_OFFSET,
+            scale,
+            format.zero == NIB_ZERO_OFFSET || (scale == NIB_SCALE_FLOAT && format.bits % 4),
             fixes_span ? (int)format.block_columns / UNIT : 0,
             has_sub_blocks(&format) ? (int)group_columns(&format) / UNIT : 0,
             format.planes[NIB_PLANE_SUB_SCALES].bits};
@@ -54,6 +58,7 @@ static constexpr bool has_decoder(const nib_format &format) {
     }
     if (codes == NIB_ENTRY_UNSIGNED) return format.scale && !has_byte_scales(format);
     if (format.zero) return false;
+    if (is_table_entry(codes)) return format.scale == NIB_SCALE_FLOAT;
     if (codes == NIB_ENTRY_IQ4) return format.scale == NIB_SCALE_F16;
     if (codes == NIB_ENTRY_E2M1) return has_byte_scales(format);
     if (codes == NIB_ENTRY_E4M3) return format.scale && format.scale != NIB_SCALE_E4M3;
@@ -85,7 +90,7 @@ static constexpr codec_list list_codecs() {
     codec_list list = {};
     for (const descriptor &row : DESCRIPTORS) {
         nib_format format = format_of(row);
-        if (has_decoder(format) && !is_odd_integer(&format) && list.index_of(format) < 0)
+        if (has_decoder(format) && list.index_of(format) < 0)
             list.codecs[list.count++] = codec_for(format);
     }
     return list;

@@ -65,8 +65,8 @@ template <int BITS> struct step_codes {
     }
 };
 
-// A codebook's codes choose bytes of a table, four at a time, so each half of a word holds two
-// whole pairs. This is the nibble that holds a half of register r.
+// The codes of an element that looks_up() choose bytes of a table, four at a time, so each half of
+// a word holds two whole pairs. This is the nibble that holds a half of register r.
 ANYWHERE constexpr int codebook_nibble(int r, int half) { return r / 2 * 4 + half * 2 + r % 2; }
 
 // They are stored with their top two bits swapped; see look_up().
@@ -90,6 +90,14 @@ INLINE uint32_t look_up(uint32_t word, int half) {
     constexpr uint32_t TABLE[] = {iq4_word(0), iq4_word(4), iq4_word(8), iq4_word(12)};
     return permute_bytes(TABLE[0], TABLE[1], word >> 16 * half) ^
            permute_bytes(TABLE[2], TABLE[3], (word ^ 0x88888888) >> 16 * half);
+}
+
+// The same for any 16 bytes, with codes as they are.
+INLINE uint32_t look_up_in(const uint32_t table[4], uint32_t word, int half) {
+    uint32_t eighths = (word & 0x77777777) >> 16 * half,
+             sides = (word >> 1 & 0x44444444) | 0x32103210;
+    return permute_bytes(permute_bytes(table[0], table[1], eighths),
+                         permute_bytes(table[2], table[3], eighths), sides >> 16 * half);
 }
 
 #endif

@@ -80,6 +80,7 @@ struct group_state {
     uint32_t scale_high, scale_low; // folded
     uint32_t rest;
     uint32_t terms, rests, zeros; // of the sub-block that this lane works out for its neighbours
+    const uint32_t (*table)[4];   // in the kernel's parameters
 };
 
 template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
@@ -91,7 +92,11 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static constexpr bool OFFSETS = CODEC[CODEC_INDEX].offsets;
     static constexpr int SUB_HEADER_BITS = OFFSETS ? 2 * SUB_BITS : SUB_BITS;
     static constexpr bool CODEBOOK = ELEMENT == NIB_ELEMENT_IQ4;
-    static constexpr bool INTEGERS = is_integer(ELEMENT) || CODEBOOK;
+    static constexpr bool TABLE = has_table(ELEMENT);
+    // These decode with no deficit. A table's floats are first rounded to the type of the rows.
+    static constexpr bool INTEGERS = is_integer(ELEMENT) || CODEBOOK || TABLE;
+    // Whether the weight may have a zero point, or none, in place of the offsets.
+    static constexpr bool ANY_ZERO = SCALE == NIB_SCALE_FLOAT && BITS % 4 != 0;
     static constexpr int INTEGER_BITS = CODEBOOK ? 8 : BITS;
     static constexpr bool NVFP4 = SCALE == NIB_SCALE_E4M3;
     static constexpr bool SHIFTS = is_bf16(ELEMENT) && DTYPE == NIB_F16;
@@ -119,12 +124,17 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
                                 : max_int(min_int(note.f16_shift, 0), -deficit_of(BITS, DTYPE));
     }
 
+    static DEVICE void find_table(const packed &weight, group_state groups[2]) {
+        UNROLLED_FOR (side, 2) groups[side].table = weight.tables[DTYPE == NIB_BF16];
+    }
+
     // The note of the lane's first output.
-    static DEVICE void start(const output_note *note, group_state groups[2]) {
+    static DEVICE void start(const packed &weight, const output_note *note, group_state groups[2]) {
         int deficit = FOLDS && !INTEGERS ? deficit_of(BITS, DTYPE) : 0;
         UNROLLED_FOR (side, 2)
             groups[side] = {.scale = power_of_two(-shift_of(note[side])),
                             .lift = power_of_two(shift_of(note[side]) + deficit)};
+        find_table(weight, groups);
         if (ADDS_EXPONENTS)
             groups[0].zero = (shift_of(note[0]) + deficit + ((shift_of(note[1]) + deficit) << 16))
                              << mantissa_bits(DTYPE);
@@ -192,6 +202,12 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         if (BITS == 8) return;
         centred_grid grid = centre(BITS, group.gain, group.offset);
         set_grid(group, pair_from_floats(DTYPE, grid.scale, grid.rest), zero_pair(grid.zero, 0));
+    }
+
+    // As set_offset, for a grid that is centred already.
+    static DEVICE void set_point(group_state &group, float scale, uint32_t zero) {
+        float lift = lift_group(group, magnitude(scale) * (1 << BITS), 7);
+        set_grid(group, pair_from_floats(DTYPE, scale * lift, 0), zero);
     }
 
     static DEVICE void set_grid(group_state &group, uint32_t scale_and_rest, uint32_t zero) {
@@ -308,15 +324,21 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         float scales[2], offsets[2] = {};
         uint32_t points = 0x0101u << (INTEGER_BITS - 1);
         load_scales(weight, header, scales);
-        if (OFFSETS)
+        bool has_offsets = ANY_ZERO ? weight.has_offsets : OFFSETS;
+        if (has_offsets)
             load_floats(weight, zeros, offsets);
-        else if (INTEGERS && SCALE == NIB_SCALE_FLOAT && weight.has_zero_points)
+        else if (is_integer(ELEMENT) && SCALE == NIB_SCALE_FLOAT && weight.has_zero_points)
             points = load_bytes(zeros);
         if constexpr (SUB_SPAN != 0) {
             read_sub_blocks(OFFSETS ? zeros + PANEL * scale_bytes(weight) : zeros, unit, scales,
                             offsets, groups);
         } else if constexpr (OFFSETS) {
-            UNROLLED_FOR (side, 2) set_offset(groups[side], scales[side], offsets[side]);
+            UNROLLED_FOR (side, 2) {
+                if (has_offsets)
+                    set_offset(groups[side], scales[side], offsets[side]);
+                else
+                    set_point(groups[side], scales[side], zero_pair(points, side));
+            }
         } else {
             UNROLLED_FOR (side, 2) set_zero(groups[side], scales[side], points, side);
         }
@@ -328,6 +350,11 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
             uint32_t placed =
                 place_floats(BITS, DTYPE, codes.word_of(index), codes.shift_of(index));
             return FOLDS ? placed : raise_pair(DTYPE, placed, deficit_of(BITS, DTYPE));
+        } else if constexpr (TABLE) {
+            uint32_t word = codes.word_of(index);
+            return permute_bytes(look_up_in(group.table[0], word, index / 2 % 2),
+                                 look_up_in(group.table[1], word, index / 2 % 2),
+                                 index % 2 ? 0x7351 : 0x6240);
         } else if constexpr (INTEGER_BITS < 8) {
             return pair_fma(DTYPE, codes.set_into(ANCHOR, index), pair_of_powers(DTYPE, 0),
                             group.zero);

@@ -42,7 +42,7 @@ static KERNEL(THREADS, 1) expand_steps(PARAMETER strip_job job) {
     const output_note *note = weight.notes + panel * PANEL + lane_output();
     const float multipliers[2] = {note[0].multiplier, note[1].multiplier};
     group_state groups[2];
-    format::start(note, groups);
+    format::start(weight, note, groups);
     uint8_t *rows = shared_memory() + warp_index() * WARP_BYTES;
     UNROLLED_FOR (unit, STEP_UNITS) {
         int header = header_of(weight, step * STEP_UNITS + unit);

@@ -63,9 +63,8 @@ static KERNEL(THREADS, 1) pack_codes(PARAMETER piece_job job) {
                 int position = step * STEP + pair / 2 * 8 + lane_index() % 4 * 2 + half;
                 uint32_t code = stored_code(job, row, input_at(weight, target_expert, position));
                 uint32_t mask = (1u << width) - 1;
-                int shift = job.piece.format.element == NIB_ELEMENT_IQ4
-                                ? 4 * codebook_nibble(field, half)
-                                : place + 16 * half;
+                int shift = looks_up(job.piece.format.element) ? 4 * codebook_nibble(field, half)
+                                                               : place + 16 * half;
                 word = (word & ~(mask << shift)) | (code >> first & mask) << shift;
             }
         }

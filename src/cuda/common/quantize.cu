@@ -38,17 +38,15 @@ static const int32_t *queue_maxima(queue &work, quantize_job job) {
     return maxima;
 }
 
-// No search is made for a block that spans rows.
+// No search is made for a block that spans rows. Rare formats go this way even without one.
 static bool fits_grids(const view &target, nib_rounding rounding) {
-    if (target.rule == RULE_FITTED || target.rule == RULE_SUB_BLOCKS) return true;
+    if (is_fitted(target.rule) || target.rule == RULE_ABSMAX || is_odd_integer(&target.format))
+        return true;
     return rounding == NIB_ROUNDING_SEARCH && target.format.scale && target.format.block_rows == 1;
 }
 
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
                              const nib_quantize_options *options, const arrangement *layouts) {
-    if (is_odd_integer(&target->format))
-        return FAIL(context, NIB_UNSUPPORTED, "no GPU kernel writes %s; quantize it on the CPU",
-                    target->arrays.format);
     quantize_job job = {*target, *weights, options->rounding};
     job.given_global = options->global_scale;
     job.layouts = *layouts;

@@ -77,12 +77,11 @@ static KERNEL(THREADS, 1) quantize_blocks(PARAMETER quantize_job job) {
     if (!part.count) return;
 
     int low = target.format.planes[NIB_PLANE_CODES].bits;
-    int high = KIND == RULE_NONE ? 0 : target.format.bits - low;
+    int high = KIND == RULE_ABSMAX ? 0 : target.format.bits - low;
     own.codes = {{codes_of<KIND == RULE_NONE>(job, part, low), low},
                  {plane_row(&arrays.high_bits, expert, part.row) + part.column * high / 8, high},
                  part.count};
-    rule steps = rule_for(&target, job.weights.dtype,
-                          KIND == RULE_NONE ? NIB_ROUNDING_SEARCH : job.rounding);
+    rule steps = rule_for(&target, job.weights.dtype, job.rounding);
     if (KIND == RULE_SUB_BLOCKS) {
         int group = part.column / (int)group_columns(&target.format);
         own.sub_scales = plane_row(&arrays.sub_scales, expert, part.row) + group;
@@ -90,6 +89,8 @@ static KERNEL(THREADS, 1) quantize_blocks(PARAMETER quantize_job job) {
         quantize_sub_blocks(steps, &target.format, &own);
     } else if (KIND == RULE_FITTED) {
         quantize_fitted(steps, &own);
+    } else if (KIND == RULE_ABSMAX) {
+        quantize_in_table(&steps, &own);
     } else {
         if (target.format.has_global_scale)
             steps.global = settle_global_scale(job, part, nvfp4_global_scale(largest_of(job)));
@@ -101,9 +102,10 @@ static KERNEL(THREADS, 1) quantize_blocks(PARAMETER quantize_job job) {
 void nib_cuda_quantize_by_fitting(queue &work, const quantize_job &job) {
     int width = block_width(job);
     rule_kind kind = job.target.rule;
-    bool is_staged = width <= MOST_STAGED;
+    bool is_staged = width <= MOST_STAGED && kind != RULE_ABSMAX;
     auto *kernel = kind == RULE_SUB_BLOCKS ? quantize_blocks<RULE_SUB_BLOCKS, false>
                    : kind == RULE_FITTED   ? quantize_blocks<RULE_FITTED, true>
+                   : kind == RULE_ABSMAX   ? quantize_blocks<RULE_ABSMAX, false>
                    : is_staged             ? quantize_blocks<RULE_NONE, true>
                                            : quantize_blocks<RULE_NONE, false>;
     int staged_bytes = THREADS * (int)(sizeof(share) + staged_stride(width) * sizeof(float));

@@ -32,8 +32,10 @@ INLINE uint32_t packed_code(const read_job &job, int64_t panel, int output, int 
     int lane = output / 2 * 4 + position % 8 / 2;
     const uint32_t *step = (const uint32_t *)codes_at(job.weight, bits, panel, position / STEP);
     auto word = [&](int index) { return step[word_in_step(bits, index, lane)]; };
-    if (job.piece.format.element == NIB_ELEMENT_IQ4)
-        return swap_top_bits(word(pair / pairs) >> 4 * codebook_nibble(pair % pairs, half) & 15);
+    if (looks_up(job.piece.format.element)) {
+        uint32_t code = word(pair / pairs) >> 4 * codebook_nibble(pair % pairs, half) & 15;
+        return job.piece.format.element == NIB_ELEMENT_IQ4 ? swap_top_bits(code) : code;
+    }
     if (pair < pairs * bits)
         return word(pair / pairs) >> (pair % pairs * bits + 16 * half) & ((1u << bits) - 1);
     uint32_t code = 0;

@@ -33,6 +33,15 @@ INLINE vint min_int(vint a, vint b) { return a < b ? a : b; }
 INLINE vint max_int(vint a, vint b) { return a > b ? a : b; }
 INLINE vint shift_left(vint value, int bits) { return value << bits; }
 
+// An index that is no constant would put the table in memory, so each bit halves it.
+INLINE vfloat look_up_floats(const float (&table)[16], vint code) {
+    float left[8];
+    UNROLLED_FOR (i, 8) left[i] = code & 1 ? table[2 * i + 1] : table[2 * i];
+    UNROLLED_FOR (i, 4) left[i] = code & 2 ? left[2 * i + 1] : left[2 * i];
+    UNROLLED_FOR (i, 2) left[i] = code & 4 ? left[2 * i + 1] : left[2 * i];
+    return code & 8 ? left[1] : left[0];
+}
+
 #include "runtime/activations.h"
 
 constexpr int RUN = 8; // 16-bit floats in the widest access

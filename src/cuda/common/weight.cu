@@ -37,8 +37,6 @@ static nib_status take_integers(nib_context *context, int64_t count, int32_t **i
                 count * sizeof(int32_t));
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
-
 // Kernels know only evenly spaced headers, so under act-order the span divides every group but the
 // last, and an uneven group repeats its header.
 static nib_status measure_groups(nib_context *context, const view *source, int64_t *units,
@@ -59,6 +57,21 @@ static nib_status measure_groups(nib_context *context, const view *source, int64
     return NIB_OK;
 }
 
+// No value of a table is subnormal in f16, or halfway between two 16-bit floats.
+static void fill_tables(nib_element element, packed *weight) {
+    static const float NF4[] = NF4_VALUES(AS_IS), FP4[] = BNB_FP4_VALUES(AS_IS);
+    for (int code = 0; code < 16; code++) {
+        uint32_t bits = 0;
+        memcpy(&bits, element == NIB_ELEMENT_NF4 ? &NF4[code] : &FP4[code], sizeof bits);
+        uint32_t size = bits & F32_MAGNITUDE, rebased = size ? size - ((127 - 15) << 23) : 0;
+        const uint32_t halves[] = {(bits >> 16 & 0x8000) | (rebased + 0x1000) >> 13,
+                                   (bits + 0x8000) >> 16};
+        for (int i = 0; i < 4; i++)
+            weight->tables[i / 2][i % 2][code / 4] |= (halves[i / 2] >> i % 2 * 8 & 0xFF)
+                                                      << code % 4 * 8;
+    }
+}
+
 // Everything but the arrays and `reordered`.
 static nib_status measure(nib_context *context, const view *source, int64_t rows, nib_dtype dtype,
                           packed *weight) {
@@ -74,6 +87,7 @@ static nib_status measure(nib_context *context, const view *source, int64_t rows
         .bits = format.bits,
         .scale_type = source->scale_type,
         .has_zero_points = format.zero == NIB_ZERO_POINT,
+        .has_offsets = format.zero == NIB_ZERO_OFFSET,
         .is_rounded = format.bits != source->format.bits,
         .scale_bytes = (int)source->sizes.scale_bytes,
         .header_bytes = PANEL * (int)(source->sizes.scale_bytes + source->sizes.zero_bytes) +
@@ -83,6 +97,7 @@ static nib_status measure(nib_context *context, const view *source, int64_t rows
         .columns = (int)source->arrays.columns,
         .panels = (int)divide_up(rows, PANEL),
     };
+    if (has_table(format.element)) fill_tables(format.element, weight);
     int64_t units = 0, span = format.block_columns / UNIT;
     if (source->arrays.g_idx) {
         weight->orders = (int)order_count(source);

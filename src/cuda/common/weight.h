@@ -29,7 +29,7 @@ struct alignas(8) output_note {
 struct packed {
     int codec, bits;
     enum scale_type scale_type;
-    bool has_zero_points;
+    bool has_zero_points, has_offsets;
     bool is_rounded; // from f32
     int scale_bytes, header_bytes;
     int64_t rows;
@@ -39,6 +39,7 @@ struct packed {
     int lead;   // input k lies at position lead + k, unless it is reordered
     int orders; // 0 without act-order, 1 if experts share it, else one each
     bool reordered;
+    uint32_t tables[2][2][4]; // of a table of floats: [f16, bf16][low bytes, high bytes]
 
     uint8_t *codes;
     uint8_t *header_data;

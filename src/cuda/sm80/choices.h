@@ -37,7 +37,7 @@ constexpr int CUBLAS_ROWS = 512;
 // needs.
 static constexpr bool has_tile(int tile, int codec, nib_dtype dtype) {
     bool folds = dtype == NIB_BF16 || CODEC[codec].scale == NIB_SCALE_E4M3;
-    bool is_plain = CODEC[codec].element != NIB_ELEMENT_IQ4 && !CODEC[codec].offsets;
+    bool is_plain = !looks_up(CODEC[codec].element) && !CODEC[codec].offsets;
     return TILE[tile].panels < 4 || (CODEC[codec].bits == 4 && is_plain && folds);
 }
 

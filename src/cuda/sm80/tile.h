@@ -61,7 +61,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int TILE_INDEX> struct tile_pipeline
         next_codes = codes_at(weight, format::BITS, panel, first_step);
         first_headers = header_at(weight, panel, 0);
         UNROLLED_FOR (p, PANELS)
-            format::start(weight.notes + (panel + clamped(p)) * PANEL + lane_output(), groups[p]);
+            format::start(weight, weight.notes + (panel + clamped(p)) * PANEL + lane_output(),
+                          groups[p]);
         UNROLLED_FOR (pass, PASSES) {
             int row =
                 row_in(job.x, job.rows, rows.first_row + min_int(row_of_pass(pass), rows.rows - 1));

@@ -105,7 +105,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct few_rows_co
         UNROLLED_FOR (member, 2) {
             int panel = panel_of(job.plan, work, 0, member);
             if (warp_index() == 0) prefetch_terms(product, work, panel);
-            format::start(lane_notes(product.weight, work, panel), groups[member]);
+            format::start(product.weight, lane_notes(product.weight, work, panel), groups[member]);
             if (!LOADS_LATE)
                 load_multipliers<format>(lane_notes(product.weight, work, panel),
                                          multipliers[member]);

@@ -33,8 +33,9 @@ static constexpr int threads_of(int kernel) {
 static constexpr int own_steps(int kernel, int codec) {
     // Two steps of MXFP8 spill there in f16.
     if (kernel == LOW_TILE && CODEC[codec].bits == 8 && CODEC[codec].span) return 1;
-    // A tile has few registers to spare, and GGUF's own codecs need four or five more.
-    bool is_tight = CODEC[codec].scale == NIB_SCALE_F16 && !has_few_rows(kernel);
+    // A tile has few registers to spare, and these codecs need four or five more.
+    bool is_tight = !has_few_rows(kernel) &&
+                    (CODEC[codec].scale == NIB_SCALE_F16 || has_table(CODEC[codec].element));
     int words = CODEC[codec].bits + (is_tight ? 4 + has_codebook(CODEC[codec].element) : 0);
     return KERNEL_SHAPE[kernel].panels * words <= 8 ? 2 : 1;
 }

@@ -83,7 +83,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
 
     DEVICE void multiply_folded(const item &work, step_range steps) {
         group_state groups[PANELS][2];
-        UNROLLED_FOR (p, PANELS) format::start(notes_of(work, p), groups[p]);
+        UNROLLED_FOR (p, PANELS) format::start(job.product.weight, notes_of(work, p), groups[p]);
         int height = uniform(work.rows.rows);
         words4 weights[2][HALF_UNITS][PANELS];
         barrier *last = at.empty(); // of the stage whose products may be in flight
@@ -163,6 +163,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             wait_for_phase(at.full, at.parity);
             ROLLED for (int s = 0; s < OWN_STEPS; s++) {
                 group_state groups[PANELS][2] = {};
+                UNROLLED_FOR (p, PANELS) unfolded::find_table(job.product.weight, groups[p]);
                 // Each kind of code spills in the other form of this loop.
                 if constexpr (format::INTEGERS) {
                     ROLLED for (int unit = 0; unit < STEP_UNITS; unit++)

@@ -1,4 +1,5 @@
-// Fits a grid to a group by least squares, which both rules of GGUF's formats build on.
+// Fits a grid to a group by least squares, which the rules of GGUF's formats and of tables build
+// on.
 //
 // A level is what a code stands for before any scale or offset. Each trial lays the levels over the
 // group in its own way and takes the nearest for each value. The grid that best serves those levels
@@ -17,6 +18,8 @@ INLINE vfloat above_offset(const struct rule *rule, struct grid grid, vfloat val
 
 // The level nearest to value * stretch + shift. Only levels with an offset are shifted.
 INLINE vfloat nearest_level(const struct rule *rule, vfloat value, vfloat stretch, vfloat shift) {
+    if (rule->kind == RULE_ABSMAX)
+        return nearest_in_table(element_of(rule->element).entry, value * stretch);
     if (has_iq4_levels(rule)) return nearest_iq4(value * stretch);
     vint rounded = as_int(has_offset(rule) ? fused(value, stretch, shift) + ROUNDER
                                            : fused(value, stretch, splat(ROUNDER)));
@@ -82,6 +85,8 @@ INLINE struct trial trial_at(const struct rule *rule, int index) {
         float above = most - range * place_of(index, plastic * plastic);
         return (struct trial){1 + (below + above) * step, -below};
     }
+    if (rule->kind == RULE_ABSMAX)
+        return (struct trial){1.26f - 0.36f * place_of(index, GOLDEN), 0};
     if (has_iq4_levels(rule)) { // whose two sides differ, so the trials alternate between them
         float side = index % 2 ? rule->highest / rule->lowest : 1;
         return (struct trial){side * (1.17f - 0.37f * place_of((index + 1) / 2, GOLDEN)), 0};

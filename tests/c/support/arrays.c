@@ -245,12 +245,29 @@ static double code_value(const nib_quantized *weight, const nib_format *format, 
                          int64_t n, int64_t k) {
     static const int IQ4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                               1,    13,   25,  38,  53,  69,  89,  113};
+    static const double NF4[16] = {-1,
+                                   -0.6961928009986877,
+                                   -0.5250730514526367,
+                                   -0.39491748809814453,
+                                   -0.28444138169288635,
+                                   -0.18477343022823334,
+                                   -0.09105003625154495,
+                                   0,
+                                   0.07958029955625534,
+                                   0.16093020141124725,
+                                   0.24611230194568634,
+                                   0.33791524171829224,
+                                   0.44070982933044434,
+                                   0.5626170039176941,
+                                   0.7229568362236023,
+                                   1};
     const uint8_t *codes = plane_row(weight->codes, expert, n);
     int low = format->planes[NIB_PLANE_CODES].bits, high = format->bits - low;
     unsigned code = field_at(codes, low, k);
     if (high) code |= field_at(plane_row(weight->high_bits, expert, n), high, k) << low;
     switch (format->element) {
     case NIB_ELEMENT_IQ4: return IQ4[code];
+    case NIB_ELEMENT_NF4: return NF4[code];
     case NIB_ELEMENT_F32: return load(codes, NIB_F32, k);
     case NIB_ELEMENT_E2M1: return small_float(code, 2, 1);
     case NIB_ELEMENT_E4M3: return e4m3(code);

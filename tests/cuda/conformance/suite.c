@@ -31,7 +31,8 @@ static const struct suite {
     {"large-quantizers", check_large_quantizers, true},
 };
 
-static const char *const ODD_FORMATS[] = {"int4-g16", "uint4-g48-offset", "uint8-g144"};
+static const char *const ODD_FORMATS[] = {"int4-g16", "uint4-g48-offset", "uint8-g144",
+                                          "uint3-g32"};
 
 struct machine machine;
 nib_context *cpu, *gpu;

@@ -133,6 +133,9 @@ static void expect_weights(const struct layer *layer, int64_t n, const nib_matri
     }
     // Zero times a weight that no f32 holds may be NaN.
     if (largest > FLT_MAX && !isnan(sum)) return;
+    // A weight is rounded with its scale and as a product, and a table's value once before.
+    nib_entry codes = layer->format.planes[NIB_PLANE_CODES].entry;
+    if (codes == NIB_ENTRY_NF4 || codes == NIB_ENTRY_BNB_FP4) step *= 1.5;
     double slack = FLT_MIN + (layer->format.zero == NIB_ZERO_OFFSET ? step * largest : 0);
     // A weight may be rounded to one of f16's subnormals, if that is little beside its neighbours.
     slack += fmin(0x1p-25, 0x1p-12 * largest);

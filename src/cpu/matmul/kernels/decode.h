@@ -126,6 +126,8 @@ INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
     if (is_f16(element)) return load_f16(words + step * VECTOR / 2);
     vint word = load(words);
     if (element == NIB_ELEMENT_F32) return as_float(word);
+    if (has_table(element))
+        return table_value(element_of(element).entry, shift_right(word, code_shift(4, step)));
     if (is_bf16(element)) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
     // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
     vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);

@@ -86,6 +86,8 @@ INLINE bool uses_height(int source, enum form form, int rows) {
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_BYTES)                                         \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_DIGITS)                                        \
     EACH_INTEGER_SOURCE(EACH_HEIGHT, X, plain, FORM_SHORTS)                                        \
+    EACH_HEIGHT(X, plain, NIB_ELEMENT_NF4, FORM_FLOATS)                                            \
+    EACH_HEIGHT(X, plain, NIB_ELEMENT_BNB_FP4, FORM_FLOATS)                                        \
     EACH_HEIGHT(X, plain, NIB_ELEMENT_E4M3, FORM_FLOATS)                                           \
     EACH_HEIGHT(X, plain, NIB_ELEMENT_BF16, FORM_FLOATS)                                           \
     EACH_HEIGHT(X, plain, NIB_ELEMENT_F16, FORM_FLOATS)                                            \

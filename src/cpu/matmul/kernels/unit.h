@@ -80,17 +80,18 @@ INLINE void multiply_steps(struct shape shape, int steps, const uint8_t *codes,
 // `unit` counts within a segment of constant length. Only an override needs it.
 INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, int64_t stream_bytes,
                           const uint8_t *inputs, tile_sums sums) {
-    enum { LEAST_ROWS = 7, PARTS = 4, PART_STEPS = UNIT / PARTS };
+    enum { LEAST_ROWS = 7 };
+    const int parts = has_table(shape.source) ? 2 : 4; // of whole words
     (void)unit;
     // Over all 16 steps of a tall tile of floats, gcc loses track of the sums and copies them
     // about.
     bool in_parts = shape.form == FORM_FLOATS && shape.rows >= LEAST_ROWS && INPUT_WORDS == 1;
-    int left = PARTS;
+    int left = parts;
     _Pragma("GCC unroll 1") do {
-        multiply_steps(shape, in_parts ? PART_STEPS : steps_per_unit(shape.form), codes,
+        multiply_steps(shape, in_parts ? UNIT / parts : steps_per_unit(shape.form), codes,
                        stream_bytes, inputs, sums);
-        codes += source_unit_bytes(shape.source, shape.form) / PARTS;
-        inputs += PART_STEPS * sizeof(float);
+        codes += source_unit_bytes(shape.source, shape.form) / parts;
+        inputs += UNIT / parts * sizeof(float);
     }
     while (in_parts && --left);
     if (in_parts) pin_sums(shape, sums);

@@ -156,6 +156,14 @@ INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, 
            (expert * sizes->scale_rows + scale_row(job->target, row)) * sizes->scale_columns;
 }
 
+// Out of line, as are the rules that fit grids. It returns the stored scale.
+__attribute__((noinline)) static vint quantize_table_values(struct rule rule, vint *values,
+                                                            int64_t count) {
+    struct block block = {.values = (vfloat *)values, .count = count, .codes = values};
+    quantize_in_table(&rule, &block);
+    return block.scale;
+}
+
 // The values become their codes, and the block's other entries go to their place in `entries`.
 INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const nib_format *format,
                             vint *values, int64_t count, vint *const entries[NIB_PLANE_ROLES],
@@ -165,6 +173,8 @@ INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const 
         block.sub_scales = entries[NIB_PLANE_SUB_SCALES] + column * groups_per_block(format);
         block.minimums = entries[NIB_PLANE_MINIMUMS] + column * groups_per_block(format);
         quantize_sub_blocks(*rule, format, &block);
+    } else if (rule->kind == RULE_ABSMAX) {
+        block.scale = quantize_table_values(*rule, values, count);
     } else {
         quantize_block(rule, &block);
     }
