@@ -236,6 +236,9 @@ typedef struct nib_quantize_options {
     const nib_matrix
         *importance;           // [experts, K]: weights each input's error, such as the sum of x^2
     const nib_matrix *hessian; // [experts * K, K]: x'x, undamped, for error feedback (GPTQ)
+
+    // Lets the call fill planes before it refuses weights as too large, and so read them only once.
+    bool may_fill_on_failure;
 } nib_quantize_options;
 
 // Fills the planes of `quantized` from `weights`, which is [experts * N, K]. Finite weights that a

@@ -104,7 +104,7 @@ static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     nib_matrix weights = {0}, importance = {0}, hessian = {0};
     nib_quantized quantized;
-    nib_quantize_options options = {.size = sizeof options};
+    nib_quantize_options options = {.size = sizeof options, .may_fill_on_failure = true};
     if (!PyArg_ParseTuple(arguments, "O&O&O&O&|O&O&", to_matrix, &weights, to_quantized, &quantized,
                           to_rounding, &options.rounding, to_data, &options.global_scale, to_matrix,
                           &importance, to_matrix, &hessian))

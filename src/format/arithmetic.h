@@ -1,10 +1,10 @@
 // Arithmetic on f32, lane by lane.
 //
 // The elements and the scale rules use only C's operators and a few functions (as_float, as_int,
-// splat, splat_int, pick, lane_mask, fused, min_int, max_int, to_float, look_up_floats) on `vfloat`
-// and `vint`. The includer defines those at any width, and a CPU tier also look_up_nibbles, so that
-// every back end makes its bytes from one source. A comparison gives -1 in a vector and 1 in a
-// scalar, so its result may only go to `&`, `pick` and `lane_mask`.
+// splat, splat_int, pick, lane_mask, fused, min_int, max_int, min_float, max_float, to_float,
+// look_up_floats) on `vfloat` and `vint`. The includer defines those at any width, and a CPU tier
+// also look_up_nibbles, so that every back end makes its bytes from one source. A comparison gives
+// -1 in a vector and 1 in a scalar, so its result may only go to `&`, `pick` and `lane_mask`.
 #ifndef NIB_FORMAT_ARITHMETIC_H
 #define NIB_FORMAT_ARITHMETIC_H
 

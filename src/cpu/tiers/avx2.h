@@ -13,6 +13,8 @@
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vint min_int(vint a, vint b) { return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 INLINE vint max_int(vint a, vint b) { return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE vfloat min_float(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
+INLINE vfloat max_float(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 INLINE unsigned lane_mask(vint condition) {
     return (unsigned)_mm256_movemask_ps((vfloat)condition);
 }

@@ -13,6 +13,8 @@
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vint min_int(vint a, vint b) { return (vint)_mm512_min_epi32((__m512i)a, (__m512i)b); }
 INLINE vint max_int(vint a, vint b) { return (vint)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE vfloat min_float(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
+INLINE vfloat max_float(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 INLINE unsigned lane_mask(vint condition) { return _mm512_movepi32_mask((__m512i)condition); }
 
 INLINE vint evens(int round, vint a, vint b) {

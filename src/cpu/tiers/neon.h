@@ -13,6 +13,8 @@
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }
 INLINE vint min_int(vint a, vint b) { return vminq_s32(a, b); }
 INLINE vint max_int(vint a, vint b) { return vmaxq_s32(a, b); }
+INLINE vfloat min_float(vfloat a, vfloat b) { return vminq_f32(a, b); }
+INLINE vfloat max_float(vfloat a, vfloat b) { return vmaxq_f32(a, b); }
 INLINE unsigned lane_mask(vint condition) {
     return (unsigned)vaddvq_s32(condition & (vint){1, 2, 4, 8});
 }

@@ -39,6 +39,10 @@ INLINE vfloat fused(vfloat a, vfloat b, vfloat c) {
 INLINE vint min_int(vint a, vint b) { return pick(a < b, a, b); }
 INLINE vint max_int(vint a, vint b) { return pick(a > b, a, b); }
 
+// Beside NaN, or between the two zeros, these may give either.
+INLINE vfloat min_float(vfloat a, vfloat b) { return as_float(pick(a < b, as_int(a), as_int(b))); }
+INLINE vfloat max_float(vfloat a, vfloat b) { return as_float(pick(a > b, as_int(a), as_int(b))); }
+
 // Bit i is set if lane i of a comparison is true.
 INLINE unsigned lane_mask(vint condition) {
     vint bits = condition & (vint){1, 2, 4, 8};

@@ -31,6 +31,8 @@ INLINE unsigned lane_mask(vint condition) { return condition != 0; }
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
 INLINE vint min_int(vint a, vint b) { return a < b ? a : b; }
 INLINE vint max_int(vint a, vint b) { return a > b ? a : b; }
+INLINE vfloat min_float(vfloat a, vfloat b) { return fminf(a, b); }
+INLINE vfloat max_float(vfloat a, vfloat b) { return fmaxf(a, b); }
 INLINE vint shift_left(vint value, int bits) { return value << bits; }
 
 // An index that is no constant would put the table in memory, so each bit halves it.
