@@ -81,7 +81,7 @@ static inline launch_shape rows_by_parts(int64_t rows, int64_t items, int block_
 }
 
 // Host integers reach the device as a kernel's parameter, which neither waits nor needs to last.
-constexpr int PARAMETER_INTEGERS = 768;
+constexpr int PARAMETER_INTEGERS = 704;
 
 extern "C" {
 nib_status nib_cuda_quantize(nib_context *context, const nib_matrix *weights, const view *target,
