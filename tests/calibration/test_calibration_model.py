@@ -1,6 +1,5 @@
 """The float model that calibration runs: against transformers' loader, and against llama.cpp."""
 
-import copy
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from source_checks import in_f32, unlocated
 from tiny_sources import GGUF_MODELS, PROSE, tokenizer, write_folder, write_gguf
 
 import nibblas
@@ -32,19 +32,8 @@ def assert_in_files(source, folder):
 
 
 def assert_located(source, unused=()):
-    for name in source.checkpoint.layers:
-        place = source.locate(name)
-        assert (place is None) == any(part in name for part in unused), name
-        if place:
-            values = source.model.get_parameter(place.parameter)
-            values = values.mT if place.transposed else values
-            values = values if place.expert is None else values[place.expert]
-            expected = torch.from_numpy(source.checkpoint.expand(name))
-            assert torch.equal(values[..., place.rows, :].float(), expected), name
-
-
-def in_f32(source):
-    return copy.deepcopy(source.model).float()
+    names = source.checkpoint.layers
+    assert unlocated(source) == {name for name in names if any(part in name for part in unused)}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,12 +1,12 @@
 """The windows of tokens that calibration runs on."""
 
-import copy
 import json
 import re
 from collections import Counter
 
 import pytest
 import torch
+from source_checks import distance_when_writing
 from tiny_sources import BOS, EOS, PROSE, SPECIAL, VOCABULARY, write_folder, write_gguf
 
 from nibblas.calibration import _generation, _replica
@@ -97,7 +97,7 @@ def test_another_model_s_tokenizer_is_refused(tmp_path):
         from_text(source, tmp_path, PROSE, 4)
 
 
-def test_the_model_writes_text_and_chats(llama, monkeypatch):
+def test_the_model_writes_text_and_chats(llama):
     calls = []
     windows = samples(llama, None, 16 * 24 - 5, 24, 0, CPU, lambda *call: calls.append(call))
     assert windows.shape == (16, 24)
@@ -109,28 +109,13 @@ def test_the_model_writes_text_and_chats(llama, monkeypatch):
     assert torch.equal(windows, samples(llama, None, 16 * 24, 24, 0, CPU, None))
 
 
-def distance_from_the_model(source, monkeypatch, length=12):
-    """How far the logits that each token was drawn from are from those of a plain forward pass."""
-    seen, sample = [], _generation.sample
-    monkeypatch.setattr(
-        _generation, "sample", lambda logits, draws: seen.append(logits) or sample(logits, draws)
-    )
-    windows = samples(source, None, 4 * length, length, 0, CPU, None)
-    logits = torch.stack(seen[1 - length :], 1).float()
-    with torch.no_grad():
-        model = copy.deepcopy(source.model).float()
-        expected = model(windows, use_cache=False).logits[:, :-1, : logits.shape[-1]]
-    # The median place, since rounding may make a router choose otherwise at a few.
-    return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
-
-
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss", "mamba", "gemma3.gguf"])
 def test_each_kind_of_model_writes_from_its_own_predictions(kind, tmp_path, monkeypatch):
     name, _, is_gguf = kind.partition(".")
     path = write_gguf(tmp_path / kind, name) if is_gguf else write_folder(tmp_path, name)
     packed, pack = [], _replica.pack
     monkeypatch.setattr(_replica, "pack", lambda q: packed.append(q.format) or pack(q))
-    assert distance_from_the_model(open_model(path, tmp_path), monkeypatch) < 0.1
+    assert distance_when_writing(open_model(path, tmp_path)) < 0.1
     assert set(packed) == {"int8-g128"}
     assert 5 <= len(packed) < 60
 
@@ -138,7 +123,7 @@ def test_each_kind_of_model_writes_from_its_own_predictions(kind, tmp_path, monk
 def test_little_memory_means_fewer_bits_and_smaller_batches(llama, monkeypatch):
     packed, pack, calls = [], _replica.pack, []
     monkeypatch.setattr(_replica, "pack", lambda q: packed.append(q) or pack(q))
-    monkeypatch.setattr(_replica, "_host_memory", lambda: 30_000)
+    monkeypatch.setattr(_replica, "host_memory", lambda: 30_000)
     windows = samples(llama, None, 3 * 6, 6, 0, CPU, lambda done, _: calls.append(done))
     assert {each.format for each in packed} == {"int4-g32"}
     assert len(packed) < 8
@@ -149,7 +134,7 @@ def test_little_memory_means_fewer_bits_and_smaller_batches(llama, monkeypatch):
 def test_a_plain_copy_serves_a_gpu(llama, monkeypatch):
     copied = _replica._on_device(llama, CPU), CPU, 1 << 30
     monkeypatch.setattr(_generation, "replicate", lambda *_: copied)
-    assert distance_from_the_model(llama, monkeypatch) < 0.1
+    assert distance_when_writing(llama) < 0.1
 
 
 @pytest.mark.parametrize("size", [7, 512, VOCABULARY])

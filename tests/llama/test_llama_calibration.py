@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from llama_support import PROMPT, context_of, decode, loaded
-from test_calibration_model import assert_located
+from source_checks import unlocated
 from tiny_sources import GGUF_MODELS, write_gguf
 
 from nibblas.calibration._model import open_model
@@ -22,6 +22,5 @@ def test_the_logits_are_those_of_llama_cpp(name, tmp_path):
     logits = source.model(torch.tensor([PROMPT * 2])).logits[0]
     bound = 3e-3 if "gemma" in name else 1e-4  # ggml looks GELU up in a table of f16
     assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < bound
-    assert_located(
-        source, unused=[f"blk.{b}.attn_{p}" for b in (2, 3) for p in "kv"] * (name == "gemma4")
-    )
+    spare = {f"blk.{block}.attn_{part}" for block in (2, 3) for part in "kv"}
+    assert unlocated(source) == (spare if name == "gemma4" else set())

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class FloatModel:
         model: The transformers model. Each parameter has its stored dtype, and must be copied
             before it is written to.
         blocks: Its decoder blocks.
+        in_f32: The parameters that its code needs in f32, whatever the others' dtype. They are.
     """
 
     def __init__(self, checkpoint: Checkpoint, work: Path) -> None:
@@ -62,13 +64,14 @@ class FloatModel:
         self.blocks = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
 
         self._load(conversions, work)
+        self.in_f32 = _widen_strict(self.model)
         parts = decoder, self.model.get_output_embeddings() or decoder
         used = {id(parameter) for part in parts for parameter in part.parameters()}
         named = self.model.named_parameters(remove_duplicate=False)
         self._for_text = dict.fromkeys(name for name, each in named if id(each) in used)
         if lacking := [name for name in self._for_text if self.model.get_parameter(name).is_meta]:
             raise self._refusal(f"it has no tensor for {lacking[0]!r}")
-        _reconcile_dtypes(self.model)
+        _reconcile_dtypes(self.model, self.in_f32)
         self.release()
 
     @cached_property
@@ -196,11 +199,21 @@ def _append(file: IO[bytes], values: Tensor) -> int:
     return offset
 
 
-def _reconcile_dtypes(model: Any) -> None:
+def _widen_strict(model: Any) -> set[Tensor]:
+    """Such as routers and the states' decay rates, which transformers' loader widens too."""
+    patterns = [each.replace("*", ".*") for each in model._keep_in_fp32_modules_strict or ()]
+    named = model.named_parameters()
+    strict = {each for name, each in named if any(re.search(p, name) for p in patterns)}
+    for each in strict:
+        each.data = each.data.float()
+    return strict
+
+
+def _reconcile_dtypes(model: Any, in_f32: set[Tensor]) -> None:
     """Let modules run whose dtype is not the embedding's, such as GGUF's f32 norms and biases."""
     dtype = model.get_input_embeddings().weight.dtype
     for module in model.modules():
-        if any(each.dtype != dtype for each in module.parameters(recurse=False)):
+        if any(each.dtype != dtype for each in set(module.parameters(recurse=False)) - in_f32):
             module.register_forward_pre_hook(_cast_parameters, with_kwargs=True)
             module.register_forward_hook(_restore_parameters, always_call=True)
 

@@ -1,9 +1,7 @@
 """A copy of a float model that is quick to run: on a GPU, or with packed weights on the CPU."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import Weight, matmul, pack, quantize
+from .._host import host_memory
 from ._decoding import use_plain_products
 from ._model import FloatModel
 
@@ -36,11 +35,11 @@ def replicate(source: FloatModel, device: torch.device) -> tuple[Any, torch.devi
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
     if table is not getattr(head, "weight", None):
         weights -= table.numel()  # its rows are read from the file
-    memory, cpu = _host_memory(), torch.device("cpu")
+    memory, cpu = host_memory(), torch.device("cpu")
     room = int(_WEIGHTS_SHARE * memory)
     sizes = {format: int(weights * bits / 8) for format, bits in _FORMATS.items()}
     format = next((format for format, size in sizes.items() if size <= room), [*sizes][-1])
-    replica = _copy(model, _Packer(format, room, _host_dtype(), _releaser(source)).wrap, cpu)
+    replica = _copy(source, _Packer(format, room, _host_dtype(), _releaser(source)).wrap, cpu)
     use_plain_products(replica)
     return replica, cpu, memory - min(room, sizes[format])
 
@@ -53,7 +52,7 @@ def _on_device(source: FloatModel, device: torch.device) -> Any:
         was_read(values)
         return uploaded
 
-    return _copy(source.model, upload, device)
+    return _copy(source, upload, device)
 
 
 def _releaser(source: FloatModel) -> Callable[[Tensor], None]:
@@ -75,21 +74,14 @@ def _host_dtype() -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def _host_memory() -> int:
-    """All that the process may have. What is free just now would make the same run differ."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in "memory.max", "memory/memory.limit_in_bytes":  # a container's
-        if (file := Path("/sys/fs/cgroup", name)).exists() and file.read_text().strip().isdigit():
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def _copy(model: Any, convert: Callable[[Tensor], Tensor], device: torch.device) -> Any:
+def _copy(source: FloatModel, convert: Callable[[Tensor], Tensor], device: torch.device) -> Any:
     """Buffers keep their dtype, since rotary frequencies need all their bits."""
+    model = source.model
     made: dict[int, Any] = {id(each): each.to(device, copy=True) for each in model.buffers()}
     for each in model.parameters():
         if not each.is_meta:  # as those of a missing vision tower are
-            made[id(each)] = convert(each.detach()) if each.is_floating_point() else each.to(device)
+            is_fixed = each in source.in_f32 or not each.is_floating_point()
+            made[id(each)] = each.to(device) if is_fixed else convert(each.detach())
     return copy.deepcopy(model, made)
 
 

@@ -17,10 +17,9 @@ from transformers.core_model_loading import (
 )
 
 from .. import Checkpoint
+from .._decoders import decoder_class
 from ._conversions import Conversion, renaming
 from ._skeleton import skeleton
-
-_AUTO_CLASSES = "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM"
 
 
 def refusal(checkpoint: Checkpoint, reason: str) -> ValueError:
@@ -41,10 +40,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Any, list[Convers
             "and nibblas runs no code from a checkpoint",
         )
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    classes = (getattr(transformers, name) for name in _AUTO_CLASSES)
-    auto_class = next((each for each in classes if type(config) in each._model_mapping), None)
-    is_encoder = any(str(name).endswith("ForMaskedLM") for name in config.architectures or ())
-    if auto_class is None or is_encoder or config.is_encoder_decoder:
+    if (auto_class := decoder_class(config)) is None:
         raise refusal(checkpoint, f"this {kind!r} is not a decoder that predicts the next token")
     if hasattr(config, "rescale_every"):
         config.rescale_every = 0  # or RWKV would divide its weights in place, in a read-only file
