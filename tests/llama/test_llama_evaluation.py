@@ -1,10 +1,13 @@
 """`nibblas.evaluate` on GGUF files, beside PyTorch and beside llama-perplexity."""
 
+import importlib
 import json
 import re
+import signal
 from pydoc_data.topics import topics
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -94,8 +97,25 @@ def test_both_tokenizers_read_chats_alike(original, tmp_path):
     ],
 )
 def test_a_refusal_names_its_cause(original, changes, message):
+    other = convert("float", "other.gguf", **changes)
     with pytest.raises(ValueError, match=message):
-        nibblas.evaluate(convert("float", "other.gguf", **changes), against="float", text="text")
+        nibblas.evaluate(other, against="float", progress=lambda *_: pytest.fail("a model ran"))
+
+
+def test_a_file_may_be_on_the_hub(original, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: ".")
+    (score,) = nibblas.evaluate(f"owner/name/{original}", against=original, text="text").scores
+    assert (score.loader, score.top_1.value) == ("llama.cpp", 1)
+
+
+def test_an_interrupt_is_not_lost_in_the_log_s_callback(original, monkeypatch):
+    def interrupted(log):
+        return callback(lambda *_: signal.raise_signal(signal.SIGINT))
+
+    callback = importlib.import_module("llama_cpp").llama_log_callback
+    monkeypatch.setattr("llama_cpp.llama_log_callback", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        nibblas.evaluate(original, against=original, text="text")
 
 
 @for_stress

@@ -1,6 +1,7 @@
 """`nibblas.evaluate` and `nibblas eval` on checkpoints. tests/llama has those on GGUF files."""
 
 import gc
+import io
 import json
 import math
 import os
@@ -21,7 +22,14 @@ from judging import TEXT, WORDS, figures, load, save_model, save_tokenizer
 from safetensors.torch import load_file, save_file
 
 import nibblas
-from nibblas.evaluation import _statistics, _windows, main
+from nibblas.evaluation import (
+    _predictions,
+    _statistics,
+    _transformers_model,
+    _widening,
+    _windows,
+    main,
+)
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +92,55 @@ def test_nibblas_runs_the_conventions_that_transformers_needs_more_packages_for(
     assert packed.kl.value == pytest.approx(stock.kl.value, rel=0.03)
 
 
+def test_a_model_too_large_to_expand_stays_packed(monkeypatch):
+    monkeypatch.setattr(_transformers_model, "host_memory", lambda: 200_000)
+    assert [s.loader for s in evaluate(["int4-g32", "float"]).scores] == ["nibblas", "transformers"]
+
+
+def test_only_the_running_block_and_the_head_are_widened():
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained("float"), []
+
+    def look(*_):
+        wide = (name for name, each in model.named_parameters() if each.dtype == torch.float32)
+        seen.append({".".join(name.split(".")[:3]) for name in wide})
+
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(look)
+    _widening.compute_in_f32(model, torch.device("cpu"))
+    ids = torch.arange(9)[None]
+    assert torch.equal(model(ids).logits, load("float")(ids).logits)
+    assert seen == [{f"model.layers.{i}", "model.norm.weight", "lm_head.weight"} for i in (0, 1)]
+
+
+def test_the_size_leaves_out_other_copies_of_the_weights():
+    load("float").save_pretrained("shards", max_shard_size=100_000)
+    sizes = [file.stat().st_size for file in Path("shards").glob("*.safetensors")]
+    for name in "consolidated.safetensors", "model-00001-of-00009.safetensors", "pytorch_model.bin":
+        shutil.copy("float/model.safetensors", f"shards/{name}")
+    assert (len(sizes) > 1, evaluate("shards").scores[0].nbytes) == (True, sum(sizes))
+
+
+def test_a_wide_vocabulary_is_compared_in_chunks_on_threads(rng, monkeypatch):
+    monkeypatch.setattr(_predictions, "threads", lambda: 3)
+    original = 4 * rng.standard_normal((7, 50_000), np.float32)
+    other = original + rng.standard_normal(original.shape, np.float32) / 2
+    original[:, 9] = other[:, 9] = -np.inf
+    file, targets = io.BytesIO(), list(range(7))
+    _predictions.save(file, original, targets)
+    file.seek(0)
+    found = _predictions.compare(file, other, targets)
+    p, q = (torch.tensor(logits).double().log_softmax(1) for logits in (original, other))
+    assert found.divergence == pytest.approx((p.exp() * (p - q)).nansum(1).numpy(), rel=2e-3)
+    assert found.agrees.tolist() == (p.argmax(1) == q.argmax(1)).tolist()
+    assert found.loss == pytest.approx(-q.diagonal().numpy(), rel=1e-5)
+    assert found.original_loss == pytest.approx(-p.diagonal().numpy(), rel=1e-5)
+
+
+def test_windows_that_agree_by_chance_do_not_shrink_the_error(rng):
+    window = rng.exponential(1, 200)
+    assert _statistics.mean([window, window]).error == pytest.approx(window.std() / 20)
+
+
 @pytest.mark.parametrize(
     "estimate",
     [_statistics.mean, _statistics.geometric_mean, lambda v: _statistics.quantile(v, 0.99)],
@@ -142,6 +199,10 @@ def test_the_cache_serves_only_the_same_text_and_weights():
     assert (count, passes(), passes(tokens=100)[0]) == (2, (1, found), 2)
     rewrite("float", lambda tensors: tensors["model.norm.weight"].mul_(2))
     assert passes()[1].scores[0].kl.value > 2 * found.scores[0].kl.value
+    for file in Path("cache").iterdir():
+        os.truncate(file, 1000)
+    with pytest.raises(ValueError, match=r"predictions' is damaged: delete it"):
+        passes()
 
 
 def test_the_command_prints_a_table_and_draws(capsys, tmp_path):
@@ -171,6 +232,13 @@ def test_the_command_prints_a_table_and_draws(capsys, tmp_path):
     assert json.loads(capsys.readouterr().out)["scores"][0]["kl"]["error"] is None
 
 
+def test_what_a_loader_prints_stays_out_of_the_json(capsys, monkeypatch):
+    widen = _transformers_model.compute_in_f32
+    monkeypatch.setattr(_transformers_model, "compute_in_f32", lambda *a: print("hi") or widen(*a))
+    assert main(["float", "--against", "float", "--text", "text", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == "text"
+
+
 def test_the_outputs_before_a_broken_one_are_still_reported(capsys):
     shutil.copytree("float", "broken")
     rewrite("broken", lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
@@ -191,20 +259,11 @@ def test_padding_does_not_count(tmp_path):
     assert evaluate("float", against="padded").scores[0].kl.value < 1e-6
 
 
-def test_a_hub_id_brings_its_tokenizer_and_one_copy_of_its_weights(monkeypatch):
-    def snapshot_download(repository, **patterns):
-        if repository != "owner/name":
-            raise OSError("404")
-        names = [*os.listdir("float"), "original/model.safetensors", "pytorch_model.bin"]
-        os.makedirs("snapshot")
-        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
-            shutil.copy(f"float/{name}", "snapshot")
-        return "snapshot"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert evaluate("int4-g32", against="owner/name").scores == evaluate("int4-g32").scores
-    with pytest.raises(FileNotFoundError, match="no folder 'typo', and the hub does not give it"):
-        evaluate("typo")
+def test_a_model_may_be_a_hub_id(monkeypatch):
+    folders = {"owner/name": "float", "owner/name-int4": "int4-g32"}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: folders[name])
+    (score,) = evaluate("owner/name-int4", against="owner/name").scores
+    assert score == evaluate("int4-g32").scores[0]._replace(name="owner/name-int4")
 
 
 def other_words():
@@ -230,6 +289,7 @@ def no_tokenizer():
         (None, "float/model.safetensors", 2, "give the folder"),
         (None, "float --text absent", 3, "absent"),
         (None, "float --tokens 1", 2, "at least 2"),
+        (None, "float --threads 0", 2, "from 1 to 1024"),
         (None, "float --chart a.png", 2, "must end in .svg"),
         (None, "float --chart absent/a.svg", 2, "there is no folder"),
     ],
@@ -246,3 +306,10 @@ def test_too_little_disk_is_refused_before_any_model_runs(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=100_000))
     with pytest.raises(ValueError, match="ask for fewer tokens"):
         evaluate("float", progress=lambda *_: pytest.fail("a model ran"))
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 20_000)])
+def test_an_unfinished_download_is_refused_before_any_model_runs(damage):
+    damage("int4-g32/model.safetensors")
+    with pytest.raises(ValueError, match="'int4-g32' cannot be loaded"):
+        evaluate("int4-g32", progress=lambda *_: pytest.fail("a model ran"))

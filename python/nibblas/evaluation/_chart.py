@@ -4,7 +4,7 @@ import html
 import math
 
 from ._evaluate import Evaluation
-from ._report import printable, size
+from ._report import printable, size, text_read
 
 _TITLE = "mean KL divergence against size"
 _LEAST = 1e-6  # a smaller divergence is drawn here
@@ -85,7 +85,7 @@ def as_svg(evaluation: Evaluation) -> str:
     for tick in axes.sizes:
         x = left + axes.x(tick) * width
         parts += line(x, top, x, bottom), text(x, bottom + 16, size(tick))
-    legend = [f"against {evaluation.against}, on {evaluation.tokens} tokens"]
+    legend = [f"against {evaluation.against}, on {text_read(evaluation)}"]
     for number, score in enumerate(evaluation.scores, 1):
         x, (loss, error) = left + axes.x(score.nbytes) * width, score.kl
         reach = 0 if math.isnan(error) else error

@@ -6,18 +6,22 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
+from .._settings import set_threads
 from . import _chart, _report
 from ._evaluate import DEVICES, LOADERS, TOKENS, WINDOW, Evaluation, evaluations
+
+_MOST_THREADS = 1024
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nibblas eval",
         description="Measure how far quantized models' predictions are from the original's: "
-        "KL divergence, top-1 agreement and perplexity. A model is a folder, a hub id or a "
-        "GGUF file.",
+        "KL divergence, top-1 agreement and perplexity. A model is a folder, a GGUF file, or a "
+        "hub id such as owner/name or owner/name/file.gguf.",
     )
     add = parser.add_argument
     add("outputs", nargs="+", metavar="OUT", help="with several, loss is drawn against size")
@@ -33,10 +37,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--loader", choices=LOADERS, help="what runs the outputs that are not GGUF")
     add("--device", choices=DEVICES, help="(default: a GPU if there is one)")
+    add(
+        "--threads",
+        type=_thread_count,
+        metavar="N",
+        help="(default: the CPUs that this process may use)",
+    )
     add("--cache", metavar="FOLDER", help="keep the original's predictions here for later runs")
     add("--chart", type=_chart_file, metavar="FILE.svg", help="draw loss against size")
     add("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _thread_count(word: str) -> int:
+    if not (word.isdecimal() and 1 <= int(word) <= _MOST_THREADS):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a number from 1 to {_MOST_THREADS}")
+    return int(word)
 
 
 def _chart_file(name: str) -> Path:
@@ -78,12 +94,15 @@ def main(argv: Sequence[str]) -> int:
     except SystemExit as end:
         return int(end.code or 0)
     is_json, chart, bar = options.pop("json"), options.pop("chart"), _Bar()
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if threads := options.pop("threads"):
+        set_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # for PyTorch, which is yet to be imported
     found: Evaluation | None = None
     try:
         try:
-            for found in evaluations(**options, progress=bar):  # noqa: B007
-                pass
+            with redirect_stdout(sys.stderr):  # what the loaders print must stay out of the JSON
+                for found in evaluations(**options, progress=bar):  # noqa: B007
+                    pass
         finally:  # what is finished is worth printing, even if a later output fails
             bar.erase()
             if found:

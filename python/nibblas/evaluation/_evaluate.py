@@ -12,6 +12,7 @@ from typing import IO, Literal, NamedTuple, TypeVar
 
 from .._core import VERSION
 from .._floors import require
+from .._hub import find_model
 from .._rewrite import Progress
 from .._scalars import PathName, file_path, integer
 from .._texts import Document, read_documents
@@ -47,13 +48,15 @@ class Evaluation:
 
     Attributes:
         against, nbytes, perplexity: The original's name, size and perplexity.
-        tokens, windows: How much text each model read.
+        text: The file that the models read, or None for the default text.
+        tokens, windows: How much of it each model read.
         scores: One for each output, in the order given.
     """
 
     against: str
     nbytes: int
     perplexity: Estimate
+    text: str | None
     tokens: int
     windows: int
     scores: list[Score]
@@ -74,13 +77,14 @@ def evaluate(
     """Measure how far each output's predictions are from those of the original.
 
     Args:
-        outputs: A model or several. Each is a folder, a hub id or a GGUF file.
+        outputs: A model or several. Each is a folder, a GGUF file, or a hub id such as
+            "owner/name" or "owner/name/file.gguf".
         against: The original, likewise. Its tokenizer reads the text.
         text: A file of plain text or JSON lines; by default, Python's language reference.
         tokens: The most tokens to read. They are taken from all over the text.
         window: The most tokens that a model reads at once.
         loader: What runs the outputs that are not GGUF. By default, transformers runs floats and
-            compressed-tensors, and `nibblas.hf.load` runs the other conventions.
+            compressed-tensors that fit in memory once expanded. `nibblas.hf.load` runs the rest.
         device: By default, a GPU if there is one.
         cache: A folder that keeps the original's predictions for later calls.
         progress: Called with (done, total) in tokens. An exception from it ends the call.
@@ -116,8 +120,8 @@ def evaluations(
     if device not in (None, *DEVICES):
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
     documents: list[Document] = [default_text()] if text is None else read_documents(text)
-    original = _open("against", against, None, device)
     models = [_open("an output", name, loader, device) for name in names]
+    original = _open("against", against, None, device)  # last, since it may be a long download
     for model in models:
         require_same_vocabulary(model, original)
 
@@ -141,9 +145,8 @@ def evaluations(
             found = reader.run(model, _predictions.compare, file)
             scores = [*scores, _score(model, found)]
             perplexity = geometric_mean([window.original_loss for window in found])
-            yield Evaluation(
-                original.name, _size(original), perplexity, reader.tokens, len(windows), scores
-            )
+            read = None if text is None else os.fsdecode(text), reader.tokens, len(windows)
+            yield Evaluation(original.name, _size(original), perplexity, *read, scores)
 
 
 class _Reader:
@@ -171,16 +174,17 @@ class _Reader:
 
 
 def _open(role: str, model: PathName, loader: str | None, device: str | None) -> Model:
-    path, name = Path(os.fsdecode(file_path(role, model))), os.fsdecode(model)
-    if path.is_file() or path.suffix == ".gguf":
+    path, name = Path(os.fsdecode(file_path(role, find_model(model)))), os.fsdecode(model)
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file or folder {name!r}")
+    if not path.is_dir():
         return GgufModel(name, path, device)
     for package in "torch", "transformers":
         require_package(package, name, "'nibblas[transformers]'")
         require(package)
-    from ._hub import download
     from ._transformers_model import TransformersModel
 
-    return TransformersModel(name, path if path.is_dir() else download(name), loader, device)
+    return TransformersModel(name, path, loader, device)
 
 
 def _size(model: Model) -> int:

@@ -4,8 +4,10 @@ import ctypes
 import importlib
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,7 @@ class GgufModel:
         self._llama: Any = importlib.import_module("llama_cpp")
         self._device = device
         self._errors: list[bytes] = []
+        self._is_interrupted = False
         self.name, self.files = name, _parts(path)
         architecture = metadata.get("general.architecture")
         self.context = metadata.get(f"{architecture}.context_length", 0)
@@ -42,6 +45,8 @@ class GgufModel:
         pairs = enumerate(zip(tokens, kinds, strict=False))
         self.words = {i: word for i, (word, kind) in pairs if kind in _ORDINARY_TOKENS}
         self.width = len(tokens) or metadata.get(f"{architecture}.vocab_size", 0)
+        with self._loaded(vocab_only=True):
+            pass  # an architecture that this llama.cpp lacks is refused before any model has run
 
     @contextmanager
     def tokenizing(self) -> Iterator[Any]:
@@ -68,6 +73,7 @@ class GgufModel:
             stack.callback(llama.llama_batch_free, batch)
 
             def predict(ids: list[int]) -> Floats:
+                self._obey_interrupt()
                 batch.n_tokens = len(ids)
                 for i, token in enumerate(ids):
                     batch.token[i], batch.pos[i], batch.logits[i] = token, i, True
@@ -88,6 +94,9 @@ class GgufModel:
             lambda level, text, _: self._errors.append(text) if level == _LOG_ERROR else None
         )
         with ExitStack() as stack:
+            stack.callback(self._obey_interrupt)
+            stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+            sys.unraisablehook = partial(self._note_interrupt, sys.unraisablehook)
             llama.llama_log_set(log, None)
             stack.callback(llama.llama_log_set, llama._logger.llama_log_callback, None)
             llama.llama_backend_init()
@@ -100,6 +109,17 @@ class GgufModel:
             model = self._require(llama.llama_model_load_from_file(path, settings))
             stack.callback(llama.llama_model_free, model)
             yield model
+
+    def _note_interrupt(self, report: Callable[[Any], object], unraisable: Any) -> None:
+        """During a load, Ctrl-C is raised inside the log's callback, and ctypes drops it."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._is_interrupted = True
+        else:
+            report(unraisable)
+
+    def _obey_interrupt(self) -> None:
+        if self._is_interrupted:
+            raise KeyboardInterrupt
 
     def _require(self, result: Any) -> Any:
         if not result:

@@ -7,6 +7,8 @@ from typing import Any
 from ._evaluate import Evaluation
 from ._statistics import Estimate
 
+_FEW_WINDOWS = 8
+
 
 def printable(text: str) -> str:
     """A name or a message may come from a file, and must not steer the terminal."""
@@ -16,6 +18,11 @@ def printable(text: str) -> str:
 def size(nbytes: float) -> str:
     scale, unit = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
     return f"{nbytes / scale:.4g} {unit}"
+
+
+def text_read(evaluation: Evaluation) -> str:
+    name = evaluation.text or "Python's reference"
+    return f"{evaluation.tokens} tokens of {name}"
 
 
 def _figure(estimate: Estimate, scale: float = 1, shift: float = 0, sign: str = "") -> str:
@@ -45,13 +52,15 @@ def table(evaluation: Evaluation) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     windows = f"{evaluation.windows} windows, +- the standard error"
+    if evaluation.windows < _FEW_WINDOWS:
+        windows += ", which is rough from so few"
     if evaluation.windows == 1:
         windows = "1 window, which is too few for standard errors"
     return "\n".join(
         [
             f"against {printable(evaluation.against)}: {size(evaluation.nbytes)}, "
             f"perplexity {_figure(evaluation.perplexity)}",
-            f"{evaluation.tokens} tokens in {windows}",
+            f"{printable(text_read(evaluation))}, in {windows}",
             "",
             *lines,
         ]
@@ -71,6 +80,7 @@ def as_json(evaluation: Evaluation) -> str:
         "against": members(
             name=evaluation.against, nbytes=evaluation.nbytes, perplexity=evaluation.perplexity
         ),
+        "text": evaluation.text,
         "tokens": evaluation.tokens,
         "windows": evaluation.windows,
         "scores": [members(**score._asdict()) for score in evaluation.scores],

@@ -18,12 +18,18 @@ class Estimate(NamedTuple):
 
 
 def mean(values: ByWindow) -> Estimate:
-    """The error is the cluster-robust one, since windows may differ in length."""
+    """The error is the cluster-robust one, since windows may differ in length.
+
+    A few windows may agree by chance, so it is never less than independent tokens would give.
+    """
     sums = np.array([window.sum(dtype=np.float64) for window in values])
     counts = np.array([len(window) for window in values])
     value, n = float(sums.sum() / counts.sum()), len(values)
-    squares = np.square(sums - value * counts).sum() * (n / (n - 1) if n > 1 else math.nan)
-    return Estimate(value, math.sqrt(squares) / int(counts.sum()))
+    if n == 1:
+        return Estimate(value, math.nan)
+    of_windows = np.square(sums - value * counts).sum() * n / (n - 1)
+    of_tokens = np.square(np.concatenate(values, dtype=np.float64) - value).sum()
+    return Estimate(value, math.sqrt(max(of_windows, of_tokens)) / int(counts.sum()))
 
 
 def geometric_mean(logarithms: ByWindow) -> Estimate:
