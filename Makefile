@@ -164,7 +164,7 @@ test-floors: build-tests | $(BIN)/uv
 # each want other packages than the tests do, and so get an environment of their own.
 test-loaders: build-tests .venv/test.installed .venv/gptq/installed .venv/vllm/installed
 	$(SWEEP) $(BIN)/pytest -n $(JOBS) tests/sweep
-	$(SWEEP) NIBBLAS_STRESS_OUTPUTS=gptq .venv/gptq/bin/pytest -n $(JOBS) tests/sweep
+	$(SWEEP) NIBBLAS_STRESS_OUTPUTS=gptq .venv/gptq/bin/pytest -n $(JOBS) tests/sweep/test_in_transformers.py
 	$(SWEEP) .venv/vllm/bin/pytest -n $(JOBS) tests/sweep/vllm_checks.py
 
 # bench/engines/ggml.c needs ggml's headers, which only `make bench` installs. The kernels are

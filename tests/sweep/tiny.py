@@ -70,6 +70,11 @@ def model_types():
     return sorted(kind for kind in configuration_auto.CONFIG_MAPPING_NAMES if model_class(kind))
 
 
+def is_decoder(kind):
+    tasks = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return any(configuration_auto.CONFIG_MAPPING[kind] in task for task in tasks)
+
+
 def model_class(kind):
     """The name of the class in transformers, or None for a type that is only part of a model."""
     names = sorted(name for name in dir(modeling_auto) if name.endswith("_MAPPING_NAMES"))
