@@ -96,6 +96,8 @@ gpu-check:
 	ctest --preset gpu --parallel $(JOBS); tested=$$?; \
 	    $(PYTHON) -m bench.gpu build/gpu/tests/cuda/gpu_measure $(ARGS) \
 	        --json build/gpu/timings.json && exit $$tested
+	[ -n "$(ARGS)" ] || { export PYTHONPATH=build/gpu/python; ! $(PYTHON) -c 'import nibblas.hf' || \
+	    $(PYTHON) -m bench.gpu.generation; }
 
 clean:
 	rm -rf build

@@ -27,6 +27,9 @@ GPT_OSS_LAYERS = 2  # in f32, each takes 3.3 GB
 GENERATION_SPEED = 2.5
 PROMPT_SPEEDS = {"accurate": 1.2, "fast": 2.0}
 
+# Against stock llama.cpp on the same weights.
+GENERATION_LEAD, FAST_PROMPT_LEAD = 1.0, 3.0
+
 # The format of the matrices that a checkpoint leaves in bf16: as stored, or as llama.cpp's users
 # get them.
 RESTS = None, "int8-g32"
@@ -154,11 +157,15 @@ def _results(plan: Plan, name: str, course: _Course) -> Iterator[Result]:
             for precision in plan.precisions:
                 work = "generation" if tokens == 1 else f"prompt of {tokens}"
                 speed = GENERATION_SPEED if tokens == 1 else PROMPT_SPEEDS[precision]
+                goals = [Goal(speed, yardstick)]
+                if tokens == 1 or (tokens, precision) == (PROMPT_TOKENS, "fast"):
+                    lead = GENERATION_LEAD if tokens == 1 else FAST_PROMPT_LEAD
+                    goals.append(Goal(lead, _label("llama.cpp", rest)))
                 yield Result(
                     {"model": name, "work": work, "rest": rest or "bf16", "precision": precision},
                     timings[_label(precision, rest)],
                     [*floats, *filter(None, [peer])],
-                    [Goal(speed, yardstick)],
+                    goals,
                     tokens * 1e9,
                     "tokens/s",
                 )

@@ -6,6 +6,7 @@
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 
-extern PyMethodDef checkpoint_methods[], convention_methods[], layout_methods[], rewrite_methods[];
+extern PyMethodDef checkpoint_methods[], convention_methods[], decoder_methods[], layout_methods[],
+    rewrite_methods[];
 
 #endif

@@ -423,7 +423,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     for (size_t i = 0; ok && i < sizeof constants / sizeof *constants; i++)
         ok = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
     PyMethodDef *others[] = {rewrite_methods, convention_methods, checkpoint_methods,
-                             layout_methods};
+                             decoder_methods, layout_methods};
     for (size_t i = 0; ok && i < sizeof others / sizeof *others; i++)
         ok = PyModule_AddFunctions(module, others[i]) == 0;
     if (!ok) Py_CLEAR(module);

@@ -262,3 +262,23 @@ def convert_checkpoint(
     ignore: tuple[()],
     /,
 ) -> tuple[Any, ...]: ...
+
+# The steps of a decoder take host addresses. Vectors are (address, dtype, shape, strides).
+_Vectors: TypeAlias = tuple[Any, ...]
+
+def rms_norm(
+    x: int, dtype: int, rows: int, columns: int, gains: int, epsilon: float, y: int, /
+) -> None: ...
+def rotate(
+    x: _Vectors, cosines: _Vectors, sines: _Vectors, gains: int = 0, epsilon: float = 0, /
+) -> None: ...
+def attend(
+    q: _Vectors,
+    k: _Vectors,
+    v: _Vectors,
+    y: _Vectors,
+    mask: _Vectors | None,
+    sinks: int,
+    scale: float,
+    /,
+) -> None: ...

@@ -4,12 +4,11 @@ import copy
 import importlib.util
 import json
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_conventions import INT4
-from tiny_models import logits_error, quantized, write
+from tiny_models import in_hub_cache, logits_error, published, quantized, reference, write
 
 import nibblas
 
@@ -43,8 +42,9 @@ def tune(model, folder, base=None, **settings):
         {"target_modules": ["embed_tokens", "up_proj"], "use_rslora": True},
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "embed_tokens", "down_proj"]},
         {"trainable_token_indices": [1, 17]},
+        {"use_dora": True},
     ],
-    ids=["all linear layers", "embeddings", "whole modules", "tied tokens"],
+    ids=["all linear layers", "embeddings", "whole modules", "tied tokens", "DoRA"],
 )
 def test_an_adapter_beside_the_weights(llama, settings, tmp_path):
     tuned = tune(llama[2], write(tmp_path, *llama[:2]), "someone/else", **settings)
@@ -55,6 +55,8 @@ def test_an_adapter_beside_the_weights(llama, settings, tmp_path):
             nibblas.hf.load(tmp_path)
     else:
         assert logits_error(nibblas.hf.load(tmp_path), tuned) < 1e-3
+        options = {"quantization_config": nibblas.hf.NibblasConfig(), "dtype": torch.float32}
+        assert logits_error(type(llama[2]).from_pretrained(tmp_path, **options), tuned) < 1e-3
 
 
 @pytest.mark.parametrize("has_config", [False, True])
@@ -65,30 +67,21 @@ def test_an_adapter_alone_names_its_base(llama, has_config, tmp_path):
     assert logits_error(nibblas.hf.load(tmp_path / "adapter"), tuned) < 1e-3
 
 
-def test_a_hub_adapter_goes_on_its_base_and_not_on_merged_weights(llama, tmp_path, monkeypatch):
-    write(tmp_path / "someone/base", *llama[:2])
-    tuned = tune(llama[2], tmp_path / "someone/tuned", "someone/base")
-    (tmp_path / "someone/tuned/model.safetensors").write_bytes(b"merged")
-    revisions = {}
+def test_a_hub_adapter_goes_on_its_base_and_not_on_merged_weights(llama, tmp_path):
+    write(in_hub_cache(tmp_path, "someone/base"), *llama[:2])
+    folder = in_hub_cache(tmp_path, "someone/tuned", "v2")
+    tuned = tune(llama[2], folder, "someone/base")
+    write(folder, *published("llama"))
 
-    def download(repository, *, revision, allow_patterns):
-        revisions.setdefault(repository, revision)
-        snapshot = tmp_path / "cache" / repository
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for name in allow_patterns:
-            if (source := tmp_path / repository / name).exists():
-                (snapshot / name).write_bytes(source.read_bytes())
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert logits_error(nibblas.hf.load("someone/tuned", revision="v2"), tuned) < 1e-3
-    assert revisions == {"someone/tuned": "v2", "someone/base": None}
-    assert not (tmp_path / "cache/someone/tuned/model.safetensors").exists()
+    options = {"revision": "v2", "cache_dir": tmp_path, "local_files_only": True}
+    assert logits_error(nibblas.hf.load("someone/tuned", **options), tuned) < 1e-3
+    merged = nibblas.hf.load("someone/tuned", adapter=False, **options)
+    assert logits_error(merged, reference(*published("llama"))) < 1e-3
 
 
-@pytest.mark.parametrize("fault", ["a tensor less", "a tensor more", "DoRA", "no peft"])
+@pytest.mark.parametrize("fault", ["a tensor less", "a tensor more", "no peft"])
 def test_an_adapter_that_cannot_be_applied_whole_is_refused(llama, fault, tmp_path, monkeypatch):
-    tune(llama[2], write(tmp_path, *llama[:2]), use_dora=fault == "DoRA")
+    tune(llama[2], write(tmp_path, *llama[:2]))
     path = tmp_path / "adapter_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     if fault == "a tensor less":

@@ -1,6 +1,7 @@
 """Each family of models gives the logits of its weights expanded to f32."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -136,15 +137,13 @@ def test_experts_and_routers_under_mlx_names(kind, tmp_path):
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu", "quick_gelu"])
-def test_an_mlp_is_fused_only_if_nibblas_has_its_activation(activation, tmp_path):
+def test_an_mlp_is_fused_only_if_nibblas_has_its_activation(activation, tmp_path, monkeypatch):
     config, tensors, expected = quantized("llama", INT4, hidden_act=activation)
     model = nibblas.hf.load(write(tmp_path, config, tensors))
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(PROMPT)
-    is_fused = "nibblas::moe" in {event.name for event in profile.events()}
-    assert is_fused == (activation in ("gelu", "gelu_new"))
+    monkeypatch.setattr(nibblas.nn.functional, "mlp", mlp := Mock(wraps=nibblas.nn.functional.mlp))
     assert logits_error(model, expected) < TOLERANCE
+    assert mlp.called == (activation in ("gelu", "gelu_new"))
 
 
 @pytest.mark.parametrize(

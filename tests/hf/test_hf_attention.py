@@ -2,22 +2,15 @@
 
 import pytest
 import torch
-from tiny_models import COMMON, PROMPT, published, reference, write
+from tiny_models import COMMON, PROMPT, logits_error, published, reference, write
 
 import nibblas
-from nibblas.hf import _attention
 
 
-@pytest.mark.parametrize("in_strips", [False, True], ids=["fused", "in strips"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", [0, 19])
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "deepseek_v3"])
-def test_a_prompt_in_two_parts_and_its_next_tokens(
-    kind, padding, cache, in_strips, tmp_path, monkeypatch
-):
-    if in_strips:
-        monkeypatch.setattr(_attention, "_STRIP_TOKENS", 8)
-        monkeypatch.setattr(_attention, "_LEAST_STRIP_WORK", 0)
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_a_prompt_in_two_parts_and_its_next_tokens(kind, padding, cache, tmp_path):
     config, tensors = published(kind)
     prompt = torch.randint(3, COMMON["vocab_size"], (2, 45), generator=torch.Generator())
     mask = torch.ones_like(prompt)
@@ -52,4 +45,46 @@ def test_a_prompt_in_two_parts_and_its_next_tokens(
 def test_other_masks(kind, inputs, tmp_path):
     config, tensors = published(kind)
     models = nibblas.hf.load(write(tmp_path, config, tensors)), reference(config, tensors)
-    torch.testing.assert_close(*(m(PROMPT, **inputs).logits for m in models), atol=2e-3, rtol=0)
+    for gradients in False, True:  # which leave it to PyTorch
+        with torch.set_grad_enabled(gradients):
+            found, expected = (model(PROMPT, **inputs).logits for model in models)
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3", "gemma"])
+def test_a_long_prompt_on_two_threads(kind, dtype, tmp_path):
+    config, tensors = published(kind, head_dim=24, num_hidden_layers=1)
+    model = nibblas.hf.load(write(tmp_path, config, tensors), dtype=dtype)
+    prompt = torch.randint(3, COMMON["vocab_size"], (2, 530), generator=torch.Generator())
+    expected = reference(config, tensors)
+    bound = 1e-3 + 1.5 * logits_error(reference(config, tensors).to(dtype), expected, prompt)
+    nibblas.set_threads(2)
+    try:
+        assert logits_error(model, expected, prompt) < bound
+    finally:
+        nibblas.set_threads(None)
+
+
+def test_a_step_leaves_pytorch_few_operations(tmp_path):
+    model, names = nibblas.hf.load(write(tmp_path, *published("qwen3_moe")), "int4-g32"), set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            names.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with torch.no_grad(), Watch():
+        model(PROMPT)
+    assert "cos" in names
+    assert not names & {"rsqrt", "neg", "scaled_dot_product_attention"}
+
+
+@pytest.mark.parametrize("part", ["q_proj", "k_norm", "o_proj"])
+def test_a_hook_inside_attention_is_heeded(part, tmp_path):
+    config, tensors = published("qwen3_moe")
+    models = nibblas.hf.load(write(tmp_path, config, tensors)), reference(config, tensors)
+    for model in models:
+        module = model.model.layers[1].self_attn.get_submodule(part)
+        module.register_forward_hook(lambda module, inputs, output: -output)
+    assert logits_error(*models) < 1e-3

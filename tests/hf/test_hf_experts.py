@@ -16,7 +16,10 @@ LLAMA4 = {"num_local_experts": 4, "intermediate_size_mlp": 32, "head_dim": 16}
 
 
 def has_float_experts(model):
-    return any(p.ndim == 3 for name, p in model.named_parameters() if ".experts." in name)
+    stacks = [
+        weight for name, weight in model.named_parameters() if re.search(r"\.experts\.", name)
+    ]
+    return any(type(weight) is torch.nn.Parameter for weight in stacks if weight.ndim == 3)
 
 
 def stacked(tensors):

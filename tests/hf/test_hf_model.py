@@ -1,16 +1,29 @@
 """What a loaded model does, and the options of `load`."""
 
 import copy
+import gc
 import json
+import pickle
+import re
 import sys
+import weakref
 
-import huggingface_hub
 import pytest
 import tokenizers
 import torch
 import transformers
-from tiny_conventions import INT4
-from tiny_models import COMMON, PROMPT, logits_error, published, quantized, reference, write
+from tiny_conventions import GPTQ, INT4
+from tiny_models import (
+    COMMON,
+    PROMPT,
+    formats_of,
+    in_hub_cache,
+    logits_error,
+    published,
+    quantized,
+    reference,
+    write,
+)
 
 import nibblas
 
@@ -75,11 +88,6 @@ def test_gradients_reach_the_inputs(llama, folder, fuse):
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
-def test_embeddings_refuse_a_gradient(folder):
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        nibblas.hf.load(folder).requires_grad_()(PROMPT)
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -106,52 +114,82 @@ def test_inference_mode_and_tying_again_change_nothing(llama, folder):
     assert logits_error(model, llama[2]) < 1e-3
 
 
-def test_a_copy_and_a_compiled_model_give_the_same_logits(folder):
-    model = nibblas.hf.load(folder)
-    expected = model(PROMPT).logits
-    assert copy.deepcopy(model)(PROMPT).logits.equal(expected)
-    compiled = torch.compile(model, backend="eager")
-    assert compiled(PROMPT).logits.equal(expected)
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
+def test_copies_give_the_same_logits(kind, tmp_path):
+    model = nibblas.hf.load(write(tmp_path / "a", *published(kind)), "int4-g32")
+    config, tensors = published(kind)
+    other = nibblas.hf.load(
+        write(tmp_path / "b", config, {k: -v for k, v in tensors.items()}), "int4-g32"
+    )
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    other.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    for each in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), other:
+        assert formats_of(each) == formats_of(model)
+        assert each(PROMPT).logits.equal(model(PROMPT).logits)
 
 
-def test_embeddings_can_be_read_but_not_written(llama, folder):
-    before = (folder / "model.safetensors").read_bytes()
-    model = nibblas.hf.load(folder)
-    weight, expected = model.get_input_embeddings().weight, llama[2].get_input_embeddings().weight
-
-    assert torch.equal(weight, expected)
-    for index in 3, -1, (5, slice(2, 9)), torch.tensor([[4], [-2]]), slice(1, 4):
-        assert weight[index].equal(expected[index])
-    for change in (
-        weight.zero_,
-        weight.data.zero_,
-        lambda: weight.__setitem__(0, 1.0),
-        lambda: torch.add(expected.detach(), 1, out=weight),
-        lambda: model.resize_token_embeddings(200, mean_resizing=False),
-    ):
-        with pytest.raises(RuntimeError, match="read-only"):
-            change()
-    weight[3].zero_()
-    weight.view(-1).zero_()
-    for parameter in model.model.norm.parameters():
-        parameter.mul_(2).div_(2)
-    assert (folder / "model.safetensors").read_bytes() == before
-    assert logits_error(model, llama[2]) < 1e-3
+def test_a_model_is_freed_as_soon_as_it_is_dropped(folder):
+    gc.disable()
+    try:
+        model = nibblas.hf.load(folder)
+        model(PROMPT)
+        weight = weakref.ref(model.model.layers[0].self_attn.q_proj.weight.packed)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
-@pytest.mark.parametrize(
-    ("token", "message"), [(-1, "-1 is outside"), (160, "160 is outside"), (True, "torch.bool")]
-)
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_sizes_count_the_packed_weights(kind, tmp_path):
+    config, tensors = published(kind, hidden_size=256, intermediate_size=256, head_dim=64)
+    model = nibblas.hf.load(write(tmp_path, config, tensors), "int4-g32")
+    assert model.num_parameters() == reference(config, tensors).num_parameters()
+    layers = sum(t.numel() for name, t in tensors.items() if re.search(r"proj(.weight)?$", name))
+    others = model.num_parameters() - layers
+    assert (
+        layers * 4.5 / 8 + 2 * others <= model.get_memory_footprint() <= layers * 5 / 8 + 4 * others
+    )
+
+
+@pytest.mark.parametrize(("kind", "products"), [("llama", 9), ("gpt_oss", 7), ("gpt2", 9)])
+def test_a_step_compiles_whole_with_fused_products(kind, products, tmp_path):
+    model, graphs = nibblas.hf.load(write(tmp_path, *published(kind)), "int4-g32"), []
+
+    def keep(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    torch.compiler.reset()
+    settings = transformers.CompileConfig(fullgraph=True, backend=keep, mode=None)
+    settings._compile_all_devices = True
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    found = model.generate(
+        PROMPT, cache_implementation="static", compile_config=settings, **options
+    )
+    assert found.equal(model.generate(PROMPT, **options))
+    graph = graphs[-1]  # transformers compiles again when a sliding window fills
+    assert sum(bool(re.match(r"nibblas\.(matmul|mlp|moe)", name)) for name in graph) in (
+        7,
+        products,
+    )
+    assert not {"item", "tolist", "nonzero", "cpu"} & {*graph}
+
+
+def test_writing_to_embeddings_leaves_their_file_alone(tmp_path):
+    config, tensors, expected = quantized("qwen2", INT4)
+    before = (write(tmp_path, config, tensors) / "model.safetensors").read_bytes()
+    model = nibblas.hf.load(tmp_path)
+    for each in model, expected:
+        each.get_input_embeddings().weight.data[17] = 1.0
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+    assert logits_error(model, expected) < 1e-3
+
+
+@pytest.mark.parametrize(("token", "message"), [(-1, "is -1"), (160, "is 160"), (True, "bool")])
 def test_a_token_outside_the_vocabulary_is_refused(folder, token, message):
     with pytest.raises(IndexError, match=message):
         nibblas.hf.load(folder)(torch.tensor([[token]]))
-
-
-def test_saving_is_refused_and_touches_nothing(folder):
-    before = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(ValueError, match="nibblas and is not serializable"):
-        nibblas.hf.load(folder).save_pretrained(folder)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 @pytest.mark.parametrize("stored", ["the head", "both, and they differ"])
@@ -193,33 +231,19 @@ def test_loading_shows_its_progress(folder, capsys):
     assert "Packing weights: 100%" in capsys.readouterr().err
 
 
-def test_a_hub_id_fetches_only_what_it_needs_from_one_commit(llama, tmp_path, monkeypatch):
-    commit = "5" * 40
-    remote = write(tmp_path / "remote", *llama[:2])
-    (remote / "model.safetensors").rename(remote / "shard[1].safetensors")
-    index = {"weight_map": dict.fromkeys(llama[1], "shard[1].safetensors")}
-    (remote / "model.safetensors.index.json").write_text(json.dumps(index))
-    needed = {path.name for path in remote.iterdir()}
-    for name in "consolidated.safetensors", "pytorch_model.bin", "model.gguf":
-        (remote / name).write_bytes(b"the same weights again")
-    snapshot, revisions = tmp_path / commit, []
-    snapshot.mkdir()
+@pytest.mark.parametrize("weights", ["model.safetensors", "gptq_model-4bit-32g.safetensors"])
+def test_a_hub_id_with_its_settings_in_a_file_of_their_own(weights, tmp_path):
+    config, tensors, expected = quantized("llama", GPTQ)
+    settings = config.pop("quantization_config")
+    folder = write(in_hub_cache(tmp_path, "someone/tiny", "v2"), config, tensors)
+    (folder / "model.safetensors").rename(folder / weights)
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
 
-    def download(repository, *, revision, token, allow_patterns):
-        assert (repository, token) == ("someone/tiny", "secret")
-        revisions.append(revision)
-        names = [path.name for path in remote.iterdir()]
-        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
-            (snapshot / name).symlink_to(remote / name)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    model = nibblas.hf.load("someone/tiny", revision="v2", token="secret")
-
-    assert {path.name for path in snapshot.iterdir()} == needed
-    assert revisions == ["v2", commit, commit]
+    model = nibblas.hf.load(
+        "someone/tiny", revision="v2", cache_dir=tmp_path, local_files_only=True
+    )
     assert model.name_or_path == "someone/tiny"
-    assert logits_error(model, llama[2]) < 1e-3
+    assert logits_error(model, expected) < 1e-3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -2,7 +2,6 @@
 
 import re
 
-import huggingface_hub
 import pytest
 import torch
 from tiny_conventions import FP8, GPT_OSS, INT4, MLX
@@ -68,7 +67,7 @@ def test_harmless_tensors_are_left_out(tmp_path):
     [
         ({"num_hidden_layers": 1}, f"no place for '{LAYER}."),
         ({"intermediate_size": 128}, "has shape (64, 96), but by config.json"),
-        ({"model_type": "homemade"}, "is 'homemade', which transformers"),
+        ({"model_type": "homemade"}, "`homemade`"),
     ],
 )
 def test_a_configuration_that_disagrees(changes, message, tmp_path):
@@ -108,7 +107,7 @@ def test_experts_that_are_stored_twice(tmp_path):
         ({"dtype": torch.int8}, "torch.int8"),
         ({"device": "meta"}, "'meta'"),
         ({"revision": "main"}, "is a folder"),
-        ({"model_class": int}, "name one with model_class="),
+        ({"model_class": int}, "must be a model class"),
     ],
     ids=str,
 )
@@ -116,16 +115,9 @@ def test_a_bad_argument_is_quoted(options, message, tmp_path):
     refused(message, write(tmp_path, *published("llama")), **options)
 
 
-@pytest.mark.parametrize("name", ["fromat", "torch_dtype", "trust_remote_code"])
+@pytest.mark.parametrize("name", ["fromat", "quantization_config"])
 def test_an_unknown_option_is_not_ignored(name, tmp_path):
-    folder = write(tmp_path, *published("llama"))
-    refused(f"'{name}' is neither", folder, TypeError, **{name: "float16"})
-
-
-def test_a_hub_repository_without_safetensors(tmp_path, monkeypatch):
-    (write(tmp_path, *published("llama")) / "model.safetensors").unlink()
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path))
-    refused("neither pytorch_model.bin", "someone/pickled")
+    refused(name, write(tmp_path, *published("llama")), TypeError, **{name: "float16"})
 
 
 def test_a_path_that_is_no_model(tmp_path):
@@ -133,4 +125,4 @@ def test_a_path_that_is_no_model(tmp_path):
     refused("is a file", tmp_path / "model.safetensors")
     refused("there is no folder", str(tmp_path / "absent"), FileNotFoundError)
     (tmp_path / "config.json").unlink()
-    refused("has no config.json", tmp_path)
+    refused("config.json", tmp_path)

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from hashlib import sha1
 from tempfile import TemporaryDirectory
 
 import torch
@@ -81,6 +82,17 @@ def write(folder, config, tensors):
     return folder
 
 
+def in_hub_cache(cache, repository, revision="main"):
+    """Return the folder for a repository's files, as if they had been downloaded."""
+    root, commit = (
+        cache / f"models--{repository.replace('/', '--')}",
+        sha1(revision.encode()).hexdigest(),
+    )
+    (root / "refs").mkdir(parents=True, exist_ok=True)
+    (root / "refs" / revision).write_text(commit)
+    return root / "snapshots" / commit
+
+
 def reference(config, tensors, model_class=transformers.AutoModelForCausalLM):
     """What transformers makes of float tensors, in f32 and with its plainest code."""
     config = transformers.AutoConfig.for_model(**config)
@@ -101,6 +113,12 @@ def logits_error(model, expected, prompt=PROMPT):
     with torch.no_grad():
         ours, theirs = model(prompt).logits.float(), expected(prompt).logits
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max().item()
+
+
+def formats_of(model):
+    """The format of each packed parameter."""
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: weight.format for name, weight in weights if hasattr(weight, "packed")}
 
 
 def quantized(kind, convention, pattern=PROJECTION, **changes):

@@ -1,52 +1,42 @@
-"""A PEFT adapter in a model's folder. transformers applies one, so `load` does too."""
+"""A PEFT adapter in a model's folder. transformers would apply what it can, or pass over it."""
 
 import importlib.util
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from . import _hub
-from ._plan import some
+from . import _files
+from ._patterns import some
 
-_OVERWRITES = re.compile(
-    r"(base_model\.model\.)?(?P<path>.*?)\.((base_layer\.)?weight|token_adapter\..*)"
-)
+CONFIG = "adapter_config.json"
+
+# As `adapter_kwargs`, this has transformers look for an adapter where there is none.
+NONE = {"subfolder": "no-adapter", "local_files_only": True}
 
 
 class Adapter:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._config = folder, _hub.read_json(folder / _hub.ADAPTER_CONFIG)
+    def __init__(self, model: str, config: Path, options: dict[str, Any]) -> None:
+        self._model, self._folder, self._config = model, config.parent, _files.read_json(config)
+        self._options = options
         if not importlib.util.find_spec("peft"):
             raise self._refusal("it needs the package peft, so run pip install peft")
+        names = "adapter_model.safetensors", "adapter_model.bin"
+        if not any(_files.fetch(model, name, options) for name in names):
+            raise self._refusal(f"it has no {names[0]}")
 
-    def overwritten(self) -> set[str]:
-        """The paths of the modules whose own weights it replaces, wholly or some rows of them."""
-        if not any(self._folder.glob("adapter_model.*")):
-            raise self._refusal("it has no adapter_model.safetensors")
-        names = importlib.import_module("peft").load_peft_weights(str(self._folder), device="cpu")
-        return {found["path"] for name in names if (found := _OVERWRITES.fullmatch(name))}
-
-    def find_base(self, model: str | os.PathLike[str], options: dict[str, Any]) -> Path:
-        """Return the folder of the model that it adapts.
+    def find_base(self) -> tuple[str, dict[str, Any]]:
+        """Return the model that it adapts, and the hub's options for that.
 
         As in transformers, that is never its own hub repository, whose weights may be merged.
         """
-        weights = {path.name for path in self._folder.glob("*.safetensors")}
-        if Path(model).expanduser().is_dir() and weights - {"adapter_model.safetensors"}:
-            return self._folder
+        weights = [*self._folder.glob("*.safetensors"), *self._folder.glob("pytorch_model*.bin")]
+        if os.path.isdir(self._model) and any(path.stem != "adapter_model" for path in weights):
+            return self._model, self._options
         if not isinstance(name := self._config.get("base_model_name_or_path"), str) or not name:
-            raise self._refusal(f"{_hub.ADAPTER_CONFIG} has no base_model_name_or_path")
-        options = options | {"subfolder": "", "revision": self._config.get("revision")}
-        if Path(name).expanduser().is_dir():
-            del options["revision"]
-        try:
-            return _hub.find_folder(name, False, **options)
-        except OSError as error:
-            error.add_note(f"It is the base model of the adapter in {str(self._folder)!r}.")
-            raise
+            raise self._refusal(f"{CONFIG} has no base_model_name_or_path")
+        return name, self._options | {"subfolder": "", "revision": self._config.get("revision")}
 
     def apply(self, model: PreTrainedModel) -> None:
         try:
@@ -59,6 +49,6 @@ class Adapter:
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(
-            f"cannot apply the adapter in {str(self._folder)!r}: {reason}. You can also merge it "
+            f"cannot apply the adapter in {self._model!r}: {reason}. You can also merge it "
             "into the float model with PEFT's merge_and_unload, or leave it out with adapter=False"
         )

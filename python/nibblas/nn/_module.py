@@ -44,6 +44,7 @@ class PackedModule(torch.nn.Module):
     """A module whose packed weights are stored in its state_dict as plain arrays."""
 
     _packs = True  # or else a Quantized is kept as it is
+    _lists_arrays = True  # or else a state_dict holds the PackedTensor itself
 
     def __init__(self, precision: Precision = "accurate") -> None:
         torch.nn.Module.__init__(self)  # and not a subclass's other base, which would allocate
@@ -99,7 +100,7 @@ class PackedModule(torch.nn.Module):
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
         for key, value in own.items():
-            is_packed = isinstance(value, PackedTensor) and not keep_vars
+            is_packed = isinstance(value, PackedTensor) and self._lists_arrays and not keep_vars
             destination.update(_state.entries(key, value._contents) if is_packed else {key: value})
 
     def _load_from_state_dict(

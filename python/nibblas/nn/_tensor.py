@@ -174,13 +174,14 @@ class PackedTensor(Tensor):
     def share_memory_(self) -> Self:
         return self  # nothing can write it, and another process is sent its arrays
 
-    def _refuse_address(self) -> NoReturn:
+    def data_ptr(self) -> int:
+        return 0  # as for any tensor without memory
+
+    def untyped_storage(self) -> NoReturn:
         raise TypeError(
             f"{self!r} has no memory in floats, and cannot be exported. Take its dequantize() or "
             "unpack(), or save the state_dict of a module from nibblas.nn."
         )
-
-    data_ptr = untyped_storage = _refuse_address
 
     @classmethod
     def __torch_function__(
@@ -218,6 +219,8 @@ class PackedTensor(Tensor):
             return (result,)
         if func.is_view and func is not aten.view.dtype:
             return (map_aggregate(func(self._form(), *args[1:], **kwargs), self._view),)
+        if func is aten.set_.source_Tensor and args[1] is self:
+            return (self,)  # as when it is given a parametrization
         if func is aten.copy_.default and self._holds(args[1]):
             return (self,)  # as when DistributedDataParallel makes the ranks agree
         if func in (aten._to_copy.default, aten.clone.default) and self._is_matrix:
@@ -291,7 +294,10 @@ def _embedding(
     is_packed = isinstance(weight, PackedTensor) and weight._is_matrix and weight.ndim == 2
     if not is_packed or max_norm is not None:
         return None
-    return weight._contents.gather(input, weight.dtype)  # type: ignore[no-any-return]
+    try:
+        return weight._contents.gather(input, weight.dtype)  # type: ignore[no-any-return]
+    except ValueError as error:  # PyTorch's embeddings raise this
+        raise IndexError(*error.args) from None
 
 
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Tensor | None:
