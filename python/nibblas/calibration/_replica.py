@@ -39,7 +39,7 @@ def replicate(source: FloatModel, device: torch.device) -> tuple[Any, torch.devi
     room = int(_WEIGHTS_SHARE * memory)
     sizes = {format: int(weights * bits / 8) for format, bits in _FORMATS.items()}
     format = next((format for format, size in sizes.items() if size <= room), [*sizes][-1])
-    replica = _copy(source, _Packer(format, room, _host_dtype(), _releaser(source)).wrap, cpu)
+    replica = _copy(source, _Packer(format, room, quickest_dtype(cpu), _releaser(source)).wrap, cpu)
     use_plain_products(replica)
     return replica, cpu, memory - min(room, sizes[format])
 
@@ -68,10 +68,10 @@ def _releaser(source: FloatModel) -> Callable[[Tensor], None]:
     return was_read
 
 
-def _host_dtype() -> torch.dtype:
-    """bf16 halves the cache, but PyTorch's products in it are slow unless the CPU has it."""
+def quickest_dtype(device: torch.device) -> torch.dtype:
+    """bf16 halves the memory, but PyTorch's products in it are slow on a CPU that lacks it."""
     has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "bf16")))
-    return torch.bfloat16 if has_bf16 else torch.float32
+    return torch.bfloat16 if has_bf16 or device.type != "cpu" else torch.float32
 
 
 def _copy(source: FloatModel, convert: Callable[[Tensor], Tensor], device: torch.device) -> Any:
