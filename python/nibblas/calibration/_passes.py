@@ -99,7 +99,8 @@ class PausedModel:
                 setattr(module, name, placed[id(stored)])
 
     def _place(self, stored: Tensor, *, copied: bool = False) -> Parameter:
-        dtype = self.dtype if stored.is_floating_point() else stored.dtype
+        is_fixed = stored in self._source.in_f32 or not stored.is_floating_point()
+        dtype = stored.dtype if is_fixed else self.dtype
         device = stored.device if stored.is_meta else self.device
         return Parameter(stored.to(device, dtype, copy=copied).contiguous(), requires_grad=False)
 
