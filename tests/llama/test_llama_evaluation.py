@@ -108,12 +108,16 @@ def test_a_file_may_be_on_the_hub(original, monkeypatch):
     assert (score.loader, score.top_1.value) == ("llama.cpp", 1)
 
 
-def test_an_interrupt_is_not_lost_in_the_log_s_callback(original, monkeypatch):
-    def interrupted(log):
-        return callback(lambda *_: signal.raise_signal(signal.SIGINT))
+@pytest.mark.parametrize("kind", ["llama_log_callback", "ggml_abort_callback"])
+def test_an_interrupt_inside_llama_cpp_ends_the_window(original, kind, monkeypatch):
+    def interrupted(function):
+        return callback(
+            lambda *words: signal.raise_signal(signals.pop()) if signals else function(*words)
+        )
 
-    callback = importlib.import_module("llama_cpp").llama_log_callback
-    monkeypatch.setattr("llama_cpp.llama_log_callback", interrupted)
+    callback, signals = getattr(importlib.import_module("llama_cpp"), kind), [signal.SIGINT]
+    monkeypatch.setattr(f"llama_cpp.{kind}", interrupted)
+    monkeypatch.setattr(_predictions, "save", lambda *_: pytest.fail("the window was finished"))
     with pytest.raises(KeyboardInterrupt):
         nibblas.evaluate(original, against=original, text="text")
 

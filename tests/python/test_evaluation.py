@@ -287,7 +287,7 @@ def no_tokenizer():
         (None, "absent.gguf", 3, "absent.gguf"),
         (None, ".", 2, "has no config.json"),
         (None, "float/model.safetensors", 2, "give the folder"),
-        (None, "float --text absent", 3, "absent"),
+        (None, "float --text absent", 3, "nibblas: absent: No such file"),
         (None, "float --tokens 1", 2, "at least 2"),
         (None, "float --threads 0", 2, "from 1 to 1024"),
         (None, "float --chart a.png", 2, "must end in .svg"),

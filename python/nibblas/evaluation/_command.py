@@ -110,9 +110,15 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (ValueError, ImportError, OSError, MemoryError) as error:
-        print(f"nibblas: {_report.printable(str(error) or 'out of memory')}", file=sys.stderr)
+        print(f"nibblas: {_report.printable(_message(error))}", file=sys.stderr)
         return 2 if isinstance(error, ValueError | ImportError) else 3
     return 0
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "out of memory"
 
 
 def _show(evaluation: Evaluation, is_json: bool, chart: Path | None) -> None:

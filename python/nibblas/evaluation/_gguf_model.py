@@ -62,6 +62,8 @@ class GgufModel:
         settings.n_ctx = settings.n_batch = window
         settings.n_threads = settings.n_threads_batch = threads()
         settings.op_offload = self._device != "cpu"
+        # A window may take minutes, and Python sees a signal only while it runs.
+        settings.abort_callback = llama.ggml_abort_callback(lambda _: self._is_interrupted)
         with ExitStack() as stack:
             model = stack.enter_context(self._loaded())
             context = self._require(llama.llama_init_from_model(model, settings))
@@ -111,7 +113,7 @@ class GgufModel:
             yield model
 
     def _note_interrupt(self, report: Callable[[Any], object], unraisable: Any) -> None:
-        """During a load, Ctrl-C is raised inside the log's callback, and ctypes drops it."""
+        """While llama.cpp works, Ctrl-C is raised inside a callback, and ctypes drops it."""
         if unraisable.exc_type is KeyboardInterrupt:
             self._is_interrupted = True
         else:
