@@ -36,6 +36,7 @@ static exit_code run_command(const struct command *command, int count, char **ar
         release_settings(&settings);
         return EXIT_OK;
     }
+    if (command->check) command->check(&settings);
     char *path = find_model(settings.path), *against = find_model(settings.against);
     settings.path = path;
     settings.against = against;

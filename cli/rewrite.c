@@ -106,24 +106,30 @@ static exit_code run_calibration(nib_context *context, const struct settings *se
     return EXIT_OK;
 }
 
-static exit_code run_quantize(nib_context *context, const struct settings *settings) {
+static void check_quantize(const struct settings *settings) {
     bool has_formats = settings->format_count || settings->rule_count || settings->bits > 0 ||
                        settings->file_bytes;
     require(settings->path, "a MODEL", &QUANTIZE);
     require(settings->output, "-o OUT", &QUANTIZE);
     require(has_formats && settings->format_count <= 1, "one --format, or --bits or --size",
             &QUANTIZE);
-    if (settings->calibrates) return run_calibration(context, settings);
-    require(!settings->tokens && !settings->has_seed && !settings->device,
+    require(settings->calibrates || (!settings->tokens && !settings->has_seed && !settings->device),
             "--calibrate to go with --tokens, --seed or --device", &QUANTIZE);
+}
+
+static exit_code run_quantize(nib_context *context, const struct settings *settings) {
+    if (settings->calibrates) return run_calibration(context, settings);
     return run_rewrite(context, settings, "quantizing", nib_quantize_checkpoint,
                        settings->formats[0]);
 }
 
-static exit_code run_convert(nib_context *context, const struct settings *settings) {
+static void check_convert(const struct settings *settings) {
     require(settings->path, "a MODEL", &CONVERT);
     require(settings->output, "-o OUT", &CONVERT);
     require(settings->target, "--to", &CONVERT);
+}
+
+static exit_code run_convert(nib_context *context, const struct settings *settings) {
     return run_rewrite(context, settings, "converting", nib_convert_checkpoint, settings->target);
 }
 
@@ -180,6 +186,7 @@ const struct command QUANTIZE = {
     .options = "output format bits size set ignore calibrate tokens seed device imatrix rounding "
                "loader force shard-size threads",
     .takes_path = true,
+    .check = check_quantize,
     .run = run_quantize,
 };
 
@@ -197,5 +204,6 @@ const struct command CONVERT = {
             "  nibblas convert models/gpt-oss-20b -o gpt-oss-20b-bf16 --to bf16\n",
     .options = "output to loader force shard-size threads",
     .takes_path = true,
+    .check = check_convert,
     .run = run_convert,
 };

@@ -37,6 +37,7 @@ struct command {
     const char *name, *summary, *help;
     const char *options; // the names of those that it takes beside --json and --help
     bool takes_path;
+    void (*check)(const struct settings *settings); // if set, it runs before any download
     exit_code (*run)(nib_context *context, const struct settings *settings);
 };
 

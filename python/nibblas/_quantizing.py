@@ -165,8 +165,8 @@ def _calibrated(
             raise ValueError(f"calibration takes the place of {name}: give one or the other")
     if tokens is not None and integer("tokens", tokens) < 1:
         raise ValueError(f"tokens is {tokens}, but must be above 0")
-    if source and not source.exists():
-        raise FileNotFoundError(f"{source}: there is no such text to calibrate on")
+    if source and (source.is_dir() or not source.exists()):
+        raise FileNotFoundError(f"{source}: there is no such file of text to calibrate on")
     planned = first = replace(request, progress=None).plan()  # refusals come before the long run
 
     def plan(importance: Mapping[str, Values] | None) -> Plan:

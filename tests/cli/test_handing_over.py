@@ -99,6 +99,8 @@ def test_refusals_come_before_the_long_run(model, tmp_path, options, status, mes
 def test_a_hub_id_is_downloaded_without_other_versions_of_its_weights(model, tmp_path):
     put(model, {"tokenizer.json": "{}", "pytorch_model.bin": "large"})
     write_gguf(model / "f16.gguf", {"blk.0.attn_q.weight": np.ones((2, 32), "f2")})
+    assert "needs -o" in refusal("quantize", "someone/model", "--bits", 4, status=USAGE)
+    assert not os.path.exists("hub/snapshot")
     run("quantize", "someone/model", "-o", "out", "--format", "mxfp4")
     assert sorted(os.listdir("hub/snapshot")) == sorted(os.listdir("out"))
     assert len(os.listdir("out")) == 3
