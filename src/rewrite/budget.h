@@ -4,7 +4,8 @@
 
 #include "rewrite/choice.h"
 
-// Changes the format of each choice that has neither a reason nor a rank, to one of `family`.
+// Changes the format of each choice that has neither a reason nor a rank, to one of `family`,
+// which may be NULL.
 nib_status nib_meet_budget(struct job *job, const char *family, const struct list *choices);
 
 #endif

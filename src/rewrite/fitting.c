@@ -39,7 +39,7 @@ static nib_status accept_for_safetensors(struct job *job, const char *name) {
     TRY(nib_format_describe(job->context, name, &format));
     if (format.scale == NIB_SCALE_F16) return REFUSE(job, job->input, NEEDS_GGUF);
     if (format.scale != NIB_SCALE_NONE && format.zero != NIB_ZERO_OFFSET &&
-        !is_odd_integer(&format))
+        !has_table(format.element))
         return NIB_OK;
     return FAIL(job->context, NIB_UNSUPPORTED,
                 "compressed-tensors has no quantized format like %s%s", name,
@@ -236,14 +236,16 @@ nib_status nib_fit_formats(struct job *job, struct list *choices) {
 // ---- The formats that a size chooses among ---------------------------------------------------
 
 static nib_status list_family(struct job *job, const char *family, struct menu *menu) {
-    static const int WIDTHS[] = {4, 8};
+    static const int WIDTHS[] = {2, 3, 4, 5, 6, 8};
     if (job->config->is_gguf) {
         for (size_t i = 0; !is_among(GGUF_FORMATS[i].name, "f16"); i++)
             offer(menu, GGUF_FORMATS[i].name);
-    } else if (is_among(family, "int* uint*")) {
+    } else if (!family || is_among(family, "int* uint*")) {
+        bool has_zeros = family && family[0] == 'u';
+        bool is_common = family && is_among(family, "*int[48]-*"); // which more kernels run
         for (size_t i = 0; i < COUNT(WIDTHS); i++)
-            for (int group = 128; group >= 32; group /= 2)
-                TRY(offer_integer(job, menu, family[0] == 'u' && WIDTHS[i] < 8, WIDTHS[i], group));
+            for (int group = 128; group >= 32 && !(is_common && WIDTHS[i] % 4); group /= 2)
+                TRY(offer_integer(job, menu, has_zeros && WIDTHS[i] < 8, WIDTHS[i], group));
     } else {
         offer(menu, is_among(family, "mx*") ? "mxfp4" : "nvfp4");
         offer(menu, is_among(family, "*fp8*") ? family : "fp8-channel");

@@ -68,7 +68,7 @@ static nib_status plan_quantizing(struct job *job, const char *format) {
     TRY(is_gguf ? check_rounding(job, &choices) : nib_settle_stacks(job, &choices));
     TRY(nib_check_given(job, &choices));
     TRY(require_work(job, &choices));
-    if (has_budget(job)) TRY(nib_meet_budget(job, start, &choices));
+    if (has_budget(job)) TRY(nib_meet_budget(job, format, &choices));
     if (is_gguf) nib_settle_gguf(job, format, &choices);
     TRY(nib_add_choices(job, &choices));
     if (job->imatrix) TRY(nib_review_imatrix(job));

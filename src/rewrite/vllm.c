@@ -48,7 +48,7 @@ void nib_widen_for_vllm(const struct job *job, struct target *target) {
     if (!is_for(job, "vllm") || !nib_is_single_expert(target->source.name)) return;
     if (same(stored->format, "fp8-tensor") && target->activations != ACTIVATIONS_FP8_STATIC)
         (void)snprintf(stored->format, sizeof stored->format, "fp8-channel");
-    if (!is_among(stored->format, "*int[48]-channel")) return;
+    if (!is_among(stored->format, "*int?-channel")) return;
     static const char *const ENDINGS[] = {"-g128", "-g64", "-g32"};
     for (size_t i = 0; i < COUNT(ENDINGS); i++) {
         int group = 128 >> i;
@@ -65,7 +65,7 @@ static nib_status suit_experts(struct job *job) {
         struct target *target = target_at(job, i);
         const char *format = target->stored.format;
         if (!nib_is_single_expert(target->source.name)) continue;
-        if (is_among(format, "*int[48]-channel"))
+        if (is_among(format, "*int?-channel"))
             return REFUSE(job, target->source.name,
                           CANNOT "integer experts without groups, and none of 32 fit these; try "
                                  "an FP8 format");

@@ -103,6 +103,7 @@ def check(tmp_path, model_type, format, *options, **variation):
         "fp8-block",
         "int4-g64",
         "uint4-g32",
+        "uint3-g32",
         "int8-channel",
     ],
 )
@@ -133,6 +134,7 @@ def test_a_quantized_head_or_embedding(tmp_path, is_tied, options, formats):
         ("qwen2_moe", "mxfp4", False, 16),
         ("qwen3_moe", "int4-g32", True, 13),
         ("qwen3_moe", "fp8-channel", False, 13),
+        ("qwen3_moe", "int5-g32", False, 13),
         ("mixtral", "int8-g32", False, 13),
         ("mixtral", "fp8-channel", True, 13),
         ("llama4_text", "fp8-block", False, 16),

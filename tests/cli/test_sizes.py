@@ -68,7 +68,12 @@ def test_bits_in_gguf_count_all_tensors_as_llama_cpp_does(gguf_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "formats"),
-    [(None, r"int\d-g\d+"), ("nvfp4", "nvfp4|fp8-channel"), ("mxfp4", "mxfp4|fp8-channel")],
+    [
+        (None, r"int\d-g\d+"),
+        ("int4-g128", r"int[48]-g\d+"),
+        ("nvfp4", "nvfp4|fp8-channel"),
+        ("mxfp4", "mxfp4|fp8-channel"),
+    ],
 )
 def test_safetensors_take_the_formats_of_a_family(model, tmp_path, family, formats):
     report = nibblas.quantize_checkpoint(model, tmp_path / "out", family, size="135kB")
@@ -76,13 +81,16 @@ def test_safetensors_take_the_formats_of_a_family(model, tmp_path, family, forma
     chosen = {layer.name: layer.format for layer in report.layers}
     assert chosen.pop("model.embed_tokens") == "bf16"
     assert all(re.fullmatch(formats, format) for format in chosen.values())
+    assert any(format.startswith(("int5", "int6")) for format in chosen.values()) == (not family)
     for block in range(6):
         assert len({chosen[f"model.layers.{block}.{name}"] for name in PROJECTIONS[:3]}) == 1
 
     layers = nibblas.plan_checkpoint(model, family, bits=5.5, loader="vllm").layers
     bits = 8 * sum(each.nbytes for each in layers) / sum(math.prod(each.shape) for each in layers)
     assert 5.35 < bits <= 5.5
-    assert ("model.embed_tokens" in [each.name for each in layers]) == (family is None)
+    assert ("model.embed_tokens" in [each.name for each in layers]) == (
+        family == "int4-g128" or not family
+    )
 
 
 def test_the_loss_is_near_the_least_of_all_choices(tmp_path):
@@ -160,6 +168,11 @@ def test_sizes_out_of_reach(gguf_model, tmp_path, option, small, large):
 def test_a_request_that_makes_no_sense(gguf_model, options, message):
     with pytest.raises(ValueError, match=message):
         nibblas.plan_checkpoint(gguf_model, **options)
+
+
+def test_a_family_that_the_output_cannot_hold_is_refused(model):
+    with pytest.raises(ValueError, match="no quantized format like nf4"):
+        nibblas.plan_checkpoint(model, "nf4", bits=5)
 
 
 def test_nan_is_refused_before_it_can_sway_the_choice(tmp_path):
