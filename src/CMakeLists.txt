@@ -7,7 +7,7 @@ add_library(nibblas_objects OBJECT
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
   cpu/shuffle/transpose.c
   format/format.c format/planes.c
-  ops/attention.c ops/rows.c ops/statistics.c
+  ops/attention.c ops/backward.c ops/rows.c ops/statistics.c
   ops/checks.c ops/context.c ops/pack.c ops/products.c ops/quantize.c ops/quantized.c
   ops/regions.c ops/repeat_heads.c ops/route.c ops/strips.c ops/transpose.c ops/view.c
   runtime/contention.c runtime/memory.c runtime/parallel.c runtime/system.c)

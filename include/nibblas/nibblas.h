@@ -269,8 +269,8 @@ typedef struct nib_pack_options {
 NIB_API nib_status nib_pack(nib_context *context, const nib_quantized *parts, size_t count,
                             const nib_pack_options *options, nib_weight **weight);
 
-// Expands a run of a dense weight's inputs into rows of W^T, [inputs, N], as a backward pass needs
-// them. The values are nib_dequantize's, but one NaN makes all of its output NaN. CPU only.
+// Expands a run of a dense weight's inputs into rows of W^T, [inputs, N]. The values are
+// nib_dequantize's, but one NaN makes all of its output NaN. CPU only.
 NIB_API nib_status nib_unpack_transposed(nib_context *context, const nib_weight *weight,
                                          int64_t first_input, const nib_matrix *transposed);
 
@@ -315,6 +315,14 @@ typedef struct nib_matmul_options {
 // y [M, N] = x [M, K] W^T + bias. A row's bits depend on neither the other rows nor the threads.
 NIB_API nib_status nib_matmul(nib_context *context, const nib_weight *weight, const nib_matrix *x,
                               const nib_matrix *y, const nib_matmul_options *options);
+
+// y [M, K] = x [M, N] W, for one of a weight's experts: the gradient of a product's input. It
+// transposes W a block at a time, in f32, or in bf16 if x is bf16. NIB_FAST rounds both x and W to
+// 8 bits, for a relative error of 1.5e-2. Each call allocates about 16 MiB at most for a block, and
+// two f32 copies of y if there are several blocks. CPU only.
+NIB_API nib_status nib_matmul_backward(nib_context *context, const nib_weight *weight,
+                                       int64_t expert, const nib_matrix *x, const nib_matrix *y,
+                                       nib_precision precision);
 
 // One of several dense products of the same x, such as attention's queries, keys and values.
 typedef struct nib_projection {

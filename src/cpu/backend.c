@@ -11,6 +11,11 @@ static int32_t largest_magnitude(const nib_context *context, const void *values,
     return context->tier->quantize->largest_magnitude(values, dtype, count, finite_only);
 }
 
+static void transpose_strip(const struct output_block *job, const struct view *strip,
+                            int64_t first_input) {
+    cpu_weight_of(job->weight)->tier->transpose_strip(job, strip, first_input);
+}
+
 const struct backend nib_cpu_backend = {
     .name = "cpu",
     .on_host = true,
@@ -43,5 +48,6 @@ const struct backend nib_cpu_backend = {
     .join_sections = nib_cpu_join_sections,
     .joined_bytes = sizeof(struct cpu_weight),
     .unpack = nib_cpu_unpack,
+    .transpose_strip = transpose_strip,
     .reserve_for_pack = nib_cpu_reserve_for_pack,
 };

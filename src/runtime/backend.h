@@ -46,6 +46,14 @@ struct unpack_job {
     nib_matrix to; // [inputs, N]
 };
 
+enum { TRANSPOSED_GROUP = 128 };
+
+// Some outputs of one expert, which become the columns of a weight in f32, bf16 or int8-g128.
+struct output_block {
+    const nib_weight *weight;  // with no sections
+    int64_t expert, first_row; // a multiple of TRANSPOSED_GROUP
+};
+
 // Row i of y is row ids[i] of an embedding.
 struct lookup {
     const nib_weight *weight; // one of these two is NULL
@@ -172,6 +180,8 @@ struct backend {
     nib_weight *(*join_sections)(const nib_weight *plan);
     size_t joined_bytes;
     void (*unpack)(const nib_context *context, const struct unpack_job *job);
+    void (*transpose_strip)(const struct output_block *job, const struct view *strip,
+                            int64_t first_input);
     // Reserves the scratch that packing will take. The job's weight is only a plan.
     nib_status (*reserve_for_pack)(nib_context *context, const struct pack_job *job);
     void (*release_handle)(nib_weight *weight); // if it lies outside the weight's memory

@@ -79,6 +79,34 @@ static void check_unpack(struct tail tail) {
             assert_true(element(&part, k, n) == element(&whole, n, first + k));
 }
 
+static void check_backward(struct tail tail) {
+    struct shape shape = tail.shape;
+    nib_quantized source =
+        random_quantized(tail.variant, shape.experts, shape.outputs, shape.inputs);
+    nib_matrix x = random_matrix(tail.dtype, shape.tokens, shape.outputs);
+    nib_matrix y = new_matrix(NIB_F32, shape.tokens, shape.inputs);
+    nib_precision precision = (nib_precision)random_below(2);
+    int64_t expert = shape.experts - 1;
+    nib_weight *weight = NULL;
+    OK(nib_pack(context, &source, 1, NULL, &weight));
+    OK(nib_matmul_backward(context, weight, expert, &x, &y, precision));
+    assert_int_equal(nib_matmul_backward(context, weight, expert + 1, &x, &y, precision),
+                     NIB_INVALID_ARGUMENT);
+    nib_weight_destroy(weight);
+    const double *values = decode(&source) + expert * shape.outputs * shape.inputs;
+    double share = precision == NIB_FAST ? 2e-2 : tail.dtype == NIB_BF16 ? 4e-3 : 1e-5;
+    for (int64_t row = 0; row < y.rows; row++)
+        for (int64_t k = 0; k < y.columns; k++) {
+            double sum = 0, x_squares = 0, w_squares = 0;
+            for (int64_t n = 0; n < x.columns; n++) {
+                double a = element(&x, row, n), w = values[n * shape.inputs + k];
+                sum += a * w, x_squares += a * a, w_squares += w * w;
+            }
+            if (!(fabs(element(&y, row, k) - sum) <= share * sqrt(x_squares * w_squares)))
+                fail_msg("y[%ld][%ld] is %g, not %g", row, k, element(&y, row, k), sum);
+        }
+}
+
 static void check_quantize(struct tail tail) {
     struct shape shape = tail.shape;
     tail.variant.act_order = false;
@@ -123,6 +151,7 @@ static void check_moe(struct tail tail) {
 
 static void quantize_tails(void **state) { for_each_tail(check_quantize); }
 static void unpack_tails(void **state) { for_each_tail(check_unpack); }
+static void backward_tails(void **state) { for_each_tail(check_backward); }
 static void dequantize_tails(void **state) { for_each_tail(check_dequantize); }
 static void matmul_tails(void **state) { for_each_tail(check_matmul); }
 static void moe_tails(void **state) { for_each_tail(check_moe); }
@@ -251,6 +280,7 @@ int main(void) {
         TEST(quantize_tails),
         TEST(dequantize_tails),
         TEST(unpack_tails),
+        TEST(backward_tails),
         TEST(matmul_tails),
         TEST(moe_tails),
         TEST(tails_of_many_rows),

@@ -35,6 +35,8 @@ struct tier {
                             const float *floats, float *sums);
     void (*finish)(const struct finish_job *job);
     void (*unpack_panel)(const struct unpack_job *job, int64_t panel);
+    void (*transpose_strip)(const struct output_block *job, const struct view *strip,
+                            int64_t first_input);
     // The largest sampled magnitudes, as [class][position]; see cpu/matmul/margins.h.
     void (*sample_peaks)(const struct cpu_weight *weight, int64_t expert, float *peaks);
 

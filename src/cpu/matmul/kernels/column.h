@@ -28,6 +28,12 @@ INLINE vint read_code(int element, const uint8_t *unit, int vector, int index) {
     return shift_right(decode_step(element, unit, vector, index / 4), index % 4 * 8) & 0xFF;
 }
 
+INLINE vfloat read_code_as_float(int element, const uint8_t *unit, int vector, int index) {
+    return has_integer_values(element)
+               ? to_float(read_code(element, unit, vector, index))
+               : as_float(decode(element, FORM_FLOATS, unit, vector, index));
+}
+
 // That of the group which holds a place, in units of code_worth().
 INLINE struct grid read_grid(const struct cpu_weight *weight, const uint8_t *panel,
                              struct input_place place, int vector) {
@@ -66,9 +72,7 @@ INLINE struct column read_column(const struct cpu_weight *weight, const uint8_t 
     vfloat code = {0};
     UNROLLED_FOR (element, ELEMENTS) {
         if (weight->common.format.element != (nib_element)element) continue;
-        code = has_integer_values(element)
-                   ? to_float(read_code(element, unit, vector, place.index))
-                   : as_float(decode(element, FORM_FLOATS, unit, vector, place.index));
+        code = read_code_as_float(element, unit, vector, place.index);
     }
     return column_of(weight, code, read_grid(weight, panel, place, vector));
 }

@@ -8,6 +8,7 @@
 #include "cpu/matmul/kernels/finish.h"
 #include "cpu/matmul/kernels/pack.h"
 #include "cpu/matmul/kernels/sample.h"
+#include "cpu/matmul/kernels/transpose.h"
 #include "cpu/matmul/kernels/unpack.h"
 
 #define TILE(name) plain_##name
@@ -120,6 +121,7 @@ extern const struct shuffle_kernels SHUFFLE_KERNELS;
     .prepare_row = prepare_row,                                                                    \
     .multiply_floats = multiply_floats,                                                            \
     .finish = finish,                                                                              \
+    .transpose_strip = transpose_strip,                                                            \
     .unpack_panel = unpack_panel,                                                                  \
     .sample_peaks = sample_peaks,                                                                  \
     .pack_panel = pack_panel,                                                                      \
