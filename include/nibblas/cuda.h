@@ -10,6 +10,7 @@
 //   given what their scratch query says. No other call needs scratch.
 // - Only creating a context, nib_reserve_scratch, nib_quantized_allocate and packing without
 //   options.memory allocate device memory. They and the matching releases may wait for the device.
+//   During a capture, you may create a context, and reserve scratch for one that has none.
 // - An error that a launch reports is NIB_UNSUPPORTED, and may leave the output partly written.
 //
 // The host never reads device memory, so values that the CPU refuses have a meaning instead:

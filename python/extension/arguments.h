@@ -25,8 +25,8 @@ int to_routing(PyObject *ids_and_weights, void *routing);
 int to_quantized(PyObject *view, void *quantized);
 int to_weight(PyObject *capsule, void *weight);
 
-// From (array, dtype), or (host address, dtype, rows, columns), whose memory the caller keeps
-// alive. None leaves the matrix as it was.
+// From (array, dtype), or (address, dtype, rows, columns), whose memory the caller keeps alive and
+// knows to be on the called device. None leaves the matrix as it was.
 int to_matrix(PyObject *fields_or_none, void *matrix);
 
 int to_part(PyObject *three_ranges, void *part);

@@ -187,17 +187,6 @@ static PyObject *weight_read(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *unpack_transposed(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const nib_weight *weight = NULL;
-    long long first_input = 0;
-    nib_matrix transposed = {0};
-    if (!PyArg_ParseTuple(arguments, "O&LO&", to_weight, &weight, &first_input, to_matrix,
-                          &transposed) ||
-        !CALL(nib_unpack_transposed, weight, first_input, &transposed))
-        return NULL;
-    Py_RETURN_NONE;
-}
-
 static PyObject *weight_describe(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const nib_weight *weight = NULL;
     if (!PyArg_ParseTuple(arguments, "O&", to_weight, &weight)) return NULL;
@@ -243,6 +232,18 @@ static PyObject *matmul(PyObject *Py_UNUSED(module), PyObject *arguments) {
     bool ok = routing.ids ? CALL(nib_matmul_experts, weight, &x, &routing, &y, &options)
                           : CALL(nib_matmul, weight, &x, &y, &options);
     if (!ok) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *matmul_backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const nib_weight *weight = NULL;
+    long long expert = 0;
+    nib_matrix x = {0}, y = {0};
+    nib_precision precision = NIB_ACCURATE;
+    if (!PyArg_ParseTuple(arguments, "O&LO&O&O&", to_weight, &weight, &expert, to_matrix, &x,
+                          to_matrix, &y, to_precision, &precision) ||
+        !CALL(nib_matmul_backward, weight, expert, &x, &y, precision))
+        return NULL;
     Py_RETURN_NONE;
 }
 
@@ -387,9 +388,9 @@ static PyMethodDef methods[] = {
     METHOD(pack),
     METHOD(weight_source),
     METHOD(weight_read),
-    METHOD(unpack_transposed),
     METHOD(weight_describe),
     METHOD(matmul),
+    METHOD(matmul_backward),
     METHOD(route),
     METHOD(moe),
     METHOD(mlp),

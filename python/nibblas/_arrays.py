@@ -162,9 +162,9 @@ def indices(name: str, values: Values, dtype: DTypeLike) -> Array:
     return array.astype(dtype)
 
 
-def expert_ids(ids: Values) -> Array:
-    """As compact int32, where an id that does not fit still names no expert."""
-    array = _integers("ids", ids, axes=1)
+def saturated_ids(ids: Values, axes: int = 1) -> Array:
+    """As compact int32, where an id that does not fit still names nothing."""
+    array = _integers("ids", ids, axes)
     if array.dtype == np.int32:
         return compact(array)
     if not isinstance(array, np.ndarray):

@@ -1,5 +1,6 @@
 """GPU contexts: one for each thread, device and stream, since a context's calls share scratch."""
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,45 +58,47 @@ def device_name(device: Any) -> str:
     return f"cuda:{torch.cuda.current_device() if parsed.index is None else parsed.index}"
 
 
-def _current_stream(device: str) -> tuple[int, int]:
-    index = int(device.removeprefix("cuda:"))
-    return index, torch._C._cuda_getCurrentRawStream(index)
+@functools.cache
+def _index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
 
 
-def _require_no_capture() -> None:
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "nibblas cannot allocate while a graph is captured: first make the largest call on"
-            " this thread and stream, then pass that stream to torch.cuda.graph(stream=...)"
-        )
-
-
-def _new_context(stream: tuple[int, int]) -> _Context:
-    _require_library()
-    _require_no_capture()
-    _thread.contexts[stream] = context = _Context(_core.cuda_context(LIBRARY, *stream))
+def _context(device: str, is_new: bool = False) -> _Context:
+    index = _index(device)
+    stream, contexts = (index, torch._C._cuda_getCurrentRawStream(index)), _thread.contexts
+    if is_new or (context := contexts.get(stream)) is None:
+        _require_library()
+        context = contexts[stream] = _Context(_core.cuda_context(LIBRARY, *stream))
+    if torch._C._cuda_isCurrentStreamCapturing():
+        _captured.add(context)
     return context
 
 
-def _context(stream: tuple[int, int]) -> _Context:
-    return _thread.contexts.get(stream) or _new_context(stream)
-
-
 def call(device: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    context = _context(_current_stream(device))
-    if torch.cuda.is_current_stream_capturing():
-        _captured.add(context)
-    return _core.call_on(context.handle, function, arguments)
+    return _core.call_on(_context(device).handle, function, arguments)
 
 
-def reserve_scratch(device: str, nbytes: int) -> None:
-    stream = _current_stream(device)
-    context = _context(stream)
-    if nbytes <= context.scratch_bytes:
-        return
-    _require_no_capture()
+def multiply(
+    device: str,
+    product: Callable[..., None],
+    arguments: tuple[Any, ...],
+    scratch_size: Callable[..., int],
+    extent: tuple[Any, ...],
+) -> None:
+    """Asking first how much scratch a product needs would add to the host's time for each."""
+    try:
+        return _core.call_on(_context(device).handle, product, arguments)
+    except MemoryError:  # which comes before any work is queued
+        pass
+    _reserve_scratch(device, call(device, scratch_size, *extent))
+    return call(device, product, *arguments)
+
+
+def _reserve_scratch(device: str, nbytes: int) -> None:
+    context = _context(device)
     if context in _captured:
-        context = _new_context(stream)
+        nbytes = max(nbytes, 2 * context.scratch_bytes)  # so that the retired ones add up to less
+        context = _context(device, is_new=context.scratch_bytes > 0)
     context.scratch_bytes = 0  # what a failure leaves
     try:
         call(device, _core.reserve_scratch, nbytes)

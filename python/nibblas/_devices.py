@@ -1,7 +1,8 @@
 """Sends a call to the CPU or to a GPU. Nothing of CUDA or torch is loaded until a GPU is named."""
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -9,26 +10,35 @@ Result = TypeVar("Result")
 CPU = "cpu"
 
 
-def device_name(device: object) -> str:
-    """Turn what torch takes for a device into "cpu" or "cuda:N"."""
-    if str(device) == CPU:
-        return CPU
+@functools.cache
+def _gpu() -> Any:
     from . import _cuda
 
-    return _cuda.device_name(device)
+    return _cuda
+
+
+def device_name(device: object) -> str:
+    """Turn what torch takes for a device into "cpu" or "cuda:N"."""
+    return CPU if str(device) == CPU else str(_gpu().device_name(device))
 
 
 def call(device: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Call a function of the extension, which refuses any array that is not on `device`."""
+    result: Result = (
+        function(*arguments) if device == CPU else _gpu().call(device, function, *arguments)
+    )
+    return result
+
+
+def multiply(
+    device: str,
+    product: Callable[..., None],
+    arguments: tuple[Any, ...],
+    scratch_size: Callable[..., int],
+    *extent: object,
+) -> None:
+    """`call` for a product, which on a GPU needs `scratch_size(*extent)` bytes reserved."""
     if device == CPU:
-        return function(*arguments)
-    from . import _cuda
-
-    return _cuda.call(device, function, *arguments)
-
-
-def reserve_scratch(device: str, size: Callable[[*Arguments], int], *arguments: *Arguments) -> None:
-    """Make room for a product on a GPU, where it cannot allocate."""
-    from . import _cuda
-
-    _cuda.reserve_scratch(device, _cuda.call(device, size, *arguments))
+        product(*arguments)
+    else:
+        _gpu().multiply(device, product, arguments, scratch_size, extent)

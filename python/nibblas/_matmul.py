@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from . import _core
 from ._arrays import Array, DTypeName, Like, Values, bias_matrix, floats, matrix
-from ._devices import CPU, call, reserve_scratch
+from ._devices import call, multiply
 from ._results import deliver, float_result
 from ._scalars import integer
 from ._weight import Weight, handle_of
@@ -35,12 +35,11 @@ def matmul(
         out_dtype: The result's dtype; by default that of `x`.
     """
     handle = handle_of("weight", weight)
-    device = weight.device
     rows: Array = floats("x", x)
     result, y = float_result(rows, (*rows.shape[:-1], weight.shape[-2]), rows.dtype, out, out_dtype)
-    if device != CPU:
-        reserve_scratch(device, _core.matmul_scratch_size, handle, math.prod(rows.shape[:-1]))
-    call(device, _core.matmul, handle, matrix(rows), y, bias_matrix("bias", bias), precision)
+    arguments = handle, matrix(rows), y, bias_matrix("bias", bias), precision
+    count = math.prod(rows.shape[:-1])
+    multiply(weight.device, _core.matmul, arguments, _core.matmul_scratch_size, handle, count)
     return deliver(result, y[0])
 
 

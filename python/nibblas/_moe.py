@@ -16,14 +16,14 @@ from ._arrays import (
     coefficients,
     compact,
     empty,
-    expert_ids,
     floats,
     indices,
     matrix,
     public,
     require_shape,
+    saturated_ids,
 )
-from ._devices import CPU, call, reserve_scratch
+from ._devices import call, multiply
 from ._matmul import Precision
 from ._results import deliver, float_result
 from ._scalars import integer, real
@@ -50,7 +50,7 @@ def _expert_map(values: Values) -> Array:
     return require_shape("expert_map", array, (math.prod(array.shape),))
 
 
-def _swiglu(activation: str, **constants: float | None) -> NDArray[Any] | None:
+def swiglu_of(activation: str, **constants: float | None) -> NDArray[Any] | None:
     given = {name: real(name, value) for name, value in constants.items() if value is not None}
     if not given:
         return None
@@ -131,16 +131,15 @@ def matmul_experts(
     handle = handle_of("weight", weight)
     device = weight.device
     rows: Array = floats("x", x)
-    slots: Array = expert_ids(ids)
+    slots: Array = saturated_ids(ids)
     if rows.shape[:-1] not in (slots.shape[:-1], slots.shape):
         raise ValueError(
             f"x has shape {rows.shape}: not a row per token or slot of ids {slots.shape}"
         )
     result, y = float_result(rows, (*slots.shape, weight.shape[-2]), rows.dtype, out, out_dtype)
-    if device != CPU:
-        reserve_scratch(device, _core.matmul_experts_scratch_size, handle, *_extent(slots))
-    biases, routing = bias_matrix("bias", bias), (slots, None)
-    call(device, _core.matmul, handle, matrix(rows), y, biases, precision, routing)
+    arguments = handle, matrix(rows), y, bias_matrix("bias", bias), precision, (slots, None)
+    scratch_size = _core.matmul_experts_scratch_size
+    multiply(device, _core.matmul, arguments, scratch_size, handle, *_extent(slots))
     return deliver(result, y[0])
 
 
@@ -186,24 +185,20 @@ def moe(
     handles = handle_of("gate_up", gate_up), handle_of("down", down)
     device = gate_up.device
     rows: Array = floats("x", x)
-    slots: Array = expert_ids(ids)
+    slots: Array = saturated_ids(ids)
     if down.device != device:
         raise ValueError(f"gate_up is on {device}, but down is on {down.device}")
     require_shape("ids", slots, (*rows.shape[:-1], slots.shape[-1]))
     local_ids = None if expert_map is None else _expert_map(expert_map)
     result, y = float_result(rows, (*rows.shape[:-1], down.shape[-2]), rows.dtype, out, out_dtype)
-    if device != CPU:
-        reserve_scratch(device, _core.moe_scratch_size, *handles, *_extent(slots))
-    call(
-        device,
-        _core.moe,
+    arguments = (
         *handles,
         matrix(rows),
         (slots, _float32("weights", weights, slots.shape)),
         y,
         precision,
         activation,
-        _swiglu(activation, alpha=alpha, limit=limit, beta=beta),
+        swiglu_of(activation, alpha=alpha, limit=limit, beta=beta),
         interleaved,
         weight_on_input,
         bias_matrix("gate_up_bias", gate_up_bias),
@@ -211,6 +206,7 @@ def moe(
         local_ids,
         0 if local_ids is None else local_ids.shape[0],
     )
+    multiply(device, _core.moe, arguments, _core.moe_scratch_size, *handles, *_extent(slots))
     return deliver(result, y[0])
 
 

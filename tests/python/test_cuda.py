@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from samples import (
 from tensors import assert_holds, tensor
 
 import nibblas
-from nibblas import Quantized, _cuda
+from nibblas import Quantized, _cuda, nn, ops
 
 BOUNDS = {np.dtype(np.float16): 1e-3, BF16: 5e-3}
 IS_EMULATED = "NIBBLAS_EMULATOR" in os.environ
@@ -29,7 +30,7 @@ HAS_CARD = not IS_EMULATED and _cuda.LIBRARY.exists() and torch.cuda.is_availabl
 class Card:
     def capture(self, work):
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with torch.cuda.graph(graph):
             work()
         return graph.replay
 
@@ -196,22 +197,105 @@ def test_mixed_devices_are_refused(gpu, rng):
         nibblas.matmul(up(x).float(), on_gpu)
 
 
-def test_a_graph_outlives_larger_calls(gpu, rng):
+def test_a_graph_needs_no_first_call_and_outlives_larger_ones(gpu, rng):
     q = random_weight(rng, "int4-g32", (64, 256), act_order=True)  # which needs scratch
     weight, values = nibblas.pack(q, device="cuda"), gaussian(rng, (200, 256), np.float16)
     many, x, out = up(values), up(0 * values[:2]), up(np.zeros((2, 64), np.float32))
-    with pytest.raises(RuntimeError, match="first make the largest call"):
-        gpu.capture(lambda: nibblas.matmul(x, weight, out=out))
-    nibblas.matmul(x, weight, out=out)
+    _cuda._thread.contexts.clear()  # as on the stream that torch.cuda.graph makes
     replay = gpu.capture(lambda: nibblas.matmul(x, weight, out=out))
     assert nibblas.matmul_scratch_size(weight, 200) > nibblas.matmul_scratch_size(weight, 2)
     # Were the first scratch released, this would take its place.
     nibblas.matmul(many, weight)
+    gpu.capture(lambda: nibblas.matmul(many, weight))
     guard = up(np.zeros(nibblas.matmul_scratch_size(weight, 2), np.uint8))
     x.copy_(many[:2])
     replay()
     reference.product(values[:2], reference.decode(q)).check(down(out), 1e-3)
     assert not down(guard).any()
+
+
+def assert_near(result, expected, bound=1e-2):
+    error = np.linalg.norm(down(result.detach()) - expected.detach().float().numpy())
+    assert error <= bound * expected.detach().float().norm().item()
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4-g32", "q4_k"])
+def test_a_weight_moves_there_and_back(gpu, rng, format):
+    q = random_weight(rng, format, (2, 37, 256), act_order="int" in format)
+    there = nibblas.pack(q[:, 2:, 3:]).to("cuda")
+    assert_same_bits(there.to("cpu").dequantize(), q.dequantize()[:, 2:, 3:])
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_a_graph_of_modules(gpu, rng, fuses, dtype):
+    stored = [random_weight(rng, "int4-g32", (64, 64)) for _ in range(4)]
+    biases, ids = gaussian(rng, (3, 64)), np.array([[3, 63]])
+    layers = [nn.Linear(q.to("cuda"), up(bias)) for q, bias in zip(stored[1:], biases, strict=True)]
+    embedding = nn.Embedding(
+        nibblas.pack(stored[0], "cuda"), dtype=tensor(biases.astype(dtype)).dtype
+    )
+    both = nn.Projections(*layers[:2]) if fuses else lambda x: [layer(x) for layer in layers[:2]]
+    names = "gate_bias", "up_bias", "down_bias"
+    options = {name: layer.bias for name, layer in zip(names, layers, strict=True)}
+
+    exact, tokens, results = [tensor(reference.decode(q)) for q in stored], up(ids), []
+    x = exact[0][tensor(ids)]
+    gates, ups = (x @ exact[i + 1].T + tensor(biases[i]) for i in range(2))
+    expected = gates, ups, (gates * gates.sigmoid() * ups) @ exact[3].T + tensor(biases[2])
+
+    def step():
+        x = embedding(tokens)
+        results[:] = *both(x), nn.functional.mlp(x, *(layer.weight for layer in layers), **options)
+
+    # The emulator runs PyTorch's own operations at once, and so before a graph's work.
+    gpu.capture(step)() if dtype is BF16 or not IS_EMULATED else step()
+    for pair in zip(results, expected, strict=True):
+        assert pair[0].dtype == embedding.weight.dtype
+        assert_near(*pair)
+
+
+def test_gradients(gpu, rng):
+    shapes = (70, 64), (3, 64, 64), (3, 64, 32)
+    stored = [random_weight(rng, "int4-g32", shape, act_order=True) for shape in shapes]
+    x, grad = gaussian(rng, (4, 64), BF16), gaussian(rng, (4, 70), BF16)
+    ids, weights = random_routing(rng, 4, 3, 2)
+
+    def gradients(device, place):
+        layer, experts = (nibblas.pack(stored[0], device), [q.to(device) for q in stored[1:]])
+        inputs = place(x).requires_grad_(), place(weights).requires_grad_()
+        y = nn.Linear(layer)(nn.Experts(*experts)(inputs[0], place(ids), inputs[1]))
+        return torch.autograd.grad(y, inputs, place(grad))
+
+    # The CPU's are checked against autograd on floats.
+    for pair in zip(gradients("cuda", up), gradients("cpu", tensor), strict=True):
+        assert_near(*pair, 2e-2)
+
+
+def test_a_handle_lies_beside_its_weight_and_keeps_it(gpu, rng):
+    weight = nibblas.pack(random_weight(rng, "mxfp4", (32, 64)), device="cuda")
+    x, alive = up(gaussian(rng, (2, 64), BF16)), weakref.ref(weight)
+    handle, expected = ops.handle(weight), down(nibblas.matmul(x, weight))
+    assert handle.is_cuda
+    alias = handle.detach()
+    del weight, handle
+    assert_same_bits(down(ops.matmul(x, alias)), expected)
+    del alias
+    assert alive() is None
+
+
+@pytest.mark.skipif(not HAS_CARD, reason="the emulator cannot run the compiler's kernels")
+@torch.no_grad()
+def test_the_compiler_makes_one_graph(gpu, rng):
+    layers = (nn.Linear(random_weight(rng, "int4-g32", (256, 256))) for _ in range(3))
+    model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records and then replays
+        x = up(gaussian(rng, (2, 256), BF16))
+        with torch.profiler.profile() as profile:
+            y = compiled(x)
+        assert_same_bits(down(y), down(model(x)))
+    assert "nibblas::matmul" not in {event.name for event in profile.events()}
 
 
 @pytest.mark.skipif(not IS_EMULATED, reason="it names a stream that does not exist")

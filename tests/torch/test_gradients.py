@@ -26,11 +26,23 @@ def test_input_and_bias_gradients(format):
         assert_near(*pair, 1e-5)
 
 
-def test_the_gradient_follows_act_order_and_ignores_the_precision():
-    q = quantized("uint4-g32", (70, 96), act_order=True)
-    x = torch.randn(96, requires_grad=True)
-    Linear(q, precision="fast")(x).sum().backward()
-    assert_near(x.grad, values(q).sum(0), 1e-5)
+@pytest.mark.parametrize(
+    ("precision", "dtype", "bound"),
+    [
+        ("accurate", torch.half, 4e-4),
+        ("accurate", torch.bfloat16, 4e-3),
+        ("fast", torch.float, 0.015),
+    ],
+)
+def test_gradients_of_parts_with_their_own_act_order_and_of_many_blocks(precision, dtype, bound):
+    parts = [quantized("uint4-g32", (n, 96), n, act_order=True) for n in (70, 133)]
+    shards, joined = [q[:, 5:] for q in parts], torch.cat([values(q)[:, 5:] for q in parts])
+    wide = torch.randn(300, 1021).bfloat16().repeat(1, 64)
+    for weight, exact in (shards, joined), (nibblas.quantize(wide, "bf16"), wide):
+        x = torch.zeros(2, exact.shape[1], dtype=dtype, requires_grad=True)
+        grad = torch.randn(2, len(exact), dtype=dtype)
+        Linear(weight, precision=precision)(x).backward(grad)
+        assert_near(x.grad, grad.float() @ exact.float(), bound)
 
 
 def test_gradients_under_autocast_and_of_the_bias_alone():

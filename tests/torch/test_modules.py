@@ -177,6 +177,34 @@ def test_projections(formats, monkeypatch):
     check(fused, 2)
 
 
+@pytest.mark.parametrize("layout", ["apart", "fused", "swapped", "one", "floats"])
+def test_a_gated_mlp(layout, monkeypatch):
+    shapes = (80, 96), (80, 96), (96, 80)
+    layers, exact = zip(*(linear("q5_0", s, i) for i, s in enumerate(shapes)), strict=True)
+    gate, up, down = layers
+    gate.bias = exact[0].bias = None
+    if layout in ("fused", "swapped"):
+        Projections(*(gate, up)[:: 1 if layout == "fused" else -1])
+    if layout == "one":
+        up = Linear(gate.weight.unpack() + up.weight.unpack(), torch.cat([0 * up.bias, up.bias]))
+    if layout == "floats":
+        down.requires_grad_()
+
+    def mlp(x):
+        weights = None if layout == "one" else gate.weight, up.weight, down.weight
+        biases = {"up_bias": up.bias, "down_bias": down.bias}
+        return nibblas.nn.functional.mlp(x, *weights, "clamped_swiglu", limit=0.5, **biases)
+
+    x, calls, whole = torch.randn(96, 3).T, [], nibblas._core.mlp
+    monkeypatch.setattr(nibblas._core, "mlp", lambda *a: calls.append(whole(*a)))
+    gates, ups = exact[0](x.double()).clamp(max=0.5), exact[1](x.double()).clamp(-0.5, 0.5)
+    expected = exact[2](gates * (1.702 * gates).sigmoid() * (ups + 1))
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    for y in mlp(x), compiled(x.contiguous()), mlp(x.requires_grad_()):
+        assert_near(y, expected, 3e-4)
+    assert len(calls) == (0 if layout in ("swapped", "floats") else 2)
+
+
 def test_projections_from_a_packed_weight():
     parts, x = [quantized("mxfp4", (rows, 64), rows) for rows in (48, 16)], torch.randn(3, 64)
     weight = nibblas.pack(parts)

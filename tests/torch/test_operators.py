@@ -20,13 +20,16 @@ def handle(q):
 
 def sample_calls():
     dense, (gate_up, down) = handle(quantized("mxfp4", (70, 96))), map(handle, expert_weights())
+    first, second = (handle(q[0]) for q in expert_weights())
     x, (ids, weights) = torch.randn(3, 96), routing(3)
     trained = torch.randn(96, 2, 3).permute(1, 2, 0).requires_grad_()
     moe_options = {"interleaved": True, "down_bias": torch.randn(5, 96), "out_dtype": torch.half}
     return [
         ("matmul", (x.bfloat16(), dense), {"out_dtype": torch.float32}),
         ("matmul", (trained, dense, torch.randn(70, requires_grad=True)), {}),
-        ("matmul_backward", (torch.randn(3, 70), dense), {}),
+        ("matmul_backward", (torch.randn(3, 70), dense, "fast", torch.half), {}),
+        ("mlp", (x.half(), None, first, second), {"out_dtype": torch.float32}),
+        ("gather_rows", (dense, ids, torch.half), {}),
         ("matmul_experts", (x.half(), gate_up, ids, torch.randn(5, 160), "fast"), {}),
         ("moe", (x, gate_up, down, ids, weights), moe_options),
         ("route", (x, 4), {"scoring": "sigmoid", "groups": 4, "top_groups": 2}),

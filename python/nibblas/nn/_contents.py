@@ -11,7 +11,8 @@ from .._quantized import Quantized
 from .._rows import gather_rows
 from .._tensors import device_bytes, moved
 from .._weight import Weight, read, values_of
-from . import _eager
+from ..ops import _direct
+from ._eager import is_unobserved, wants_gradient
 
 Packed: TypeAlias = Weight | Quantized
 
@@ -23,12 +24,15 @@ def autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type))
 
 
-def as_operand(x: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:
-    """Return x as the kernels take it, and the dtype to ask of them."""
-    x = autocast(x)
-    if x.dtype == torch.float32 and x.is_cuda:
-        return x.bfloat16(), out_dtype or x.dtype
-    return x, out_dtype
+def as_operand(
+    x: Tensor, out_dtype: torch.dtype | None, *others: Tensor | None
+) -> tuple[Tensor, torch.dtype | None, bool]:
+    """Return x as the kernels take it, the dtype to ask of them, and whether to call directly."""
+    if not (is_direct := is_unobserved(x)):
+        x = autocast(x)
+    if x.is_cuda and x.dtype == torch.float32:
+        x, out_dtype = x.bfloat16(), out_dtype or x.dtype
+    return x, out_dtype, is_direct and not wants_gradient(x, *others)
 
 
 def _refuse_export() -> None:
@@ -59,6 +63,7 @@ class Contents:
         self.start, self.stop, self.outputs = self.rows.start, self.rows.stop, outputs
         self.shape = *experts, len(self.rows), inputs
         self.nbytes = packed.nbytes * len(self.rows) // outputs
+        self.is_whole = len(self.rows) == outputs
         self.multiplies = isinstance(packed, Weight)
         if isinstance(packed, Weight):
             self.weight = packed
@@ -93,26 +98,27 @@ class Contents:
         return values
 
     def gather(self, ids: Tensor, dtype: torch.dtype) -> Tensor | None:
-        if self.shape[0] != self.outputs:
+        if not self.is_whole:
             return None
-        if _eager.is_unobserved(ids):
-            return gather_rows(self.packed, ids, out_dtype=dtype)
-        return ops.gather_rows(self.handle(), ids, dtype)
+        is_narrow = self.multiplies and ids.is_cuda and dtype == torch.float32
+        asked = torch.bfloat16 if is_narrow else dtype
+        if is_unobserved(ids):
+            return gather_rows(self.packed, ids, out_dtype=asked).to(dtype)
+        return ops.gather_rows(self.handle(), ids, asked).to(dtype)
 
     def product(
         self, x: Tensor, bias: Tensor | None, precision: Precision, out_dtype: torch.dtype | None
     ) -> Tensor:
         """Multiply by all of the weight's outputs, and not only by these rows."""
-        is_direct = _eager.is_unobserved(x) and not _eager.wants_gradient(x, bias)
-        x, out_dtype = as_operand(x, out_dtype)
+        x, out_dtype, is_direct = as_operand(x, out_dtype, bias)
         if is_direct:
-            return _eager.matmul(x, self.weight, bias, precision, out_dtype)
+            return _direct.matmul(x, self.weight, bias, precision, out_dtype)
         return ops.matmul(x, self.handle(), bias, precision, out_dtype)
 
     def linear(
         self, x: Tensor, bias: Tensor | None, precision: Precision, out_dtype: torch.dtype | None
     ) -> Tensor:
-        if self.shape[-2] == self.outputs:
+        if self.is_whole:
             return self.product(x, bias, precision, out_dtype)
         if bias is not None:
             bias = torch.nn.functional.pad(bias, (self.start, self.outputs - self.stop))

@@ -60,11 +60,13 @@ class PackedModule(torch.nn.Module):
             is_fit = isinstance(weight, Parameter) and dtype in (None, weight.dtype)
             parameter = weight if is_fit else PackedTensor(weight, dtype)
         else:
-            if not isinstance(weight, Weight if self._packs else Weight | Quantized):
+            if not isinstance(weight, Weight) and (
+                self._packs or not isinstance(weight, Quantized)
+            ):
                 weight = pack(weight, device)
             parameter = PackedTensor(weight, dtype, self.precision)
         if device not in (None, parameter.device):
-            parameter = PackedTensor(parameter.to(device))  # type: ignore[arg-type]
+            parameter = PackedTensor(parameter.to(device))
         return parameter
 
     def _hold(self, name: str, weight: Packable, axes: str, dtype: torch.dtype | None) -> None:
@@ -121,6 +123,7 @@ class PackedModule(torch.nn.Module):
             )
             if held is None or not is_packed:
                 continue
+            loaded: Any = held
             try:
                 given = state_dict.get(key)
                 if not isinstance(given, PackedTensor):
@@ -128,7 +131,6 @@ class PackedModule(torch.nn.Module):
                 loaded = self._replacement(name, given, keep_device=not assigns)
             except ValueError as error:
                 error_msgs.append(f"cannot load {key}: {error}")
-                loaded = held  # type: ignore[assignment]
             if not isinstance(held, PackedTensor) and loaded is not held:
                 self._parameters[name] = loaded
             state_dict[key] = loaded  # which is then copied or assigned as any parameter is

@@ -57,7 +57,7 @@ class Deferred(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._get().__reduce_ex__(protocol)
+        return self._get().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._get().clone()

@@ -54,7 +54,7 @@ class PackedTensor(Tensor):
         requires_grad: bool = False,  # accelerate makes a parameter anew as it would a Parameter
     ) -> Self:
         if isinstance(packed, PackedTensor):
-            packed, dtype, precision = packed._contents, dtype or packed.dtype, packed.precision
+            dtype, precision, packed = dtype or packed.dtype, packed.precision, packed._contents
         elif isinstance(packed, Weight | Quantized):
             packed = Contents(packed)
         elif not isinstance(packed, Contents):
@@ -117,7 +117,7 @@ class PackedTensor(Tensor):
         whole = torch.empty(self._contents.shape, dtype=self.dtype, device="meta")
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
-    def _view(self, form: Tensor) -> Self:
+    def _view(self, form: Any) -> Any:
         view = self._make(self._contents, self.precision, form)
         view._aliases = self._aliases
         self._aliases[id(view)] = view
@@ -238,7 +238,7 @@ class PackedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._is_matrix:
-            return self.dequantize().__reduce_ex__(protocol)
+            return self.dequantize().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
         return type(self), (self._contents, self.dtype, self.precision)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

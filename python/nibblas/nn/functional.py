@@ -14,9 +14,10 @@ from torch.nn import functional
 from .. import _moe, ops
 from .._matmul import Precision
 from .._moe import Activation
+from ..ops import _direct, _operators
 from ..ops._steps import activate, gated, local_ids, slots_by_expert
 from ._contents import Contents, as_operand
-from ._eager import is_unobserved, wants_gradient
+from ._eager import wants_gradient
 from ._tensor import contents_of
 
 __all__ = ["embedding", "linear", "matmul_experts", "mlp", "moe", "projections"]
@@ -79,6 +80,25 @@ def projections(
     return tuple(results)
 
 
+def _whole_weights(
+    gate: Tensor | None, up: Tensor, down: Tensor
+) -> tuple[Contents | None, Contents, Contents] | None:
+    """The weights for one call of the library, which takes a fused gate and up as its `up`."""
+    first = None if gate is None else contents_of(gate)
+    second, last = contents_of(up), contents_of(down)
+    if second is None or last is None or not last.is_whole:
+        return None
+    if second.is_whole and (gate is None or (first is not None and first.is_whole)):
+        return first, second, last
+    if first is None or first.packed is not second.packed or first.start:
+        return None
+    return (
+        (None, second, last)
+        if first.stop == second.start == second.shape[0] == second.outputs / 2
+        else None
+    )
+
+
 def mlp(
     x: Tensor,
     gate: Tensor | None,
@@ -96,12 +116,23 @@ def mlp(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     """Return down(activation(gate(x), up(x))). Without `gate`, `up` is like `moe`'s gate_up."""
+    found = None if interleaved else _whole_weights(gate, up, down)
+    if found is not None and not wants_gradient(x, gate_bias, up_bias, down_bias):
+        first, second, last = found
+        if not second.is_whole:
+            gate_bias, up_bias = None, _fused_bias([second, second], (gate_bias, up_bias))
+        x, out_dtype, is_direct = as_operand(x, None)
+        rest = gate_bias, up_bias, down_bias, activation, precision, alpha, limit, beta, out_dtype
+        if is_direct:
+            return _direct.mlp(x, first and first.weight, second.weight, last.weight, *rest)
+        gate = None if first is None else first.handle()
+        return _operators.mlp(x, gate, second.handle(), last.handle(), *rest)
     if gate is None:
         both = linear(x, up, up_bias, precision)
         hidden = activate(both, activation, alpha, limit, beta, interleaved)
     else:
-        first, second = projections(x, (gate, up), (gate_bias, up_bias), precision)
-        hidden = gated(first, second, activation, alpha, limit, beta)
+        gates, ups = projections(x, (gate, up), (gate_bias, up_bias), precision)
+        hidden = gated(gates, ups, activation, alpha, limit, beta)
     return linear(hidden, down, down_bias, precision)
 
 
@@ -116,8 +147,7 @@ def matmul_experts(
     """`nibblas.matmul_experts`."""
     if (contents := contents_of(weight)) is None:
         return _float_experts(x, weight, ids, bias).to(out_dtype or x.dtype)
-    is_direct = is_unobserved(x) and not wants_gradient(x, bias)
-    x, out_dtype = as_operand(x, out_dtype)
+    x, out_dtype, is_direct = as_operand(x, out_dtype, bias)
     if is_direct:
         return _moe.matmul_experts(x, contents.weight, ids, bias, precision, out_dtype=out_dtype)
     return ops.matmul_experts(x, contents.handle(), ids, bias, precision, out_dtype)
@@ -149,8 +179,7 @@ def moe(
         y = _moe_by_steps(x, gate_up, down, ids, weights, activation, **options)
         return y.to(out_dtype or x.dtype)
     biases = options.get("gate_up_bias"), options.get("down_bias")
-    is_direct = is_unobserved(x) and not wants_gradient(x, weights, *biases)
-    x, options["out_dtype"] = as_operand(x, out_dtype)
+    x, options["out_dtype"], is_direct = as_operand(x, out_dtype, weights, *biases)
     if is_direct:
         return _moe.moe(x, first.weight, second.weight, ids, weights, activation, **options)
     return ops.moe(x, first.handle(), second.handle(), ids, weights, activation, **options)

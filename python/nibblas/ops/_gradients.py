@@ -36,12 +36,15 @@ def _sum_by_expert(grad: Tensor, ids: Tensor, experts: int) -> Tensor:
 
 
 def _keep_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, ctx.weight, bias, ctx.precision, _ = inputs
+    x, ctx.weight, bias, ctx.precision, _ = inputs
+    ctx.dtype = x.dtype
     ctx.bias_shape = bias.shape if bias is not None and bias.requires_grad else None
 
 
 def _matmul_gradients(ctx: Any, grad: Tensor) -> Gradients:
-    x_grad = matmul_backward(grad, ctx.weight) if ctx.needs_input_grad[0] else None
+    x_grad = None
+    if ctx.needs_input_grad[0]:
+        x_grad = matmul_backward(grad, ctx.weight, ctx.precision, ctx.dtype)
     bias_grad = None if ctx.bias_shape is None else grad.float().sum_to_size(ctx.bias_shape)
     return x_grad, None, bias_grad, None, None
 
@@ -56,7 +59,7 @@ def _keep_for_experts(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 def _experts_gradients(ctx: Any, grad: Tensor) -> Gradients:
     (ids,), x_grad = ctx.saved_tensors, None
     if ctx.needs_input_grad[0]:
-        x_grad = matmul_experts_backward(grad, ctx.weight, ids)
+        x_grad = matmul_experts_backward(grad, ctx.weight, ids, ctx.precision)
         x_grad = x_grad.sum(-2) if ctx.is_per_token else x_grad
     bias_grad = _sum_by_expert(grad, ids, len(ctx.weight)) if ctx.wants_bias else None
     return x_grad, None, None, bias_grad, None, None
@@ -81,7 +84,7 @@ def _moe_gradients(ctx: Any, grad: Tensor) -> Gradients:
         gate_up * factors if ctx.weight_on_input else gate_up,
     )
     slot_grad = grad.unsqueeze(-2).expand(*ids.shape, -1)
-    hidden_grad = matmul_experts_backward(slot_grad, ctx.down, ids)
+    hidden_grad = matmul_experts_backward(slot_grad, ctx.down, ids, ctx.precision)
     if ctx.weight_on_input:
         gate_up_grad = pull_back(hidden_grad)
         weights_grad = (gate_up_grad * gate_up).sum(-1)
@@ -96,7 +99,7 @@ def _moe_gradients(ctx: Any, grad: Tensor) -> Gradients:
 
     x_grad = first_grad = second_grad = None
     if ctx.needs_input_grad[0]:
-        x_grad = matmul_experts_backward(gate_up_grad, ctx.gate_up, ids).sum(-2)
+        x_grad = matmul_experts_backward(gate_up_grad, ctx.gate_up, ids, ctx.precision).sum(-2)
     if gate_up_bias is not None and gate_up_bias.requires_grad:
         first_grad = _sum_by_expert(gate_up_grad, ids, experts)
     if down_bias is not None and down_bias.requires_grad:

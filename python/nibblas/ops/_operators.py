@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 import nibblas
 
+from . import _direct
 from ._handles import weight_of
 
 P = ParamSpec("P")
@@ -28,10 +29,12 @@ def _without_tangents(function: Callable[P, R]) -> Callable[P, R]:
     return checked
 
 
-def operator(function: Callable[P, R]) -> Callable[P, R]:
+def operator(function: Callable[P, R], *tags: torch.Tag) -> Callable[P, R]:
     """Register a function as nibblas::<its name>, keeping its type and docstring."""
     name = f"nibblas::{function.__name__}"
-    registered = torch.library.custom_op(name, _without_tangents(function), mutates_args=())
+    registered = torch.library.custom_op(
+        name, _without_tangents(function), mutates_args=(), tags=tags
+    )
     registered.__doc__ = function.__doc__
     return registered
 
@@ -54,7 +57,7 @@ def matmul(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`nibblas.matmul`, with gradients for `x` and `bias`."""
-    return nibblas.matmul(x, weight_of(weight), bias, _choice(precision), out_dtype=out_dtype)
+    return _direct.matmul(x, weight_of(weight), bias, precision, out_dtype)
 
 
 @fake("matmul")
@@ -66,6 +69,34 @@ def _(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=out_dtype)
+
+
+@operator
+def mlp(
+    x: Tensor,
+    gate: Tensor | None,
+    up: Tensor,
+    down: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    precision: str = "accurate",
+    alpha: float | None = None,
+    limit: float | None = None,
+    beta: float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A gated MLP in one call, with no gradient. Without `gate`, `up` is like `moe`'s gate_up."""
+    weights = None if gate is None else weight_of(gate), weight_of(up), weight_of(down)
+    options = activation, precision, alpha, limit, beta, out_dtype
+    return _direct.mlp(x, *weights, gate_bias, up_bias, down_bias, *options)
+
+
+@fake("mlp")
+def _(x: Tensor, gate: Tensor | None, up: Tensor, down: Tensor, *options: object) -> Tensor:
+    dtype = next((option for option in options if isinstance(option, torch.dtype)), None)
+    return x.new_empty((*x.shape[:-1], down.shape[-2]), dtype=dtype)
 
 
 @operator

@@ -75,9 +75,17 @@ template <typename Action> static void on_device(void *state, Action action) {
     (void)nib_device_select(previous, &previous);
 }
 
+// A graph's first call may be the first on its stream, or the largest so far.
+template <typename Action> static void despite_capture(Action action) {
+    int mode = RELAXED_CAPTURE;
+    nib_device_swap_capture_mode(&mode);
+    action();
+    nib_device_swap_capture_mode(&mode);
+}
+
 static void *allocate_by_default(void *state, size_t bytes, size_t) {
     void *memory = nullptr;
-    on_device(state, [&] { memory = nib_device_allocate(bytes); });
+    on_device(state, [&] { despite_capture([&] { memory = nib_device_allocate(bytes); }); });
     return memory;
 }
 
@@ -105,9 +113,11 @@ static nib_status start_gpu(nib_context *context, bool with_cublas) {
         return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate %zu bytes on CUDA device %d",
                     sizeof(counters), context->device);
     queue work = open_queue(context);
-    fill(work, state->counters, 0, sizeof(counters));
-    if (!work.problem) work.problem = nib_device_wait(state->stream);
-    if (!work.problem && with_cublas) state->cublas = nib_cublas_open();
+    despite_capture([&] {
+        if (!work.problem)
+            work.problem = nib_device_clear(state->counters, sizeof(counters), state->stream);
+        if (!work.problem && with_cublas) state->cublas = nib_cublas_open();
+    });
     return close_queue(work);
 }
 

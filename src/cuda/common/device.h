@@ -146,10 +146,17 @@ const char *nib_device_describe(int device, device_traits *traits);
 // Makes `device` the calling thread's, which the calls below work on.
 const char *nib_device_select(int device, int *previous);
 
-// 256-byte aligned; NULL when out of memory. A graph can capture neither, nor nib_device_wait.
+// While a graph is captured, allocating and waiting are errors unless the thread has relaxed that
+// rule. Each call swaps the thread's mode with `*mode`.
+constexpr int RELAXED_CAPTURE = 2;
+void nib_device_swap_capture_mode(int *mode);
+
+// 256-byte aligned; NULL when out of memory.
 void *nib_device_allocate(size_t bytes);
 void nib_device_release(void *memory);
-const char *nib_device_wait(void *stream);
+
+// Clears memory and waits, after the stream's work unless a graph is capturing that.
+const char *nib_device_clear(void *memory, size_t bytes, void *stream);
 
 const char *nib_device_fill(void *memory, int byte, size_t bytes, void *stream);
 

@@ -21,6 +21,13 @@ const char *nib_device_select(int device, int *previous) {
     return problem_of(error);
 }
 
+void nib_device_swap_capture_mode(int *mode) {
+    static_assert(RELAXED_CAPTURE == cudaStreamCaptureModeRelaxed);
+    auto swapped = (cudaStreamCaptureMode)*mode;
+    (void)cudaThreadExchangeStreamCaptureMode(&swapped);
+    *mode = swapped;
+}
+
 void *nib_device_allocate(size_t bytes) {
     void *memory = nullptr;
     return cudaMalloc(&memory, bytes) == cudaSuccess ? memory : nullptr;
@@ -28,8 +35,16 @@ void *nib_device_allocate(size_t bytes) {
 
 void nib_device_release(void *memory) { (void)cudaFree(memory); }
 
-const char *nib_device_wait(void *stream) {
-    return problem_of(cudaStreamSynchronize((cudaStream_t)stream));
+const char *nib_device_clear(void *memory, size_t bytes, void *stream) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaStream_t used = (cudaStream_t)stream;
+    cudaError_t error = cudaStreamIsCapturing(used, &capture);
+    if (error == cudaSuccess && capture != cudaStreamCaptureStatusNone)
+        error = cudaStreamCreateWithFlags(&used, cudaStreamNonBlocking);
+    if (error == cudaSuccess) error = cudaMemsetAsync(memory, 0, bytes, used);
+    if (error == cudaSuccess) error = cudaStreamSynchronize(used);
+    if (used != stream) (void)cudaStreamDestroy(used);
+    return problem_of(error);
 }
 
 const char *nib_device_fill(void *memory, int byte, size_t bytes, void *stream) {

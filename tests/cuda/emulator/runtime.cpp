@@ -41,6 +41,7 @@ device_traits model = MODELS[0];
 int selected = OLD_CARD;
 char the_stream, broken_stream;
 graph *capturing;
+int capture_mode;
 std::map<const void *, int> allowed_shared_bytes;
 int64_t product_count;
 
@@ -107,17 +108,22 @@ const char *nib_device_select(int device, int *previous) {
     return nullptr;
 }
 
+void nib_device_swap_capture_mode(int *mode) { std::swap(*mode, capture_mode); }
+
 void *nib_device_allocate(size_t bytes) {
     require_selection("an allocation");
-    require_no_capture("an allocation");
+    if (capture_mode != RELAXED_CAPTURE) require_no_capture("an allocation");
     return allocate(bytes);
 }
 
 void nib_device_release(void *memory) { device_release(memory); }
 
-const char *nib_device_wait(void *) {
-    require_no_capture("a wait");
+const char *nib_device_clear(void *memory, size_t bytes, void *stream) {
+    if (capture_mode != RELAXED_CAPTURE) require_no_capture("a wait");
     finish_kernels();
+    graph *paused = std::exchange(capturing, nullptr);
+    if (bytes) nib_device_fill(memory, 0, bytes, stream);
+    capturing = paused;
     return nullptr;
 }
 
@@ -184,8 +190,8 @@ void vary_card(unsigned round, bool to_hopper) {
 
 int64_t cublas_products(void) { return product_count; }
 
+// Like PyTorch's allocator, it works during a capture.
 void *device_allocate(size_t bytes) {
-    require_no_capture("an allocation");
     void *memory = allocate(bytes);
     if (!memory) fault("no room for %zu bytes", bytes);
     return memory;

@@ -116,7 +116,7 @@ constexpr sample SAMPLES[] = {
     {"allocating in a graph", "captured",
      [](uint32_t *) { select_card(), begin_capture(), nib_device_allocate(1); }, true},
     {"waiting in a graph", "captured",
-     [](uint32_t *) { begin_capture(), nib_device_wait(nullptr); }, true},
+     [](uint32_t *) { begin_capture(), nib_device_clear(nullptr, 0, nullptr); }, true},
     {"the wrong device", "another device",
      [](uint32_t *g) { nib_device_fill(g, 0, 1, open_machine().stream); }, true},
     {"the wrong stream", "wrong stream",

@@ -43,7 +43,7 @@ template <bool is_early, kernel *...steps> void start(uint32_t *global) {
 template <kernel *...steps> constexpr kernel *plain = start<false, steps...>;
 template <kernel *...steps> constexpr kernel *early = start<true, steps...>;
 
-void wait_on_host(uint32_t *) { nib_device_wait(nullptr); }
+void wait_on_host(uint32_t *) { nib_device_clear(nullptr, 0, nullptr); }
 
 void multiply(uint32_t *global) {
     nib_matrix operand = {.data = global + 4, .rows = 1, .columns = 8};
