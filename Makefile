@@ -94,6 +94,8 @@ gpu-check:
 	      cmake --preset gpu --log-level=WARNING -DNIBBLAS_PYTHON=OFF; }
 	cmake --build --preset gpu
 	ctest --preset gpu --parallel $(JOBS); tested=$$?; \
+	    ! grep -q '^NIBBLAS_PYTHON:BOOL=ON' build/gpu/CMakeCache.txt || \
+	        PYTHONPATH=build/gpu/python $(PYTHON) -m bench.gpu.host || tested=1; \
 	    $(PYTHON) -m bench.gpu build/gpu/tests/cuda/gpu_measure $(ARGS) \
 	        --json build/gpu/timings.json && exit $$tested
 	[ -n "$(ARGS)" ] || { export PYTHONPATH=build/gpu/python; ! $(PYTHON) -c 'import nibblas.hf' || \

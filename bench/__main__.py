@@ -42,6 +42,7 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Result]]] = {
     "moe-formats": experts.moe_formats,
     "models": models.models,
     "model-loading": models.model_loading,
+    "qlora": models.qlora,
     "perplexity": models.perplexity,
     "calibration": calibration.calibration,
     "calibration-no-text": calibration.calibration_no_text,

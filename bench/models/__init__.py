@@ -22,6 +22,13 @@ def model_loading(plan: Plan) -> Iterator[Result]:
     return loading.measure(plan)
 
 
+def qlora(plan: Plan) -> Iterator[Result]:
+    """A step of LoRA on weights in 4 bits, and its peak memory, beside bitsandbytes."""
+    from bench.models import training
+
+    return training.measure(plan)
+
+
 def perplexity(plan: Plan) -> Iterator[Result]:
     """A real model in each family of formats, against the same weights expanded to f32."""
     from bench.models import quality

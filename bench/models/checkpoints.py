@@ -76,7 +76,7 @@ def _weights(random: np.random.Generator, *shape: int) -> Array:
     return np.resize(_pool()[start : start + count], shape)
 
 
-def _tensors(name: str, shape: tuple[int, ...], config: Any, seed: int) -> dict[str, Array]:
+def _tensors(name: str, shape: tuple[int, ...], is_llama_int4: bool, seed: int) -> dict[str, Array]:
     random = np.random.default_rng(seed)
     if "norm" in name:
         return {name: np.ones(shape, ml_dtypes.bfloat16)}
@@ -85,7 +85,7 @@ def _tensors(name: str, shape: tuple[int, ...], config: Any, seed: int) -> dict[
         stack = nibblas.quantize(_weights(random, experts, outputs, inputs), "mxfp4")
         blocks = stack.codes.reshape(experts, outputs, -1, 16)
         return {f"{name}_blocks": blocks, f"{name}_scales": np.asarray(stack.scales)}
-    if config.model_type == "llama" and name.endswith("_proj.weight"):
+    if is_llama_int4 and name.endswith("_proj.weight"):
         weight = nibblas.quantize(_weights(random, *shape), "int4-g32")
         return {
             f"{name}_packed": weight.codes.view(np.int32),
@@ -102,18 +102,18 @@ def parameter_shapes(config: Any) -> dict[str, tuple[int, ...]]:
 
 
 @contextmanager
-def checkpoint(config: Any) -> Iterator[Path]:
-    """Write a model in 4 bits: Llama as int4-g32, and gpt-oss with its experts in MXFP4."""
+def checkpoint(config: Any, is_float: bool = False) -> Iterator[Path]:
+    """Write Llama as int4-g32 or in bf16, or gpt-oss with its experts in MXFP4."""
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as name:  # /tmp may be in memory
         folder = Path(name).resolve()
         tensors: dict[str, Array] = {}
         for seed, (key, shape) in enumerate(parameter_shapes(config).items()):
-            tensors |= _tensors(key, shape, config, seed)
+            tensors |= _tensors(key, shape, config.model_type == "llama" and not is_float, seed)
         save_file(tensors, folder / "model.safetensors")
         del tensors
         quantization = _INT4_G32 if config.model_type == "llama" else {"quant_method": "mxfp4"}
-        settings = config.to_dict() | {"quantization_config": quantization}
+        settings = config.to_dict() | ({} if is_float else {"quantization_config": quantization})
         (folder / "config.json").write_text(json.dumps(settings))
         yield folder
 
