@@ -33,13 +33,12 @@ def _cases(device: str, bias: bool) -> dict[str, tuple[Call, Call]]:
     dense = [new() for _ in range(3)]
     q, k, v, gate, up, down, alone = (nn.Linear.from_linear(new(), FORMAT) for _ in range(7))
     nn.Projections(gate, up)
-    weights = {"gate": gate.weight, "up": up.weight, "down": down.weight}
-    biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
+    mlp = partial(nn.functional.mlp, gate_bias=gate.bias, up_bias=up.bias, down_bias=down.bias)
     return {
         "a layer": (alone, dense[0]),
         "q, k and v": (nn.Projections(q, k, v), lambda x: [layer(x) for layer in dense]),
         "a gated MLP": (
-            partial(nn.functional.mlp, **weights, **biases),
+            lambda x: mlp(x, gate.weight, up.weight, down.weight),
             lambda x: dense[2](torch.nn.functional.silu(dense[0](x)) * dense[1](x)),
         ),
     }

@@ -26,18 +26,19 @@ from bench.timing import FEWEST_ROUNDS, Amount, Timing
 PEER = "bitsandbytes"
 SPEED, TOKENS = 3, 512
 SHARE = 8  # of Llama-3.2-1B's layers and vocabulary, one part in this many is kept
-FORMAT = "nf4"
+FORMATS = "int4-g64", "nf4"
 DTYPES = "float32", "bfloat16"  # the peer computes in the first by default
 LOSS_TOLERANCE = 1e-2
 
 
 def _load(folder: str, engine: str, dtype: torch.dtype) -> Any:
     if engine != PEER:
-        options: dict[str, Any] = {"precision": engine, "dtype": dtype}
-        return nibblas.hf.load(folder, FORMAT, **options)
+        format, precision = engine.split()
+        options: dict[str, Any] = {"precision": precision, "dtype": dtype}
+        return nibblas.hf.load(folder, format, **options)
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type=FORMAT,
+        bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
@@ -116,8 +117,9 @@ def _results(steps: dict[str, list[_Step]], dtype: str, tokens: int) -> Iterator
     def memory(name: str, steps: list[_Step]) -> Amount:
         return Amount(name, [steps[-1].megabytes], unit="MB")
 
-    for precision, ours in steps.items():
-        case: dict[str, object] = {"dtype": dtype, "precision": precision}
+    for engine, ours in steps.items():
+        format, precision = engine.split()
+        case: dict[str, object] = {"dtype": dtype, "format": format, "precision": precision}
         yield Result(
             case | {"work": f"step of {tokens}"},
             timing("nibblas", ours),
@@ -126,18 +128,21 @@ def _results(steps: dict[str, list[_Step]], dtype: str, tokens: int) -> Iterator
             tokens * 1e9,
             "tokens/s",
         )
-        amounts = memory("nibblas", ours), [memory(PEER, peer)]
-        yield Result(case | {"work": "memory"}, *amounts, [Goal(1, PEER)])
+        others: list[Timing] = [memory(PEER, peer)]
+        yield Result(case | {"work": "memory"}, memory("nibblas", ours), others, [Goal(1, PEER)])
 
 
 def measure(plan: Plan) -> Iterator[Result]:
     config = checkpoints.llama()
     config.num_hidden_layers //= SHARE
     config.vocab_size //= SHARE
+    engines = [
+        f"{format} {mode}" for format in plan.formats_or(FORMATS) for mode in plan.precisions
+    ]
     with checkpoints.checkpoint(config, is_float=True) as folder:
         for dtype in DTYPES:
             for tokens in plan.rows or [TOKENS]:
-                steps = _race(folder, [PEER, *plan.precisions], dtype, tokens)
+                steps = _race(folder, [PEER, *engines], dtype, tokens)
                 yield from _results(steps, dtype, tokens)
 
 

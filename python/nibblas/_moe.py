@@ -182,7 +182,7 @@ def moe(
         weight_on_input: Whether the router's weights scale gate_up's output instead of down's.
         precision, out, out_dtype: As for `matmul`.
     """
-    handles = handle_of("gate_up", gate_up), handle_of("down", down)
+    handles: tuple[object, object] = handle_of("gate_up", gate_up), handle_of("down", down)
     device = gate_up.device
     rows: Array = floats("x", x)
     slots: Array = saturated_ids(ids)

@@ -124,7 +124,8 @@ def mlp(
         x, out_dtype, is_direct = as_operand(x, None)
         rest = gate_bias, up_bias, down_bias, activation, precision, alpha, limit, beta, out_dtype
         if is_direct:
-            return _direct.mlp(x, first and first.weight, second.weight, last.weight, *rest)
+            packed = None if first is None else first.weight
+            return _direct.mlp(x, packed, second.weight, last.weight, *rest)
         gate = None if first is None else first.handle()
         return _operators.mlp(x, gate, second.handle(), last.handle(), *rest)
     if gate is None:

@@ -88,9 +88,9 @@ def mlp(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A gated MLP in one call, with no gradient. Without `gate`, `up` is like `moe`'s gate_up."""
-    weights = None if gate is None else weight_of(gate), weight_of(up), weight_of(down)
-    options = activation, precision, alpha, limit, beta, out_dtype
-    return _direct.mlp(x, *weights, gate_bias, up_bias, down_bias, *options)
+    first = None if gate is None else weight_of(gate)
+    rest = gate_bias, up_bias, down_bias, activation, precision, alpha, limit, beta, out_dtype
+    return _direct.mlp(x, first, weight_of(up), weight_of(down), *rest)
 
 
 @fake("mlp")
