@@ -167,6 +167,7 @@ struct row_job {
     const float *margins; // NULL if no row can lack them
     nib_precision precision;
     enum form form;
+    bool widens;
     const void *x, *next_x; // the next row is only prefetched
     nib_dtype dtype;
     float *values; // scratch, with room as row_room() says

@@ -6,6 +6,7 @@ enum {
     // A chunk of f32 activations must fit the second-level cache. The third feeds the rest in time.
     FLOAT_CHUNK_BYTES = 512 << 10,
     INPUT_CHUNK_BYTES = 2 << 20,
+    CACHED_BATCH_BYTES = 512 << 10, // so few activations stay in the second without strips
 };
 
 static const struct row_state *states_of(const struct plan *plan, int64_t tile) {
@@ -142,7 +143,9 @@ void nib_cpu_multiply_panels(const struct plan *plan, nib_range panels, uint8_t 
         stream_panels(plan, panels, sums);
         return;
     }
-    int64_t width = chunk_from(plan, 0).end < plan->layout->segment_count ? STRIP_PANELS : 1;
+    bool in_strips = plan->batch.rows * plan->row_bytes > CACHED_BATCH_BYTES &&
+                     chunk_from(plan, 0).end < plan->layout->segment_count;
+    int64_t width = in_strips ? STRIP_PANELS : 1;
     for (int64_t panel = panels.begin; panel < panels.end; panel += width)
         multiply_strip(plan, (nib_range){panel, smaller(panel + width, panels.end)}, scratch, sums);
 }

@@ -48,6 +48,7 @@ static void prepare_tile(const struct group *group, const struct plan *plan, int
         .margins = weak_margins(plan->weight, plan->batch.expert),
         .precision = run->product->precision,
         .form = plan->form,
+        .widens = plan->widens,
         .dtype = run->product->x.dtype,
         .values = scratch,
         .spare = scratch + row_floats(plan->weight),

@@ -19,7 +19,7 @@ struct row_block nib_cpu_take_row_block(const nib_context *context, struct arena
 // Long rows stay in cache only in a shorter batch. Each batch reads the weight again, which costs
 // little if the weight is narrow.
 static int64_t tallest_batch(const struct cpu_weight *weight) {
-    int64_t least = larger(smaller(weight->common.rows / 8, BATCH_ROWS / 2), MOST_TILE_ROWS);
+    int64_t least = larger(smaller(weight->common.rows / 8, BATCH_ROWS), MOST_TILE_ROWS);
     return smaller(larger(BATCH_ROOM / prepared_room(weight), least), BATCH_ROWS);
 }
 

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI and VBMI: Ice Lake, Zen 4 and later.
+// AVX-512 with VNNI, VBMI and GFNI: Ice Lake, Zen 4 and later.
 //
 // vpdpbusd and vpdpwssd sum straight into 32 bits, so every integer format multiplies at full
 // rate, and 16-bit activations cost exactly two digits.
@@ -81,6 +81,18 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
                _mm512_dpwssd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs));
     return sum;
 }
+
+// GFNI multiplies each byte by a matrix of bits, whose last row gives the lowest bit. So one
+// instruction both shifts and masks, which spares Intel's two ports an operation.
+#define TRANSFORM_BYTES(bytes, matrix, flipped)                                                    \
+    (vint) _mm512_gf2p8affine_epi64_epi8((__m512i)(bytes), _mm512_set1_epi64((long long)(matrix)), \
+                                         flipped)
+
+INLINE vint transformed_part(vint bytes, int bits, int part) {
+    if (part == 0) return bytes & ((1 << bits) - 1) * 0x01010101;
+    return TRANSFORM_BYTES(bytes, (bits == 4 ? 0x0102040800000000U : 0x0102000000000000U) << bits * part, 0);
+}
+#define part_of_bytes transformed_part
 
 // This comes first, since it also overrides a step of preparing.
 #include "cpu/tiers/overrides/winograd.h"

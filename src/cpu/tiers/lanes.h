@@ -19,16 +19,32 @@ INLINE void transpose(vint rows[LANES]) {
 
 enum reduction { REDUCE_SUM, REDUCE_MAX };
 
-// Lane i of the result reduces rows[i], at a few operations a row. It overwrites `rows`.
-INLINE vint reduce_each(enum reduction reduction, vint rows[LANES]) {
+// Reduces `count` rows, a power of two, into the first lanes. It overwrites them.
+INLINE vint reduce_rows(enum reduction reduction, vint *rows, int count) {
     UNROLLED_FOR (round, SHUFFLE_ROUNDS) {
-        UNROLLED_FOR (i, LANES >> (round + 1)) {
-            vint a = evens(round, rows[2 * i], rows[2 * i + 1]);
-            vint b = odds(round, rows[2 * i], rows[2 * i + 1]);
+        const int left = count >> round;
+        UNROLLED_FOR (i, left > 1 ? left / 2 : 1) {
+            vint a = evens(round, rows[2 * i], rows[2 * i + (left > 1)]);
+            vint b = odds(round, rows[2 * i], rows[2 * i + (left > 1)]);
             rows[i] = reduction == REDUCE_SUM ? wrapping_sum(a, b) : max_int(a, b);
         }
     }
     return rows[0];
+}
+
+// Lane i of the result reduces rows[i], at a few operations a row. It overwrites `rows`.
+INLINE vint reduce_each(enum reduction reduction, vint rows[LANES]) {
+    return reduce_rows(reduction, rows, LANES);
+}
+
+// The same for only the first `count` rows, which is quicker if they are few.
+INLINE vint reduce_first(enum reduction reduction, const vint *rows, int count) {
+    enum { FEW = 4 };
+    vint filled[LANES];
+    UNROLLED_FOR (i, FEW) filled[i] = rows[i < count ? i : 0];
+    if (count <= FEW) return reduce_rows(reduction, filled, FEW);
+    UNROLLED_FOR (i, LANES) filled[i] = rows[i < count ? i : 0];
+    return reduce_each(reduction, filled);
 }
 
 INLINE int32_t largest_lane(vint values) {

@@ -30,7 +30,8 @@ static bool runs_avxvnni(void) {
 static bool runs_avx512(void) {
     return runs_avx2() && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
+           __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni") &&
+           __builtin_cpu_supports("gfni");
 }
 #elif defined(__aarch64__)
 extern const struct tier nib_tier_dotprod, nib_tier_i8mm;

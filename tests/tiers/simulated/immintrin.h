@@ -7,6 +7,7 @@
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#include <simde/x86/gfni.h>
 
 // SIMDe 0.8.2 does not have these four.
 typedef uint8_t sixteen_bytes __attribute__((vector_size(16)));

@@ -18,6 +18,13 @@ INLINE vint start_bytes(vint low, vint high) { return low + high; }
 INLINE vint finish_bytes(vint sum, int16_t factor) { return sum * factor; }
 #endif
 
+// The `part`th run of 2 or 4 bits in every byte. A tier may have one instruction for it.
+#ifndef part_of_bytes
+INLINE vint part_of_bytes(vint bytes, int bits, int part) {
+    return bits == 4 ? nibbles_of(bytes, part) : shift_right(bytes, 2 * part) & 0x03030303;
+}
+#endif
+
 // Lanes 2 and 3 of every four: the inputs that such a tier sums in the high half.
 INLINE vint second_pairs(void) { return (lane_numbers() & 2) != 0; }
 
@@ -73,8 +80,7 @@ INLINE int code_shift(int bits, int index) {
 // Four inputs per lane, as unsigned bytes, less any high bits.
 INLINE vint decode_bytes(int element, vint word, int part) {
     if (has_codebook(element)) return look_up_nibbles(codebook_of(element).bytes, word, part);
-    if (low_bits_of(element) == 2) return shift_right(word, 2 * part) & 0x03030303;
-    return element_bits(element) == 8 ? word : nibbles_of(word, part);
+    return element_bits(element) == 8 ? word : part_of_bytes(word, low_bits_of(element), part);
 }
 
 INLINE int steps_per_word(int source, enum form form) {
@@ -177,6 +183,13 @@ INLINE bool folds_scales(const struct cpu_weight *weight, enum form form) {
 
 INLINE vint folded_start(const uint8_t *scales, int vector) {
     return shift_left(widen_bytes(scales + vector * LANES), F32_MANTISSA_BITS) | FOLDED_MIDDLE;
+}
+
+// A sum that starts at the bits of ROUNDER is a float already. One fused multiply-add then takes
+// ROUNDER off and applies the activations' scale, which saves x86 a conversion. Its addend takes the
+// place of the activations' sum, so this is for kernels that meet no zeros.
+INLINE bool may_raise_sums(enum form form) {
+    return form == FORM_BYTES && LANES > 4 && !SPLIT_SUMS;
 }
 
 // How a weight's headers read. Where the source settles a field, it is a constant.

@@ -23,12 +23,12 @@ INLINE void prefetch_unit(struct shape shape, const uint8_t *ahead, int64_t stre
     }
 }
 
-// Only a tall tile of floats reads its activations faster than the hardware foresees.
+// Only a tall tile reads its activations faster than the hardware foresees: one of floats, or one
+// whose weights stream from the second-level cache too.
 INLINE void prefetch_inputs(struct shape shape, const uint8_t *inputs) {
-    enum { AHEAD = 1024, TALL = 6 };
-    int lines = is_float_form(shape.form) && shape.rows >= TALL
-                    ? shape.rows * (int)unit_bytes(shape.form) / CACHE_LINE
-                    : 0;
+    enum { AHEAD = 1024 };
+    bool is_tall = is_float_form(shape.form) ? shape.rows >= 6 : LANES == 16 && shape.rows >= 4;
+    int lines = is_tall ? (int)divide_up(shape.rows * unit_bytes(shape.form), CACHE_LINE) : 0;
     UNROLLED_FOR (line, lines) __builtin_prefetch(inputs + AHEAD + line * CACHE_LINE);
 }
 

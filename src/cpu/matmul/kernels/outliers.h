@@ -29,12 +29,13 @@ INLINE void keep_largest(vint top[5], vint four[4]) {
 }
 
 // For each of LANES windows, the magnitude above which an element is an outlier: 16 times the
-// fifth largest. `any` marks the windows that have one.
-INLINE vfloat outlier_thresholds(const float *values, vint *any) {
+// fifth largest. `any` marks the windows that have one. Those from `count` on are taken as zeros.
+INLINE vfloat outlier_thresholds(const float *values, int64_t count, vint *any) {
     vint top[OUTLIERS_PER_WINDOW + 1] = {0};
     for (int part = 0; part < OUTLIER_WINDOW; part += LANES) {
         vint columns[LANES];
-        UNROLLED_FOR (i, LANES) columns[i] = load(values + i * OUTLIER_WINDOW + part);
+        UNROLLED_FOR (i, LANES)
+            columns[i] = i < count ? load(values + i * OUTLIER_WINDOW + part) : splat_int(0);
         transpose(columns);
         UNROLLED_FOR (i, LANES) columns[i] &= F32_MAGNITUDE;
         UNROLLED_FOR (i, LANES / 4) keep_largest(top, columns + 4 * i);
@@ -49,7 +50,10 @@ static void take_out_outliers(const struct row_job *job, float *values) {
     struct row_state *state = job->state;
     for (int64_t first = 0; first < job->weight->common.columns; first += OUTLIER_WINDOW * LANES) {
         vint any;
-        vfloat thresholds = outlier_thresholds(values + first, &any);
+        int64_t count = divide_up(job->weight->common.columns - first, OUTLIER_WINDOW);
+        vfloat thresholds = count >= LANES ? outlier_thresholds(values + first, LANES, &any)
+                            : count > 4    ? outlier_thresholds(values + first, count, &any)
+                                           : outlier_thresholds(values + first, smaller(count, 4), &any);
         for (unsigned windows = lane_mask(any); windows; windows &= windows - 1) {
             int window = __builtin_ctz(windows);
             int64_t start = first + window * OUTLIER_WINDOW;

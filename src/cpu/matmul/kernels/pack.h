@@ -4,6 +4,8 @@
 
 #include "cpu/matmul/kernels/decode.h"
 
+enum { PANEL_AHEAD = 4096 }; // bytes
+
 // The part of a piece that falls in one vector of a panel.
 struct vector_source {
     const struct view *piece;
@@ -102,6 +104,9 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
     int bits = low_bits_of(element), per_word = 32 / bits;
     load_words(&piece->arrays.codes, source->expert, source->rows, layout->lead * bits / 8,
                piece->sizes.code_row_bytes, words);
+    const struct vector_source lanes = *source; // copies, which the stores below cannot alias
+    const struct layout order = *layout;
+    source = &lanes, layout = &order;
     vint nan_bits = {0}, least = no_least();
     for (int64_t s = 0; s < layout->segment_count; s++) {
         const struct segment *segment = &layout->segments[s];
@@ -114,6 +119,7 @@ INLINE vint pack_codes(int element, const struct vector_source *source, struct c
                                    layout->input_at + w * per_word);
             else
                 word = interleave(bits, words[w]);
+            __builtin_prefetch(target + PANEL_AHEAD, 1);
             if (has_nan(element)) nan_bits |= (vint)((vuint)(word & 0x7F7F7F7F) + 0x01010101);
             if (is_bf16(element))
                 least = lower_least(lower_least(least, word & ~0xFFFF), shift_left(word, 16));

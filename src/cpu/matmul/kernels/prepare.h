@@ -96,15 +96,15 @@ INLINE void store_integers(enum form form, uint8_t *unit, int rows, int row, int
 }
 
 // A sum starts at whatever cancels the offset of the decoded weights.
-INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], vint *notes) {
+INLINE void note_sums(enum form form, int32_t offset, vint sums[2][LANES], int count, vint *notes) {
     if (is_short_form(form)) {
-        notes[NOTE_SUM] = reduce_each(REDUCE_SUM, sums[0]);
+        notes[NOTE_SUM] = reduce_first(REDUCE_SUM, sums[0], count);
         notes[NOTE_START] = notes[NOTE_SUM] * -offset;
         return;
     }
     UNROLLED_FOR (d, digits_of(form)) {
-        vint both = reduce_each(REDUCE_SUM, sums[d]);
-        vint low = shift_left(both, 16) >> 16, high = (both - low) >> 16;
+        vint both = reduce_first(REDUCE_SUM, sums[d], count);
+        vint low = SPLIT_SUMS ? shift_left(both, 16) >> 16 : both, high = (both - low) >> 16;
         notes[NOTE_START + d] = start_bytes(low * -offset, high * -offset);
         notes[NOTE_SUM] = d ? notes[NOTE_SUM] + (low + high) * DIGIT_BASE : low + high;
     }
@@ -116,20 +116,33 @@ struct unnoted {
     uint8_t *notes[LANES];
 };
 
+INLINE bool raises_sums(enum form form, const struct row_job *job) {
+    const struct cpu_weight *weight = job->weight;
+    return may_raise_sums(form) && !folds_scales(weight, form) &&
+           (weight->common.format.zero == NIB_ZERO_NONE ||
+            (job->widens && absorbs_zeros(weight, form)));
+}
+
 // Writes the notes before `end`. Those of sub-blocks have no scales.
 INLINE void write_notes(enum form form, const struct row_job *job, struct unnoted *unnoted,
                         int count, enum note end, vfloat scales) {
     vint notes[NOTES] = {[NOTE_SCALE] = as_int(scales)};
-    for (int i = count; i < LANES; i++) unnoted->sums[0][i] = unnoted->sums[1][i] = splat_int(0);
-    note_sums(form, sum_offset(job->weight), unnoted->sums, notes);
+    note_sums(form, sum_offset(job->weight), unnoted->sums, count, notes);
     if (has_excess(form))
         notes[NOTE_START] =
-            wrapping_sum(notes[NOTE_START], -reduce_each(REDUCE_SUM, unnoted->sums[1]));
+            wrapping_sum(notes[NOTE_START], -reduce_first(REDUCE_SUM, unnoted->sums[1], count));
     if (end != NOTES) notes[NOTE_SUM] = as_int(to_float(notes[NOTE_SUM]));
-    UNROLLED_FOR (note, NOTES) {
-        if (note >= (int)end || (note == NOTE_SECOND_START && digits_of(form) == 1)) continue;
-        int offset = note_offset(form, job->tile.rows, job->row, (enum note)note);
-        for (int i = 0; i < count; i++) *(int32_t *)(unnoted->notes[i] + offset) = notes[note][i];
+    if (end == NOTES && raises_sums(form, job)) {
+        notes[NOTE_START] += as_int(splat(ROUNDER));
+        notes[NOTE_SUM] = as_int(scales * -ROUNDER);
+    }
+    const int rows = job->tile.rows, row = job->row;
+    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) {
+        uint8_t *target = unnoted->notes[i];
+        UNROLLED_FOR (note, NOTES)
+            if (note < (int)end && (note != NOTE_SECOND_START || digits_of(form) > 1))
+                *(int32_t *)(target + note_offset(form, rows, row, (enum note)note)) =
+                    notes[note][i];
     }
 }
 
@@ -183,7 +196,6 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
     values += (int64_t)segments->first_unit * UNIT;
 
     vint maxima[LANES];
-    for (int i = count; i < LANES; i++) maxima[i] = splat_int(0);
     const float *next = values;
     for (int i = 0; i < count; i++) {
         vint largest = as_int(splat(0x1p-110f)); // keeps the scale and its reciprocal normal
@@ -193,8 +205,11 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
         maxima[i] = largest;
     }
     int limit = is_byte_form(form) ? job->weight->byte_limit : LARGEST_SHORT;
-    vfloat largest = as_float(reduce_each(REDUCE_MAX, maxima));
+    vfloat largest = as_float(reduce_first(REDUCE_MAX, maxima, count));
     if (folds_scales(job->weight, form)) worth *= FOLDED_WORTH;
+    vfloat scales = largest * worth / (float)limit;
+    // Two bits fewer make a scale's product with ROUNDER exact.
+    if (is_byte_form(form)) scales = as_float((as_int(scales) + 2) & ~3);
 
     int64_t pace = UNIT * dtype_bytes(job->dtype);
     struct row_cursor at = {
@@ -206,8 +221,7 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
         .row = job->row,
         .limit = limit,
     };
-    return (struct scaled_segments){segments, count, largest * worth / (float)limit,
-                                    (float)limit / largest, at};
+    return (struct scaled_segments){segments, count, scales, (float)limit / largest, at};
 }
 
 INLINE void quantize_segments(enum form form, int each, const struct row_job *job,
@@ -287,9 +301,11 @@ INLINE float *order_row(const struct row_job *job) {
     const struct layout *layout = job->layout;
     int64_t columns = job->weight->common.columns;
     float *values = job->values + MOST_LEAD;
-    memset(job->values, 0, MOST_LEAD * sizeof *values);
-    memset(values + columns, 0,
-           (size_t)(row_room(job->weight->tier, columns) - MOST_LEAD - columns) * sizeof *values);
+    // The last vector of the row comes with zeros. Padding is less than MOST_LEAD at either end.
+    UNROLLED_FOR (i, MOST_LEAD / LANES) {
+        store(job->values + i * LANES, splat_int(0));
+        store(values + round_up(columns, LANES) + i * LANES, splat_int(0));
+    }
 
     float largest = load_row(job, values);
     job->state->outlier_count = 0;

@@ -105,6 +105,8 @@ INLINE vfloat sum_as_float(struct shape shape, vint sum) {
 // overflows or vanishes unless its true value does.
 INLINE vfloat add_sum(struct shape shape, nib_zero_kind zero, vfloat total, vint sum, vfloat scale,
                       vint centre, vfloat input_scale, vint input_sum) {
+    if (zero == NIB_ZERO_NONE && may_raise_sums(shape.form))
+        return fused(fused(as_float(sum), input_scale, as_float(input_sum)), scale, total);
     if (zero == NIB_ZERO_POINT) sum = add_product(shape.form, sum, centre, input_sum);
     total = fused(sum_as_float(shape, sum) * input_scale, scale, total);
     if (zero != NIB_ZERO_OFFSET) return total;
@@ -139,11 +141,11 @@ INLINE void add_segment(struct shape shape, nib_zero_kind zero, tile_sums sums,
                 continue;
             }
             vint sum = exact_sum(shape.form, sums, r, v), centre = {0}, input_sum = {0};
-            if (zero != NIB_ZERO_NONE) {
+            if (zero != NIB_ZERO_NONE)
                 centre = holds_centres ? centres[v]
                                        : headers[v / PANEL_VECTORS]->centre[v % PANEL_VECTORS];
+            if (zero != NIB_ZERO_NONE || !shape.has_sub_blocks)
                 input_sum = note(shape, notes, r, NOTE_SUM);
-            }
             row[v] = shape.has_sub_blocks
                          ? add_sub_block_sum(shape, zero, total, sum, scale, centre, input_sum)
                          : add_sum(shape, zero, total, sum, scale, centre,

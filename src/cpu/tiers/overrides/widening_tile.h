@@ -7,6 +7,7 @@
 
 INLINE void widen_and_pass_sums(struct shape shape, struct headers headers, struct invariants fixed,
                                 struct cursor *at, vfloat *totals) {
+    enum { AHEAD = 2048 }; // what earlier tiles prefetched may have fallen to the third level
     const int element = shape.source;
     const uint8_t *packed = at->codes;
     struct header *header =
@@ -15,6 +16,8 @@ INLINE void widen_and_pass_sums(struct shape shape, struct headers headers, stru
         copy_header(fixed.type.zero, widened_header(headers), header);
     else
         read_header_as(SCALE_F16, fixed.type, headers.first, header);
+    UNROLLED_FOR (unit, shape.units)
+        prefetch_unit(shape, packed + AHEAD + unit * source_unit_bytes(element, shape.form), 0);
     const vint shifts[PANEL_VECTORS] = {0};
     shape.source = WIDENED;
     at->codes = at->widened;

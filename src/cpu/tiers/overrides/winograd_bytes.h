@@ -56,11 +56,21 @@ INLINE void winograd_bytes_end(struct shape shape, tile_sums sums, struct header
     add_to_totals(shape, sums, headers, notes, totals);
 }
 
+// Decodes a step that is joined, and moves its codes to their side. A nibble plus 120 is the nibble
+// with its top bit copied upward and some bits flipped, so that takes one instruction.
+INLINE vint decode_moved(int element, const uint8_t *codes, int vector, int step) {
+    if (element != NIB_ELEMENT_INT4)
+        return (vint)((vubyte)decode_step(element, codes, vector, step) +
+                      (uint8_t)(limit_beside(element) + step % 2 * 128));
+    vint word = load(words_at(element, FORM_BYTES, codes, vector, step));
+    return step % 2 ? TRANSFORM_BYTES(word, 0x1020408080808080U, 120 + 128)
+                    : TRANSFORM_BYTES(word, 0x0102040808080808U, 120);
+}
+
 INLINE void winograd_bytes_widen_unit(int element, enum form form, bool is_last,
                                       const uint8_t *codes, const vint *shifts, vint *excess,
                                       uint8_t *widened) {
     (void)shifts;
-    const int limit = limit_beside(element);
     UNROLLED_FOR (v, PANEL_VECTORS)
         if (is_last) excess[v] += as_int(splat(ROUNDER));
     unit_weights decoded;
@@ -68,7 +78,7 @@ INLINE void winograd_bytes_widen_unit(int element, enum form form, bool is_last,
         UNROLLED_FOR (v, PANEL_VECTORS) {
             decoded[step][v] = decode(element, form, codes, v, step);
             if (!joins_bytes(is_last, step / 2)) continue;
-            decoded[step][v] = (vint)((vubyte)decoded[step][v] + (uint8_t)(limit + step % 2 * 128));
+            decoded[step][v] = decode_moved(element, codes, v, step);
             if (step % 2)
                 excess[v] = dot_bytes(excess[v], decoded[step - 1][v], decoded[step][v], 0);
         }
