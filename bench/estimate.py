@@ -1,6 +1,6 @@
-"""Estimates the many-row `fast` loop at group 128 on CPUs that are not at hand, with llvm-mca.
+"""Estimates the inner loops of `fast` on CPUs that are not at hand, with llvm-mca.
 
-    python -m bench.estimate X86_BUILD ARM_BUILD
+    python -m bench.estimate X86_BUILD [ARM_BUILD]
 
 It reads the compiled tiers of two CMake build folders. All data is taken to lie in the first-level
 cache, and preparing the activations is left out, so these are upper bounds and no measurements.
@@ -13,10 +13,11 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-UNITS_PER_GROUP = 8
 ITERATIONS = 50
 DOT = re.compile(r"(\{vex\}\s+)?(vpdpbusd|sdot|smmla)\s")
+FUSED = re.compile(r"vfmadd231ps\s")
 MULTIPLY = re.compile(r"(vmulps|fmul)\s")
+SUBTRACT = re.compile(r"(vsubps|fsub)\s")
 BRANCH = re.compile(r"(j[a-z]+|b|b\.[a-z]+|[ct]bn?z|retq?)(\s|$)")
 NO_FALL_THROUGH = re.compile(r"(jmp|b|retq?)(\s|$)")
 VECTOR_ON_STACK = re.compile(r"(?=.*(%[xyz]mm|\sq\d))(?=.*(\(%rsp\)|\[sp))")
@@ -27,16 +28,30 @@ class Case:
     cpu: str
     tier: str
     kernel: str
-    is_arm: bool = False
+    work: str = "groups of 128"
+    turns: int = 8  # of the inner loop, between two passes through the code around it
+
+    @property
+    def is_arm(self) -> bool:
+        return self.cpu.startswith("neoverse")
+
+    @property
+    def product(self) -> re.Pattern[str]:
+        return FUSED if "FLOATS" in self.kernel else DOT
 
 
+AVX512 = "znver4", "icelake-server", "sapphirerapids"
+NIBBLES = "plain_NIB_ELEMENT_INT4_FORM_BYTES_"
 CASES = [
-    Case("znver4", "avx512", "plain_NIB_ELEMENT_INT4_FORM_BYTES_6"),
-    Case("sapphirerapids", "avx512", "plain_NIB_ELEMENT_INT4_FORM_BYTES_6"),
+    *(Case(cpu, "avx512", NIBBLES + "6") for cpu in AVX512),
+    *(Case(cpu, "avx512", NIBBLES + "6", "groups of 32", 2) for cpu in AVX512),
+    *(Case(cpu, "avx512", NIBBLES + "1", "groups of 32, one row", 2) for cpu in AVX512),
+    *(Case(cpu, "avx512", "plain_NIB_ELEMENT_E4M3_FORM_FLOATS_10", "FP8", 4) for cpu in AVX512),
+    *(Case(cpu, "avx512", "plain_WIDENED_FORM_FLOATS_7", "FP8, widened", 4) for cpu in AVX512),
     Case("alderlake", "avxvnni", "plain_WIDENED_FORM_BYTES_6"),
-    Case("neoverse-n1", "dotprod", "plain_WIDENED_FORM_BYTES_10", is_arm=True),
-    Case("neoverse-v1", "dotprod", "plain_WIDENED_FORM_BYTES_10", is_arm=True),
-    Case("neoverse-v1", "i8mm", "matrices_WIDENED_FORM_BYTES_12", is_arm=True),
+    Case("neoverse-n1", "dotprod", "plain_WIDENED_FORM_BYTES_10"),
+    Case("neoverse-v1", "dotprod", "plain_WIDENED_FORM_BYTES_10"),
+    Case("neoverse-v1", "i8mm", "matrices_WIDENED_FORM_BYTES_12"),
 ]
 
 
@@ -99,12 +114,13 @@ def way_round(blocks: dict[int, Block], loop: int) -> list[str]:
     return []
 
 
-def one_group(blocks: dict[int, Block]) -> tuple[list[str], list[str]]:
+def one_group(blocks: dict[int, Block], case: Case) -> tuple[list[str], list[str]]:
     """Return the loop over a group's units, and what runs between two groups."""
     for address, block in blocks.items():
-        if address in block.successors and any(map(DOT.match, block.instructions)):
+        if address in block.successors and any(map(case.product.match, block.instructions)):
             between = way_round(blocks, address)
-            if any(map(MULTIPLY.match, between)):  # folded scales need none
+            folded = any(map(SUBTRACT.match, between)) and not any(map(MULTIPLY.match, between))
+            if not folded:
                 return block.instructions, between
     raise ValueError("the kernel has no such loop")
 
@@ -119,19 +135,21 @@ def llvm_mca(case: Case, instructions: list[str], figure: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("x86_build", type=Path)
-    parser.add_argument("arm_build", type=Path)
+    parser.add_argument("arm_build", type=Path, nargs="?")
     builds = parser.parse_args()
-    print("| CPU model | tier | dot-product units busy | spills in the inner loop |")
-    print("|---|---|---|---|")
+    print("| CPU model | tier | work | multipliers busy | spills in the inner loop |")
+    print("|---|---|---|---|---|")
     for case in CASES:
-        unit, between = one_group(
-            blocks_of(builds.arm_build if case.is_arm else builds.x86_build, case)
-        )
-        group = unit * UNITS_PER_GROUP + between
-        ideal = llvm_mca(case, list(filter(DOT.match, group)), "Block RThroughput")
+        build = builds.arm_build if case.is_arm else builds.x86_build
+        if not build:
+            continue
+        unit, between = one_group(blocks_of(build, case), case)
+        group = unit * case.turns + between
+        products = list(filter(case.product.match, unit * case.turns))
+        ideal = llvm_mca(case, products, "Block RThroughput")
         cycles = llvm_mca(case, group, "Total Cycles") / ITERATIONS
         spills = len(list(filter(VECTOR_ON_STACK.match, unit)))
-        print(f"| {case.cpu} | `{case.tier}` | {ideal / cycles:.0%} | {spills} |")
+        print(f"| {case.cpu} | `{case.tier}` | {case.work} | {ideal / cycles:.0%} | {spills} |")
 
 
 if __name__ == "__main__":

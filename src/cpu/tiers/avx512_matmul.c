@@ -64,6 +64,8 @@ INLINE bool widens(int source, enum form form, int64_t rows, bool zeros) {
     bool has_costly_integers = is_integer(element) && (source != element || high_bits_of(element));
     if (form == FORM_WINOGRAD_BYTES || (form == FORM_BYTES && has_costly_integers))
         return rows > WIDENING_TILE_ROWS;
+    if (form == FORM_FLOATS && element == NIB_ELEMENT_E4M3)
+        return rows > WIDENING_ROWS / 2 && !has_spare_adders();
     bool shuffles = (has_integer_values(element) && !is_plain_integer(element)) ||
                     has_table(element) || (form == FORM_BF16 && !is_bf16(element));
     return (shuffles || zeros || source != element) && rows > WIDENING_ROWS;
@@ -90,7 +92,8 @@ INLINE vint dot_shorts(vint sum, vint weights, vint inputs) {
 
 INLINE vint transformed_part(vint bytes, int bits, int part) {
     if (part == 0) return bytes & ((1 << bits) - 1) * 0x01010101;
-    return TRANSFORM_BYTES(bytes, (bits == 4 ? 0x0102040800000000U : 0x0102000000000000U) << bits * part, 0);
+    return TRANSFORM_BYTES(
+        bytes, (bits == 4 ? 0x0102040800000000U : 0x0102000000000000U) << bits * part, 0);
 }
 #define part_of_bytes transformed_part
 

@@ -22,8 +22,8 @@ enum reduction { REDUCE_SUM, REDUCE_MAX };
 // Reduces `count` rows, a power of two, into the first lanes. It overwrites them.
 INLINE vint reduce_rows(enum reduction reduction, vint *rows, int count) {
     UNROLLED_FOR (round, SHUFFLE_ROUNDS) {
-        const int left = count >> round;
-        UNROLLED_FOR (i, left > 1 ? left / 2 : 1) {
+        const int left = count >> round, pairs = left > 1 ? left / 2 : 1;
+        UNROLLED_FOR (i, pairs) {
             vint a = evens(round, rows[2 * i], rows[2 * i + (left > 1)]);
             vint b = odds(round, rows[2 * i], rows[2 * i + (left > 1)]);
             rows[i] = reduction == REDUCE_SUM ? wrapping_sum(a, b) : max_int(a, b);

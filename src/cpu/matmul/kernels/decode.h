@@ -186,8 +186,8 @@ INLINE vint folded_start(const uint8_t *scales, int vector) {
 }
 
 // A sum that starts at the bits of ROUNDER is a float already. One fused multiply-add then takes
-// ROUNDER off and applies the activations' scale, which saves x86 a conversion. Its addend takes the
-// place of the activations' sum, so this is for kernels that meet no zeros.
+// ROUNDER off and applies the activations' scale, which saves x86 a conversion. Its addend takes
+// the place of the activations' sum, so this is for kernels that meet no zeros.
 INLINE bool may_raise_sums(enum form form) {
     return form == FORM_BYTES && LANES > 4 && !SPLIT_SUMS;
 }

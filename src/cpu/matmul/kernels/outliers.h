@@ -52,8 +52,9 @@ static void take_out_outliers(const struct row_job *job, float *values) {
         vint any;
         int64_t count = divide_up(job->weight->common.columns - first, OUTLIER_WINDOW);
         vfloat thresholds = count >= LANES ? outlier_thresholds(values + first, LANES, &any)
-                            : count > 4    ? outlier_thresholds(values + first, count, &any)
-                                           : outlier_thresholds(values + first, smaller(count, 4), &any);
+                            : count > 4
+                                ? outlier_thresholds(values + first, count, &any)
+                                : outlier_thresholds(values + first, smaller(count, 4), &any);
         for (unsigned windows = lane_mask(any); windows; windows &= windows - 1) {
             int window = __builtin_ctz(windows);
             int64_t start = first + window * OUTLIER_WINDOW;

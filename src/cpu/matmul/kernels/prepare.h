@@ -195,6 +195,7 @@ INLINE struct scaled_segments scale_segments(enum form form, int each, const str
     const int count = each ? LANES : (int)smaller(LANES, job->layout->segment_count - first);
     values += (int64_t)segments->first_unit * UNIT;
 
+    if (count < 1) __builtin_unreachable();
     vint maxima[LANES];
     const float *next = values;
     for (int i = 0; i < count; i++) {
