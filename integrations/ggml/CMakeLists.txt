@@ -39,7 +39,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 add_library(nibblas_ggml_objects OBJECT attend.c attention.c buffers.c claims.c delegate.c device.c
-  layers.c loading.c norm.c order.c pages.c products.c stream.c usage.c weights.c)
+  layers.c loading.c lookup.c norm.c order.c pages.c products.c stream.c usage.c weights.c)
 target_include_directories(nibblas_ggml_objects PRIVATE ../../include)
 target_include_directories(nibblas_ggml_objects SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
 target_compile_definitions(nibblas_ggml_objects PRIVATE

@@ -115,7 +115,18 @@ static void free_buffer(ggml_backend_buffer_t buffer) {
 
 // ---- Their type ------------------------------------------------------------------------------
 
+static _Thread_local bool is_expected;
+
+void expect_buffer(void) { is_expected = true; }
+
+bool stop_expecting_buffer(void) {
+    bool was_expected = is_expected;
+    is_expected = false;
+    return was_expected;
+}
+
 static ggml_backend_buffer_t allocate_buffer(ggml_backend_buffer_type_t type, size_t bytes) {
+    is_expected = false;
     struct storage *storage = malloc(sizeof *storage);
     void *memory = storage ? map_pages(bytes) : NULL;
     if (!memory) {

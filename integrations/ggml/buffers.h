@@ -15,4 +15,9 @@ bool is_sealed(const struct ggml_tensor *tensor);
 // NULL unless the tensor, or the one that it views, is packed now.
 struct packed *packing_of(const struct ggml_tensor *tensor);
 
+// If this thread has accepted weights for which no buffer was then asked, llama.cpp is only
+// measuring a model. The second call says whether that is so.
+void expect_buffer(void);
+bool stop_expecting_buffer(void);
+
 #endif

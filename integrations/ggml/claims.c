@@ -40,6 +40,12 @@ static const struct ggml_tensor *heavy_source(const struct ggml_tensor *node) {
     return NULL;
 }
 
+bool touches_packed(const struct ggml_tensor *node) {
+    for (int i = 0; i < GGML_MAX_SRC; i++)
+        if (node->src[i] && packing_of(node->src[i])) return true;
+    return packing_of(node);
+}
+
 // Left to others, such a node would have its weight unpacked and copied for every token.
 static bool touches_sealed(const struct ggml_tensor *node) {
     for (int i = 0; i < GGML_MAX_SRC; i++)
@@ -86,6 +92,7 @@ static bool follows_ours(const struct stream *stream, const struct ggml_tensor *
 }
 
 bool claims_node(const struct stream *stream, const struct ggml_tensor *node) {
+    if (stream->is_measuring && !touches_packed(node)) return false;
     if (ggml_op_is_empty(node->op)) return is_sealed(node);
     if (touches_sealed(node)) return ggml_backend_supports_op(stream->cpu, node);
     return follows_ours(stream, node) && !reads_a_gpu(node) &&

@@ -9,4 +9,7 @@ bool is_light(const struct ggml_tensor *node);
 
 bool claims_node(const struct stream *stream, const struct ggml_tensor *node);
 
+// Whether a node reads or writes a weight that is packed.
+bool touches_packed(const struct ggml_tensor *node);
+
 #endif

@@ -2,12 +2,6 @@
 #include "attention.h"
 #include "claims.h"
 
-static bool touches_packed(const struct ggml_tensor *node) {
-    for (int i = 0; i < GGML_MAX_SRC; i++)
-        if (node->src[i] && packing_of(node->src[i])) return true;
-    return packing_of(node);
-}
-
 static int threads_for(const struct stream *stream, const struct ggml_cgraph *graph) {
     for (int at = next_working(graph, 0); at < graph->n_nodes; at = next_working(graph, at + 1)) {
         const struct ggml_tensor *node = graph->nodes[at];

@@ -30,10 +30,15 @@ static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t device) {
     return (void)device, &weight_buffers;
 }
 
-// llama.cpp asks with a trial of the operation that a weight is for.
+// llama.cpp asks with a trial of the operation that a weight is for. It holds an embedding that is
+// also the head only once if both are ours, and it asks about the embedding first.
 static bool wants_weight(ggml_backend_dev_t device, const struct ggml_tensor *trial) {
     (void)device;
-    return is_product(trial) && packed_bytes(trial->src[0]);
+    bool embeds =
+        trial->op == GGML_OP_GET_ROWS && strcmp(trial->src[0]->name, "token_embd.weight") == 0;
+    if (!(embeds || is_product(trial)) || !packed_bytes(trial->src[0])) return false;
+    expect_buffer();
+    return true;
 }
 
 static bool reads_buffers(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {

@@ -13,7 +13,7 @@ enum { LEAST_SHARED_VALUES = 32 << 10 };
 struct stream {
     struct ggml_backend backend;
     struct ggml_backend_device device; // see stream.c
-    bool takes_attention, has_run;
+    bool takes_attention, has_run, is_measuring;
 
     nib_context *context;
     nib_precision precision;
@@ -36,6 +36,7 @@ struct outcome {
 struct outcome try_layer(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_shared_products(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_product(struct stream *stream, const struct ggml_cgraph *graph, int at);
+struct outcome try_lookup(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_norm(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at);
 

@@ -14,7 +14,7 @@ static struct stream *stream_of(ggml_backend_t backend) { return backend->contex
 // an input of the fused step, and scratch that cannot be had.
 static enum ggml_status run_step(struct stream *stream, const struct ggml_cgraph *graph, int *at) {
     static struct outcome (*const WAYS[])(struct stream *, const struct ggml_cgraph *, int) = {
-        try_layer, try_shared_products, try_product, try_attention, try_norm};
+        try_layer, try_shared_products, try_product, try_attention, try_norm, try_lookup};
     int64_t began = nanoseconds_now();
     struct outcome last = {0};
     for (size_t i = 0; i < sizeof WAYS / sizeof *WAYS; i++) {
@@ -122,7 +122,10 @@ ggml_backend_t open_stream(ggml_backend_dev_t device, const char *parameters) {
     struct stream *stream = calloc(1, sizeof *stream);
     if (!stream) return NULL;
     stream->device = (struct ggml_backend_device){device->iface, device->reg, stream};
-    stream->device.iface.get_buffer_type = activation_buffers;
+    // In measuring, ggml counts a buffer again for each back end that shares it. So the stream then
+    // has a type of its own, and leaves the nodes to the CPU.
+    stream->is_measuring = stop_expecting_buffer();
+    if (!stream->is_measuring) stream->device.iface.get_buffer_type = activation_buffers;
     stream->device.iface.supports_op = supports_op;
     struct ggml_backend_i calls = {.get_name = get_name,
                                    .free = close_stream,

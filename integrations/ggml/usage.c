@@ -14,6 +14,7 @@ static struct {
     [STEP_EXPERT_LAYER].name = "expert layer",
     [STEP_ATTENTION].name = "attention",
     [STEP_NORM].name = "norm",
+    [STEP_LOOKUP].name = "lookup",
     [STEP_DELEGATED].name = "delegated",
 };
 

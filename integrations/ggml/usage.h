@@ -12,6 +12,7 @@ enum step {
     STEP_EXPERT_LAYER,
     STEP_ATTENTION,
     STEP_NORM,
+    STEP_LOOKUP,
     STEP_DELEGATED,
     STEPS
 };

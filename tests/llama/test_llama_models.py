@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def test_every_product_reaches_nibblas_and_is_right(file, name, monkeypatch):
     assert error(fast, exact) < max(1.25 * error(stock, exact), ACCURATE)
     assert steps["norm"] >= 4
     del steps["delegated"], steps["norm"]
-    assert steps == STEPS[name] | {"attention": 2}
+    assert steps == STEPS[name] | {"attention": 2, "lookup": 1}
 
 
 def test_other_types_stay_with_llama_cpp(file):
@@ -94,6 +95,37 @@ def test_every_way_of_loading_gives_the_same_bits(file, mode):
 def test_mlock_locks_the_packed_weights(file):
     with back_end(), loaded(file("llama"), load_mode=library().LLAMA_LOAD_MODE_MLOCK):
         assert megabytes("VmLck") > 0.9 * file("llama").stat().st_size / 2**20
+
+
+def buffer_sizes(path, kind, loading, **settings):
+    """What llama.cpp logs of a model's buffers and a context's, in MiB."""
+    llama, lines = library(), []
+    record = llama.llama_log_callback(lambda level, text, state: lines.append(text.decode()))
+    llama.llama_log_set(record, None)
+    try:
+        with loaded(path, **loading) as model, context_of(model, **settings):
+            pass
+    finally:
+        llama.llama_log_set(llama._logger.llama_log_callback, None)
+    return sum(map(float, re.findall(rf"{kind} buffer size = *(\S+) MiB", "".join(lines))))
+
+
+def test_a_tied_embedding_is_held_once(tmp_path):
+    model = replace(LLAMA, vocabulary=8192, tied=True)
+    path = files.write(tmp_path / "tied.gguf", model, lambda name, block: "Q8_0")
+    with back_end():
+        held = buffer_sizes(path, "model", {"load_mode": library().LLAMA_LOAD_MODE_NONE})
+    assert held == pytest.approx(path.stat().st_size / 2**20, rel=0.1)
+
+
+@pytest.mark.parametrize("flash", [0, 1])
+def test_measuring_a_model_counts_its_compute_buffer_once(file, flash):
+    measuring = {"no_alloc": True, "load_mode": library().LLAMA_LOAD_MODE_NONE}
+    settings = {"n_batch": 256, "flash_attn_type": flash}
+    with back_end():
+        measured = buffer_sizes(file("llama"), "compute", measuring, **settings)
+        taken = buffer_sizes(file("llama"), "compute", {}, **settings)
+    assert 0 < measured == pytest.approx(taken, rel=0.2)
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "Q8_0"])
