@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tiny_conventions import AWQ, FP8, GPT_OSS, GPTQ, INT4, MLX
 from tiny_models import PROJECTION, formats_of, logits_error, published, quantized, write
 
@@ -24,7 +25,8 @@ def saved(model, folder, warning=None, **options):
     assert not report.problems
     again = nibblas.hf.load(folder)
     assert logits_error(again, model) < (1e-3 if warning == "as floats" else 1e-4)
-    assert warning == "as floats" or formats_of(again) == formats_of(model)
+    changes = formats_of(again).items() ^ formats_of(model).items()
+    assert warning == "as floats" or {format for _, format in changes} <= {"bf16"}
     return report.convention
 
 
@@ -96,6 +98,17 @@ def test_awq_keeps_the_scales_of_an_activation(tmp_path):
     assert saved(nibblas.hf.load(write(tmp_path, config, tensors)), tmp_path / "out") == "awq"
 
 
+def test_floats_are_stored_in_the_narrowest_dtype_that_holds_them_all(tmp_path):
+    model = nibblas.hf.load(write(tmp_path, *published("qwen2")), "int4-g32")
+    for dtype in torch.bfloat16, torch.float32:
+        saved(model, tmp_path / "out")
+        tensors = load_file(tmp_path / "out/model.safetensors")
+        assert {t.dtype for name, t in tensors.items() if name.endswith((".weight", ".bias"))} == {
+            dtype
+        }
+        model.model.norm.weight[0] = 1 + 2**-20
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen2"], ids=["tied", "untied"])
 @pytest.mark.parametrize("size", [150, 170])
 def test_resized_embeddings(kind, size, tmp_path):
@@ -109,3 +122,31 @@ def test_resized_embeddings(kind, size, tmp_path):
     assert model.num_parameters() == expected.num_parameters()
     model.save_pretrained(tmp_path / "out")
     assert logits_error(nibblas.hf.load(tmp_path / "out"), model, prompt) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(("kind", "is_nested"), [("nf4", True), ("fp4", False)])
+def test_bitsandbytes_checkpoints_are_read_and_written(kind, is_nested, tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    options = {"dtype": torch.float32, "device_map": "cpu"}
+
+    def expanded(folder):
+        """A float model with the values that bitsandbytes finds in a checkpoint."""
+        floats = load(tmp_path / "float", **options)
+        for name, weight in load(folder, **options).named_parameters():
+            if state := getattr(weight, "quant_state", None):
+                weight = bitsandbytes.functional.dequantize_4bit(weight.data, state)
+            floats.get_parameter(name).data = weight.detach().float()
+        return floats
+
+    write(tmp_path / "float", *published("qwen2", **WIDE))
+    theirs = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=is_nested
+    )
+    load(tmp_path / "float", quantization_config=theirs, **options).save_pretrained(tmp_path / "in")
+    model = load(tmp_path / "in", quantization_config=nibblas.hf.NibblasConfig(), **options)
+    assert kind in model.model.layers[0].mlp.up_proj.weight.format
+    assert logits_error(model, expanded(tmp_path / "in")) < 1e-3
+    assert saved(model, tmp_path / "out") == "bitsandbytes"
+    assert logits_error(model, expanded(tmp_path / "out")) < 1e-3

@@ -212,6 +212,20 @@ def _warn_of_transformers(convention: Convention, layers: dict[str, Stored], mod
         )
 
 
+def _in_one_dtype(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The narrowest that holds them all. Some of transformers' quantizers load each as stored."""
+    wide = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    floats = {
+        key: tensor
+        for key, tensor in tensors.items()
+        if tensor.dtype in FLOAT_FORMATS.values() and not any(name in key for name in wide)
+    }
+    for dtype in sorted(FLOAT_FORMATS.values(), key=lambda d: (d.itemsize, d != model.dtype)):
+        if all(t.dtype == dtype or t.equal(t.to(dtype).to(t.dtype)) for t in floats.values()):
+            break
+    return tensors | {key: tensor.to(dtype) for key, tensor in floats.items()}
+
+
 @torch.no_grad()
 def as_stored(model: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Tensor]]:
     """Return the tensors to store, and a twin of the model that saves them as they are."""
@@ -228,7 +242,7 @@ def as_stored(model: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Tensor
 
     tensors = {key: narrowest(tensor.detach()) for key, tensor in state.items()}
     tensors |= {m.key: narrowest(m.floats()) for m in matrices if m.key not in exported}
-    tensors = revert_weight_conversion(shell, tensors)
+    tensors = revert_weight_conversion(shell, _in_one_dtype(model, tensors))
     floats = [name.removesuffix(".weight") for name, tensor in tensors.items() if tensor.ndim == 2]
     layers = {name: layer for its in exported.values() for name, layer in its.items()}
     for name, layer in layers.items():
