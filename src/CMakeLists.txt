@@ -3,7 +3,7 @@ add_library(nibblas_objects OBJECT
   cpu/matmul/dense.c cpu/matmul/experts.c cpu/matmul/margins.c cpu/matmul/moe.c cpu/matmul/pack.c
   cpu/matmul/panels.c cpu/matmul/product.c cpu/matmul/route.c cpu/matmul/row_block.c
   cpu/matmul/read_back.c cpu/matmul/slots.c cpu/matmul/strips.c cpu/matmul/weight.c
-  cpu/quantize/quantize.c cpu/quantize/statistics.c
+  cpu/quantize/dequantize.c cpu/quantize/parts.c cpu/quantize/quantize.c cpu/quantize/statistics.c
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c
   cpu/shuffle/transpose.c
   format/format.c format/planes.c

@@ -1,5 +1,6 @@
 // Looks up rows of an embedding. A packed row goes back to plain arrays on its way.
 #include "cpu/matmul/strips.h"
+#include "cpu/quantize/dequantize.h"
 #include "cpu/sweep.h"
 #include "format/planes.h"
 
@@ -22,7 +23,8 @@ static void dequantize_row(const struct sweep *sweep, int64_t unused, int64_t in
     (void)unused;
     const struct lookup *lookup = sweep->job;
     nib_matrix target = target_of(lookup, index);
-    sweep->tier->quantize->dequantize_row(lookup->source, 0, lookup->ids[index], &target, scratch);
+    int64_t id = lookup->ids[index];
+    nib_expand_rows(sweep->tier, lookup->source, 0, (nib_range){id, id + 1}, &target, scratch);
 }
 
 static nib_status sweep_ids(nib_context *context, const struct lookup *lookup, struct sweep sweep) {
@@ -38,7 +40,7 @@ static nib_status sweep_ids(nib_context *context, const struct lookup *lookup, s
 nib_status nib_cpu_dequantize_rows(nib_context *context, const struct lookup *lookup) {
     return sweep_ids(context, lookup,
                      (struct sweep){dequantize_row, context->tier, .job = lookup,
-                                    .scratch_bytes = dequantizer_bytes(lookup->source)});
+                                    .scratch_bytes = nib_expanding_bytes(lookup->source, 1)});
 }
 
 // Only for weights that cannot be read back, since it decodes all of the row's panel.
@@ -70,8 +72,8 @@ static void gather_row(const struct sweep *sweep, int64_t unused, int64_t index,
         nib_place_planes(&job->padded, scratch, &row.arrays);
         if (row.arrays.global_scale) row.arrays.global_scale = &weight->multipliers[id];
         nib_cpu_read_panel(&(struct pack_job){&weight->common, &row, 0, id});
-        sweep->tier->quantize->dequantize_row(&row, 0, 0, &target,
-                                              (uint8_t *)scratch + job->padded.sizes.placed_bytes);
+        nib_expand_rows(sweep->tier, &row, 0, (nib_range){0, 1}, &target,
+                        (uint8_t *)scratch + job->padded.sizes.placed_bytes);
     } else {
         unpack_row(weight, id, scratch);
         sweep->tier->quantize->convert(target.data, target.dtype, scratch, NIB_F32, target.columns);
@@ -93,7 +95,7 @@ nib_status nib_cpu_gather_rows(nib_context *context, const struct lookup *lookup
     int64_t whole = round_up(weight->columns, (int64_t)DIVIDED_BLOCK_UNITS * UNIT);
     struct job job = {lookup, row_view(weight, weight->columns), row_view(weight, whole)};
     int64_t bytes = reads_back(weight)
-                        ? (int64_t)job.padded.sizes.placed_bytes + dequantizer_bytes(&job.row)
+                        ? (int64_t)job.padded.sizes.placed_bytes + nib_expanding_bytes(&job.row, 1)
                         : weight->columns * panel_width(tier) * 4;
     return sweep_ids(context, lookup,
                      (struct sweep){gather_row, tier, .job = &job, .scratch_bytes = bytes});

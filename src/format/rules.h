@@ -70,9 +70,8 @@ INLINE void quantize_floats(enum rule_kind kind, int element, struct rule rule,
     encode_block(&rule, &encoder, block);
 }
 
-INLINE void quantize_integers(struct rule rule, struct block *block) {
+INLINE void encode_integers(struct rule rule, struct encoder encoder, struct block *block) {
     rule.kind = RULE_INTEGER;
-    struct encoder encoder = choose_grid(&rule, block);
     if (encoder.range.is_vast) {
         encode_block(&rule, &encoder, block);
         return;
@@ -129,7 +128,7 @@ INLINE void quantize_in_table(const struct rule *rule, struct block *block) {
 // For the other rules. Back ends keep these four apart, since those above take more registers.
 INLINE void quantize_block(const struct rule *rule, struct block *block) {
     if (rule->kind == RULE_INTEGER)
-        quantize_integers(*rule, block);
+        encode_integers(*rule, choose_integer_grid(rule, block), block);
     else if (rule->kind == RULE_NVFP4)
         quantize_floats(RULE_NVFP4, NIB_ELEMENT_E2M1, *rule, block);
     else if (rule->kind == RULE_FP8)

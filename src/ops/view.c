@@ -85,6 +85,16 @@ static nib_status check_planes(nib_context *context, struct view *view) {
     return NIB_OK;
 }
 
+// Anything below `least` wraps round.
+static uint8_t largest_above(int least, const uint8_t *entries, int64_t count) {
+    uint8_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint8_t entry = (uint8_t)(entries[i] - least);
+        largest = entry > largest ? entry : largest;
+    }
+    return largest;
+}
+
 // For a plane of small integers that take a byte each.
 static nib_status check_entries(nib_context *context, const struct view *view,
                                 nib_plane_role role) {
@@ -95,20 +105,21 @@ static nib_status check_entries(nib_context *context, const struct view *view,
     if ((extent.entry != NIB_ENTRY_UNSIGNED && !is_signed) || bits == extent.entry_bits)
         return NIB_OK;
     int least = least_entry(&view->format, role), most = largest_entry(&view->format, role);
-    for (int64_t expert = 0; expert < readable(context, plane.data, view->arrays.experts); expert++)
+    for (int64_t expert = 0; expert < readable(context, plane.data, view->arrays.experts);
+         expert++) {
+        if (plane.row_bytes == extent.columns &&
+            !(largest_above(least, plane_row(&plane, expert, 0), extent.rows * extent.columns) >>
+              bits))
+            continue;
         for (int64_t row = 0; row < extent.rows; row++) {
-            const uint8_t *entries = plane_row(&plane, expert, row);
-            uint8_t largest = 0; // counted from `least`, so that anything below that wraps round
-            for (int64_t i = 0; i < extent.columns; i++) {
-                uint8_t entry = (uint8_t)(entries[i] - least);
-                largest = entry > largest ? entry : largest;
-            }
+            uint8_t largest = largest_above(least, plane_row(&plane, expert, row), extent.columns);
             REQUIRE(context, largest >> bits == 0,
                     "%s holds %d in row %" PRId64 " of expert %" PRId64
                     "; an entry of %d bits is at least %d and at most %d",
                     nib_plane_name(role), is_signed ? (int8_t)(largest + least) : largest, row,
                     expert, bits, least, most);
         }
+    }
     return NIB_OK;
 }
 

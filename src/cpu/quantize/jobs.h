@@ -38,14 +38,10 @@ static inline int64_t waiting_entries(const struct view *target, nib_plane_role 
     return waiting_vectors(target->sizes.planes[role].columns);
 }
 
-// The dequantizer spreads a row's codes, and its high bits, to a byte each. It writes whole
-// vectors.
-static inline int64_t spread_bytes(const struct view *source) {
-    return round_up(source->arrays.columns, CACHE_LINE) + 2 * (int64_t)CACHE_LINE;
-}
-
-static inline int64_t dequantizer_bytes(const struct view *source) {
-    return 2 * round_up(group_count(source), UNIT) * 4 + 2 * spread_bytes(source);
+// The dequantizer spreads some rows' codes, and their high bits, to a byte each. It writes whole
+// vectors, and a row may begin and end inside a byte.
+static inline int64_t spread_bytes(const struct view *source, int64_t rows) {
+    return round_up(rows * (source->arrays.columns + UNIT), CACHE_LINE) + 2 * (int64_t)CACHE_LINE;
 }
 
 // With statistics, rows go a slab at a time: so many bands of `lanes` rows.
@@ -72,11 +68,13 @@ static inline float *factor_entry(float *factor, int64_t slab_rows, int64_t row,
 }
 
 struct quantize_kernels {
-    // These two are given scratch of the size that their driver reserves for a worker.
+    // These three are given scratch of the size that their driver reserves for a worker.
     void (*quantize_rows)(const struct quantize_job *job, int64_t expert, int64_t first_row,
                           void *scratch);
-    void (*dequantize_row)(const struct view *source, int64_t expert, int64_t row,
-                           const nib_matrix *weights, void *scratch);
+    void (*quantize_along)(const struct quantize_job *job, int64_t expert, int64_t row,
+                           void *scratch);
+    void (*dequantize_rows)(const struct view *source, int64_t expert, nib_range rows,
+                            const nib_matrix *weights, void *scratch);
     void (*quantize_slab)(const struct quantize_job *job, const struct statistics *statistics,
                           int64_t expert, int64_t first_row, void *scratch);
     int64_t (*slab_scratch)(const struct view *target);

@@ -1,12 +1,21 @@
-// Spreads quantizing and dequantizing over the threads.
+// Spreads quantizing over the threads.
 #include "cpu/cpu.h"
+#include "cpu/quantize/parts.h"
+#include "cpu/quantize/runs.h"
 #include "cpu/quantize/statistics.h"
 #include "cpu/shuffle/permute.h"
 #include "cpu/sweep.h"
 #include "runtime/parallel.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
+
+static float from_bits(int32_t bits) {
+    float value = 0;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
 
 // FP8 blocks that span rows, and NVFP4's global scale, need their largest magnitude first. It is
 // found for bands of `lanes` rows, which never straddle a block, and then merged.
@@ -25,15 +34,12 @@ static void find_band_maxima(const struct sweep *sweep, int64_t expert, int64_t 
     int64_t width = maxima->columns > 1 ? sweep->view->format.block_columns : arrays->columns;
     int64_t first = band * sweep->tier->lanes;
     int32_t *found = maxima->bands + (expert * maxima->band_count + band) * maxima->columns;
-    memset(found, 0, (size_t)maxima->columns * sizeof *found);
-    for (int64_t row = first; row < smaller(first + sweep->tier->lanes, arrays->rows); row++)
-        for (int64_t c = 0; c < maxima->columns; c++) {
-            int32_t largest = sweep->tier->quantize->largest_magnitude(
-                matrix_at(maxima->weights, expert * arrays->rows + row, c * width),
-                maxima->weights->dtype, smaller(width, arrays->columns - c * width),
-                maxima->finite_only);
-            found[c] = (int32_t)larger(found[c], largest);
-        }
+    struct runs runs = matrix_runs(maxima->weights, expert * arrays->rows + first,
+                                   smaller(sweep->tier->lanes, arrays->rows - first));
+    for (int64_t c = 0; c < maxima->columns; c++, runs.data += width * dtype_bytes(runs.dtype)) {
+        runs.length = smaller(width, arrays->columns - c * width);
+        found[c] = largest_in(sweep->tier, runs, maxima->finite_only);
+    }
 }
 
 // It merges in place: a block's entry never lies after that of its first band.
@@ -56,9 +62,8 @@ static void merge_maxima(void *argument, int worker) {
                 *merged++ = (int32_t)largest;
             }
         if (!global) continue;
-        float largest = 0;
-        memcpy(&largest, merged - 1, sizeof largest);
-        view->arrays.global_scale[expert] = sweep->tier->quantize->global_scale_for(largest);
+        view->arrays.global_scale[expert] =
+            sweep->tier->quantize->global_scale_for(from_bits(merged[-1]));
     }
 }
 
@@ -72,7 +77,7 @@ static nib_status check_reach(nib_context *context, const nib_matrix *weights,
     nib_run_sweep(context, &(struct sweep){find_band_maxima, context->tier, view, &maxima, bands, 0,
                                            context->scratch});
     for (int64_t i = 0; i < view->arrays.experts * bands; i++) bits = larger(bits, maxima.bands[i]);
-    memcpy(&largest, &(int32_t){(int32_t)bits}, sizeof largest);
+    largest = from_bits((int32_t)bits);
     for (int64_t i = 0; given && i < view->arrays.experts; i++) largest = fmaxf(largest, given[i]);
     if (largest <= reach) return NIB_OK;
     bool may_choose = view->format.scale == NIB_SCALE_FLOAT;
@@ -81,19 +86,68 @@ static nib_status check_reach(nib_context *context, const nib_matrix *weights,
                 (double)reach, may_choose ? "; choose bf16 or f32 as the scale dtype" : "");
 }
 
-static void quantize_band(const struct sweep *sweep, int64_t expert, int64_t band, void *scratch) {
-    const struct quantize_job *job = sweep->job;
+struct plain_job {
+    const struct quantize_job *job;
+    struct cuts cuts;
+    float reach;             // infinity unless the check was left until afterwards
+    atomic_bool *is_suspect; // of passing it
+};
+
+// It looks while they are in cache. The rule of GGUF's blocks leaves a NaN scale for such weights.
+static bool may_pass_reach(const struct tier *tier, const struct quantize_job *job, int64_t expert,
+                           nib_range rows, float reach) {
+    const struct view *view = job->target;
+    struct runs runs = view->rule == RULE_FITTED
+                           ? plane_runs(view, NIB_PLANE_SCALES, NIB_F16, expert, rows)
+                           : matrix_runs(job->weights, expert * view->arrays.rows + rows.begin,
+                                         rows.end - rows.begin);
+    return !(from_bits(largest_in(tier, runs, false)) <= reach);
+}
+
+// The bands come first, and then the rows that go alone.
+static void quantize_item(const struct sweep *sweep, int64_t expert, int64_t item, void *scratch) {
+    const struct plain_job *plain = sweep->job;
+    const struct cuts *cuts = &plain->cuts;
+    const struct tier *tier = sweep->tier;
     const nib_quantized *arrays = &sweep->view->arrays;
-    int64_t first = band * sweep->tier->lanes;
-    if (sweep->view->format.scale != NIB_SCALE_NONE) {
-        sweep->tier->quantize->quantize_rows(job, expert, first, scratch);
-        return;
+    bool is_alone = item >= cuts->bands;
+    int64_t first = is_alone ? cuts->first_alone + item - cuts->bands : item * tier->lanes;
+    nib_range rows = {first, smaller(first + (is_alone ? 1 : tier->lanes), arrays->rows)};
+    bool is_rest = !is_alone && first >= cuts->first_alone;
+    if (is_rest && cuts->alone_columns == arrays->columns) return;
+
+    struct quantize_job job = *plain->job;
+    struct part part;
+    if (is_rest || (is_alone && cuts->pieces)) {
+        if (is_rest)
+            nib_cut_rest(&job, cuts, expert, rows, &part);
+        else
+            nib_fold_row(&job, cuts, expert, first, &part);
+        job.weights = &part.weights, job.target = &part.view;
+        expert = 0, rows = (nib_range){0, part.weights.rows};
     }
-    for (int64_t row = first; row < smaller(first + sweep->tier->lanes, arrays->rows); row++)
-        sweep->tier->quantize->convert(plane_row(&arrays->codes, expert, row),
-                                       element_dtype(sweep->view->format.element),
-                                       matrix_at(job->weights, expert * arrays->rows + row, 0),
-                                       job->weights->dtype, arrays->columns);
+    const nib_format *format = &job.target->format;
+    if (!format->scale)
+        convert_runs(
+            tier,
+            plane_runs(job.target, NIB_PLANE_CODES, element_dtype(format->element), expert, rows),
+            matrix_runs(job.weights, expert * arrays->rows + first, rows.end - first));
+    else if (is_alone && !cuts->pieces)
+        tier->quantize->quantize_along(&job, expert, first, scratch);
+    else
+        tier->quantize->quantize_rows(&job, expert, rows.begin, scratch);
+    if (!isinf(plain->reach) && may_pass_reach(tier, &job, expert, rows, plain->reach))
+        atomic_store_explicit(plain->is_suspect, true, memory_order_relaxed);
+}
+
+// Returns whether the weights may pass `reach`.
+static bool quantize_plainly(const nib_context *context, struct sweep sweep, struct cuts cuts,
+                             float reach) {
+    atomic_bool is_suspect = false;
+    struct plain_job plain = {sweep.job, cuts, reach, &is_suspect};
+    sweep.job = &plain;
+    nib_run_sweep(context, &sweep);
+    return is_suspect;
 }
 
 // Codes with a layout are made a line of tiles at a time, and moved while they are in cache.
@@ -184,9 +238,12 @@ static void calibrate_experts(void *argument, int worker) {
 nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                             const struct view *target, const nib_quantize_options *options,
                             const struct arrangement *arrangement) {
-    struct view view = *target; // with the scales in scratch, if they have a layout
-    target = &view;
     const struct tier *tier = context->tier;
+    bool is_calibrated = (options->importance || options->hessian) && target->format.scale;
+    bool is_plain = !is_calibrated && !arrangement->codes.to.data;
+    struct part whole = {*target, *weights}; // with the scales in scratch, if they have a layout
+    if (is_plain && !arrangement->scales.to.data) nib_reshape_for_bands(tier->lanes, &whole);
+    target = &whole.view, weights = &whole.weights;
     const nib_quantized *arrays = &target->arrays;
     bool spans_rows = target->format.scale == NIB_SCALE_FLOAT && target->format.block_rows != 1;
     int64_t bands = divide_up(arrays->rows, tier->lanes);
@@ -198,7 +255,7 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
     struct quantize_job job = {weights, target, options->rounding, NULL, NULL};
     int64_t window = quantizer_window(target), vectors = waiting_vectors(window);
     FOR_EACH_ROLE (role) vectors += waiting_entries(target, role, window);
-    struct sweep sweep = {quantize_band, tier, target, &job, bands, vectors * tier->lanes * 4,
+    struct sweep sweep = {quantize_item, tier, target, &job, bands, vectors * tier->lanes * 4,
                           NULL};
     struct arranging_job arranging;
     if (arrangement->codes.to.data) arrange_lines(&arrangement->codes, &sweep, &arranging);
@@ -206,7 +263,6 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
     struct permutation scales = arrangement->scales;
     int64_t maxima_bytes = round_up(arrays->experts * bands * maxima.columns * 4, CACHE_LINE);
     int64_t kept = round_up(maxima_bytes + scales.experts * scales.from.expert_bytes, CACHE_LINE);
-    bool is_calibrated = (options->importance || options->hessian) && target->format.scale;
     struct preparation preparation = {context, target, .options = options};
     struct arena arena = {0};
     if (is_calibrated) {
@@ -215,10 +271,18 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
         sweep.scratch_bytes = tier->quantize->slab_scratch(target); // more than a window's
         nib_lay_out_preparation(&preparation, &arena);
     }
+    int workers = nib_workers_for(context, weights->rows * weights->columns, LEAST_ELEMENTS);
+    struct cuts cuts = nib_plan_cuts(&job, tier->lanes, workers);
+    if (is_plain) sweep.items += arrays->rows - cuts.first_alone;
+    if (is_plain && !cuts.pieces && cuts.first_alone < arrays->rows)
+        sweep.scratch_bytes = larger(sweep.scratch_bytes, (arrays->columns + UNIT) * 4);
     TRY(nib_reserve_sweep(context, &sweep, kept + (int64_t)arena.used));
-    TRY(check_reach(context, weights, target, options->largest));
+    bool checks_later =
+        is_plain && options->may_fill_on_failure && !options->largest && !scales.to.data;
+    if (!checks_later) TRY(check_reach(context, weights, target, options->largest));
     if (scales.to.data)
-        view.arrays.scales.data = scales.from.data = (uint8_t *)context->scratch + maxima_bytes;
+        whole.view.arrays.scales.data = scales.from.data =
+            (uint8_t *)context->scratch + maxima_bytes;
 
     if (options->global_scale) {
         memmove(arrays->global_scale, options->global_scale,
@@ -241,22 +305,11 @@ nib_status nib_cpu_quantize(nib_context *context, const nib_matrix *weights,
                                 &(struct arena){.memory = (uint8_t *)context->scratch + kept});
         nib_run_workers(context, 1, calibrate_experts,
                         &(struct calibrating_job){preparation, &job, .sweep = sweep});
-    } else {
+    } else if (!is_plain) {
         nib_run_sweep(context, &sweep);
+    } else if (quantize_plainly(context, sweep, cuts,
+                                checks_later ? nib_reach_of(target, weights->dtype) : INFINITY)) {
+        TRY(check_reach(context, weights, target, NULL));
     }
     return scales.to.data ? nib_cpu_permute(context, &scales) : NIB_OK;
-}
-
-static void dequantize_row(const struct sweep *sweep, int64_t expert, int64_t row, void *scratch) {
-    sweep->tier->quantize->dequantize_row(sweep->view, expert, row, sweep->job, scratch);
-}
-
-nib_status nib_cpu_dequantize(nib_context *context, const struct view *source,
-                              const nib_matrix *weights) {
-    int64_t bytes = dequantizer_bytes(source);
-    struct sweep sweep = {dequantize_row,      context->tier, source, weights,
-                          source->arrays.rows, bytes,         NULL};
-    TRY(nib_reserve_sweep(context, &sweep, 0));
-    nib_run_sweep(context, &sweep);
-    return NIB_OK;
 }

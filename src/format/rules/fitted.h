@@ -9,15 +9,31 @@ INLINE vfloat nearest_f16(vfloat value) {
     return pick_float(is_nan(value), not_a_number(), pick_float(value < 0, -size, size));
 }
 
-// The scale that best serves the integers nearest to a grid. Each half of the block has its own
-// sums, since a sum waits on itself.
+// As span_of() for blocks within any reach, at half the cost. The minimum and the maximum may drop
+// a NaN, but a sum of products keeps it.
+INLINE struct span fitted_span(const struct block *block) {
+    vfloat low = block->values[0], high = low, mixed = splat(1);
+    UNROLL_BY_4 for (int64_t k = 0; k < block->count; k += 4) {
+        vfloat four[4];
+        UNROLLED_FOR (i, 4) four[i] = block->values[k + i < block->count ? k + i : k];
+        low = min_float(low, min_float(min_float(four[0], four[1]), min_float(four[2], four[3])));
+        high = max_float(high, max_float(max_float(four[0], four[1]), max_float(four[2], four[3])));
+        mixed = fused(fused(four[0], four[1], four[2]), four[3], mixed);
+    }
+    return (struct span){low, fused(mixed, splat(0), high)};
+}
+
+// The scale that best serves the integers nearest to the spanning grid, none of which is below the
+// lowest level. Each half of the block has its own sums, since a sum waits on itself.
 INLINE vfloat refit_scale(const struct rule *rule, const struct block *block, vfloat scale) {
     vfloat zero = splat(0), reciprocal = reciprocal_of(scale);
     vfloat squares[2] = {zero, zero}, products[2] = {zero, zero};
     FOR_EACH_PAIR (k, other, block) {
         vfloat values[2] = {block->values[k], k < other ? block->values[other] : zero};
         UNROLLED_FOR (i, 2) {
-            vfloat level = nearest_level(rule, values[i], reciprocal, zero);
+            vfloat level = min_float(fused(values[i], reciprocal, splat(ROUNDER)),
+                                     splat(ROUNDER + rule->highest)) -
+                           ROUNDER;
             squares[i] = fused(level, level, squares[i]);
             products[i] = fused(level, values[i], products[i]);
         }
@@ -66,7 +82,7 @@ INLINE struct encoder fitted_encoder(const struct rule *rule, struct block *bloc
 
 // The CPU takes these same stages, but each for several blocks in turn.
 INLINE struct encoder choose_fitted_grid(const struct rule *rule, struct block *block) {
-    struct grid spanning = spanning_grid(rule, span_of(block, false));
+    struct grid spanning = spanning_grid(rule, fitted_span(block));
     struct grid grid = in_f16(rule, plain_fitted_grid(rule, block, spanning));
     if (rule->rounding == NIB_ROUNDING_SEARCH)
         grid = search_fitted_grid(rule, block, spanning, grid);

@@ -45,13 +45,24 @@ INLINE struct encoder level_encoder(const struct rule *rule, struct grid grid) {
     return (struct encoder){grid, usable, reciprocal_of(grid.scale), range, NIB_F32};
 }
 
+// An integer's code comes in three steps. Until the last, it has code_bias() added.
+INLINE vint round_level(const struct rule *rule, const struct encoder *encoder, vfloat value) {
+    return as_int(
+        fused(above_offset(rule, encoder->grid, value), encoder->reciprocal, splat(ROUNDER)));
+}
+
+INLINE vint clamp_level(const struct encoder *encoder, vint rounded) {
+    return min_int(max_int(rounded, encoder->range.lowest), encoder->range.highest);
+}
+
+INLINE vint code_bias(const struct encoder *encoder) {
+    return as_int(ROUNDER - encoder->grid.zero);
+}
+
 INLINE vint encode_level(const struct rule *rule, const struct encoder *encoder, vfloat value) {
     if (has_iq4_levels(rule))
         return encode_iq4(pick_float(encoder->usable, value * encoder->reciprocal, splat(0)));
-    value = above_offset(rule, encoder->grid, value);
-    vint rounded = as_int(fused(value, encoder->reciprocal, splat(ROUNDER)));
-    return min_int(max_int(rounded, encoder->range.lowest), encoder->range.highest) -
-           as_int(ROUNDER - encoder->grid.zero);
+    return clamp_level(encoder, round_level(rule, encoder, value)) - code_bias(encoder);
 }
 
 // ---- Trials ----------------------------------------------------------------------------------

@@ -1,4 +1,5 @@
-// Expands one row of plain arrays. Each value is its exact product, rounded once to f32.
+// Expands rows of plain arrays. Each value is its exact product, rounded once to f32. Several rows
+// go at once only if every plane is compact, so each stage takes them as one run.
 #ifndef NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
 #define NIB_CPU_QUANTIZE_KERNELS_DEQUANTIZE_H
 
@@ -12,10 +13,11 @@ INLINE vint widen_clipped(const uint8_t *bytes, int64_t count) {
 }
 
 // A value is (code - zero) * scale, or code * scale + zero under float offsets.
-static void expand_headers(const struct view *source, int64_t expert, int64_t row, float *scales,
+static void expand_headers(const struct view *source, int64_t expert, nib_range rows, float *scales,
                            float *zeros) {
     const nib_quantized *arrays = &source->arrays;
-    int64_t count = source->sizes.scale_columns;
+    int64_t row = rows.begin, lines = scale_row(source, rows.end - 1) - scale_row(source, row) + 1;
+    int64_t count = lines * source->sizes.scale_columns;
     const uint8_t *stored = plane_row(&arrays->scales, expert, scale_row(source, row));
     if (source->scale_type <= SCALE_BF16) {
         convert(scales, NIB_F32, stored, arrays->scale_dtype, count);
@@ -39,19 +41,24 @@ static void expand_headers(const struct view *source, int64_t expert, int64_t ro
 }
 
 // Turns an entry for each block into one for each sub-block. It goes backwards, to work in place.
-static void expand_sub_blocks(const struct view *source, int64_t expert, int64_t row, float *scales,
-                              float *zeros) {
+static void expand_sub_blocks(const struct view *source, int64_t expert, nib_range rows,
+                              float *scales, float *zeros) {
     const nib_format *format = &source->format;
+    int64_t row = rows.begin;
     const uint8_t *sub_scales = plane_row(&source->arrays.sub_scales, expert, row);
     const uint8_t *minimums = has_plane(format, NIB_PLANE_MINIMUMS)
                                   ? plane_row(&source->arrays.minimums, expert, row)
                                   : NULL;
     int32_t sign = least_entry(format, NIB_PLANE_SUB_SCALES) < 0 ? 0x80 : 0;
-    int64_t count = group_count(source);
+    int32_t each = (int32_t)group_count(source), blocks_each = (int32_t)source->sizes.scale_columns;
+    int64_t count = (rows.end - row) * each;
+    float per_group = count > each ? 1 / (float)each : 0;
     int shift = __builtin_ctz((unsigned)groups_per_block(format));
     for (int64_t g = (count - 1) / LANES * LANES; g >= 0; g -= LANES) {
         vint groups = min_int(lane_numbers() + (int32_t)g, splat_int((int32_t)count - 1));
-        vint blocks = (groups + skipped_sub_blocks(source)) >> shift;
+        vint lines = round_to_int((to_float(groups) + 0.5f) * per_group - 0.5f);
+        vint blocks =
+            lines * blocks_each + ((groups - lines * each + skipped_sub_blocks(source)) >> shift);
         struct grid whole = {.scale = as_float(gather(scales, blocks))};
         if (minimums) whole.offset = as_float(gather(zeros, blocks));
         struct grid grid =
@@ -62,11 +69,17 @@ static void expand_sub_blocks(const struct view *source, int64_t expert, int64_t
     }
 }
 
+// From one row's entries to the next's, once they are spread.
+INLINE int64_t spread_stride(const struct view *source, nib_plane_role role) {
+    return source->sizes.planes[role].row_bytes * 8 >>
+           __builtin_ctz((unsigned)source->format.planes[role].bits);
+}
+
 // One entry per byte. Each pass splits every byte in two, backwards, to work in place.
 static uint8_t *spread_plane(const struct view *source, nib_plane_role role, int64_t expert,
-                             int64_t row, uint8_t *spread) {
-    uint8_t *packed = plane_row(strided_plane(&source->arrays, role), expert, row);
-    int64_t bytes = source->sizes.planes[role].row_bytes;
+                             nib_range rows, uint8_t *spread) {
+    uint8_t *packed = plane_row(strided_plane(&source->arrays, role), expert, rows.begin);
+    int64_t bytes = (rows.end - rows.begin) * source->sizes.planes[role].row_bytes;
     for (int bits = 4; bits >= source->format.planes[role].bits; bits /= 2, bytes *= 2) {
         for (int64_t i = (bytes - 1) / LANES * LANES; i >= 0; i -= LANES) {
             vint pairs = widen_clipped(packed + i, bytes - i);
@@ -78,18 +91,22 @@ static uint8_t *spread_plane(const struct view *source, nib_plane_role role, int
     return packed + skipped_entries(source, role);
 }
 
-// One whole code per byte.
-static const uint8_t *spread_codes(const struct view *source, int64_t expert, int64_t row,
+// One whole code per byte. `spread` has room for three planes.
+static const uint8_t *spread_codes(const struct view *source, int64_t expert, nib_range rows,
                                    uint8_t *spread) {
-    uint8_t *codes = spread_plane(source, NIB_PLANE_CODES, expert, row, spread);
-    if (!has_plane(&source->format, NIB_PLANE_HIGH_BITS)) return codes;
-    const uint8_t *high =
-        spread_plane(source, NIB_PLANE_HIGH_BITS, expert, row, spread + spread_bytes(source));
+    const uint8_t *low = spread_plane(source, NIB_PLANE_CODES, expert, rows, spread);
+    if (!has_plane(&source->format, NIB_PLANE_HIGH_BITS)) return low;
+    int64_t count = rows.end - rows.begin, room = spread_bytes(source, count);
+    const uint8_t *high = spread_plane(source, NIB_PLANE_HIGH_BITS, expert, rows, spread + room);
+    uint8_t *joined = spread + 2 * room;
     int shift = low_bits_of(source->format.element);
-    for (int64_t k = 0, count = source->arrays.columns; k < count; k += VECTOR)
-        store(codes + k, load_clipped(codes + k, count - k) |
-                             shift_left(load_clipped(high + k, count - k), shift));
-    return codes;
+    int64_t columns = source->arrays.columns, stride = spread_stride(source, NIB_PLANE_CODES);
+    int64_t high_stride = spread_stride(source, NIB_PLANE_HIGH_BITS);
+    // What a row writes past its end, the next one writes over.
+    for (int64_t at = 0; at < count * stride; at += stride, high += high_stride)
+        for (int64_t k = 0; k < columns; k += VECTOR)
+            store(joined + at + k, load(low + at + k) | shift_left(load(high + k), shift));
+    return joined;
 }
 
 struct row_source {
@@ -109,16 +126,21 @@ INLINE vfloat dequantize_vector(int element, const struct row_source *row, int64
         scale = as_float(gather(row->scales, groups));
         zero = as_float(gather(row->zeros, groups));
     }
-    return decode_value(element_of(element).entry, row->offsets,
-                        widen_clipped(row->codes + k, count), (struct grid){scale, zero, zero}) *
+    static const float E2M1_VALUES[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                                          -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    // Codes that were spread have room after them.
+    vint codes = widen_clipped(row->codes + k, element_bits(element) == 8 ? count : LANES);
+    if (element == NIB_ELEMENT_E2M1)
+        return look_up_floats(E2M1_VALUES, codes) * scale * row->global_scale;
+    return decode_value(element_of(element).entry, row->offsets, codes,
+                        (struct grid){scale, zero, zero}) *
            row->global_scale;
 }
 
-INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *source,
-                          struct row_source row, uint8_t *target) {
-    int64_t columns = source->arrays.columns, width = group_columns(&source->format);
-    int64_t end = width && !row.g_idx ? width - source->column_phase % width : columns;
-    for (int64_t group = 0, k = 0; k < columns; group++, k = end, end += width) {
+// The first group has `lead` columns.
+INLINE void dequantize_row(int element, nib_dtype dtype, struct row_source row, int64_t columns,
+                           int64_t lead, int64_t width, uint8_t *target) {
+    for (int64_t group = 0, k = 0, end = lead; k < columns; group++, k = end, end += width) {
         end = smaller(end, columns);
         for (; k + LANES <= end; k += LANES)
             store_floats(target + k * dtype_bytes(dtype), dtype, LANES,
@@ -129,21 +151,32 @@ INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *sourc
     }
 }
 
-static void dequantize_row(const struct view *source, int64_t expert, int64_t row,
-                           const nib_matrix *weights, void *scratch) {
-    nib_element element = source->format.element;
-    uint8_t *target = matrix_at(weights, expert * source->arrays.rows + row, 0);
-    if (source->format.scale == NIB_SCALE_NONE) {
-        convert(target, weights->dtype, plane_row(&source->arrays.codes, expert, row),
-                element_dtype(element), source->arrays.columns);
-        return;
+INLINE void dequantize_as(int element, nib_dtype dtype, const struct view *source, nib_range rows,
+                          struct row_source row, uint8_t *target, int64_t target_stride) {
+    const int64_t columns = source->arrays.columns, width = group_columns(&source->format);
+    const int64_t lead = width && !row.g_idx ? width - source->column_phase % width : columns;
+    const int64_t stride = spread_stride(source, NIB_PLANE_CODES), groups = group_count(source);
+    const int64_t block_rows = source->format.block_rows;
+    // The rows until the next scales. Without blocks of rows it never counts down to zero.
+    int64_t left =
+        block_rows > 1 ? block_rows - (source->row_phase + rows.begin) % block_rows : block_rows;
+    for (int64_t i = rows.begin; i < rows.end; i++, row.codes += stride, target += target_stride) {
+        dequantize_row(element, dtype, row, columns, lead, width, target);
+        if (--left == 0) row.scales += groups, row.zeros += groups, left = block_rows;
     }
-    int64_t groups = round_up(group_count(source), UNIT);
+}
+
+static void dequantize_rows(const struct view *source, int64_t expert, nib_range rows,
+                            const nib_matrix *weights, void *scratch) {
+    nib_element element = source->format.element;
+    uint8_t *target = matrix_at(weights, expert * source->arrays.rows + rows.begin, 0);
+    int64_t stride = weights->stride * dtype_bytes(weights->dtype);
+    int64_t groups = round_up((rows.end - rows.begin) * group_count(source), UNIT);
     float *scales = scratch, *zeros = scales + groups;
-    expand_headers(source, expert, row, scales, zeros);
-    if (has_sub_blocks(&source->format)) expand_sub_blocks(source, expert, row, scales, zeros);
+    expand_headers(source, expert, rows, scales, zeros);
+    if (has_sub_blocks(&source->format)) expand_sub_blocks(source, expert, rows, scales, zeros);
     struct row_source parts = {
-        spread_codes(source, expert, row, (uint8_t *)(zeros + groups)),
+        spread_codes(source, expert, rows, (uint8_t *)(zeros + groups)),
         scales,
         zeros,
         expert_g_idx(source, expert),
@@ -157,11 +190,11 @@ static void dequantize_row(const struct view *source, int64_t expert, int64_t ro
             if (is_plain_float(known) || element != (nib_element)known) continue;
             if (is_integer(known) && known != NIB_ELEMENT_INT8) continue;
             if (known == NIB_ELEMENT_E2M1 && parts.global_scale != 1) {
-                dequantize_as(known, dtype, source, parts, target);
+                dequantize_as(known, dtype, source, rows, parts, target, stride);
                 continue;
             }
             parts.global_scale = 1; // as a constant
-            dequantize_as(known, dtype, source, parts, target);
+            dequantize_as(known, dtype, source, rows, parts, target, stride);
         }
     }
 }

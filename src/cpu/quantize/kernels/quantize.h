@@ -3,150 +3,7 @@
 #ifndef NIB_CPU_QUANTIZE_KERNELS_QUANTIZE_H
 #define NIB_CPU_QUANTIZE_KERNELS_QUANTIZE_H
 
-#include "cpu/lookahead.h"
-#include "cpu/quantize/jobs.h"
-#include "cpu/tiers/lanes.h"
-#include "format/rules.h"
-
-// Some rows and columns of one expert. Lanes past the last row repeat it.
-struct window {
-    int64_t expert, first_row, rows, first_column, columns;
-};
-
-// The floats that will be read next, and the memory that codes will go to.
-struct next_rows {
-    struct lookahead floats, codes;
-};
-
-INLINE struct next_rows rows_after(const struct quantize_job *job, int64_t expert,
-                                   int64_t first_row) {
-    const nib_quantized *arrays = &job->target->arrays;
-    int64_t row = first_row + LANES, bytes = dtype_bytes(job->weights->dtype);
-    const uint8_t *codes = job->codes_place ? job->codes_place + first_row * arrays->codes.row_bytes
-                                            : plane_row(&arrays->codes, expert, row);
-    return (struct next_rows){
-        {matrix_at(job->weights, expert * arrays->rows + row, 0), job->weights->stride * bytes,
-         arrays->columns * bytes, 0},
-        {codes, arrays->codes.row_bytes, job->target->sizes.code_row_bytes, 0}};
-}
-
-// As much of them as some columns are of the rows in hand.
-INLINE void prefetch_share_of(const struct quantize_job *job, struct next_rows *next,
-                              int64_t columns) {
-    look_ahead(&next->floats, columns * LANES * dtype_bytes(job->weights->dtype));
-    look_ahead(&next->codes, columns * LANES * job->target->format.bits / 8);
-}
-
-// Prefetches go between blocks, where they overlap the arithmetic, unless a row is all one block.
-INLINE bool is_one_block(const struct quantize_job *job) {
-    return !job->target->format.block_columns && job->target->format.block_rows == 1;
-}
-
-// Takes a vector from each row. bf16 is transposed in pairs, at half the shuffles.
-INLINE void load_square(nib_dtype dtype, const uint8_t *const rows[LANES], int64_t first,
-                        int64_t count, vint *values) {
-    int64_t bytes = dtype_bytes(dtype);
-    vint words[LANES];
-    UNROLLED_FOR (i, LANES) {
-        const uint8_t *next = rows[i] + first * bytes;
-        words[i] = dtype == NIB_BF16 ? load_clipped(next, count * bytes)
-                                     : as_int(load_floats(next, dtype, count));
-    }
-    transpose(words);
-    UNROLLED_FOR (i, LANES) {
-        if (dtype == NIB_BF16)
-            values[2 * i] = shift_left(words[i], 16), values[2 * i + 1] = words[i] & ~0xFFFF;
-        else
-            values[i] = words[i];
-    }
-}
-
-INLINE void load_window_as(nib_dtype dtype, const struct quantize_job *job, struct window window,
-                           struct next_rows *next, vint *values) {
-    int64_t first_row = window.expert * job->target->arrays.rows + window.first_row;
-    const uint8_t *rows[LANES];
-    for (int i = 0; i < LANES; i++)
-        rows[i] =
-            matrix_at(job->weights, first_row + smaller(i, window.rows - 1), window.first_column);
-    int64_t step = dtype == NIB_BF16 ? 2 * LANES : LANES, k = 0;
-    for (; k + step <= window.columns; k += step) {
-        if (is_one_block(job)) prefetch_share_of(job, next, step);
-        load_square(dtype, rows, k, step, values + k);
-    }
-    if (k < window.columns) load_square(dtype, rows, k, window.columns - k, values + k);
-}
-
-INLINE void load_window(const struct quantize_job *job, struct window window,
-                        struct next_rows *next, vint *values) {
-    UNROLLED_FOR (dtype, 3) {
-        if (job->weights->dtype == (nib_dtype)dtype)
-            load_window_as((nib_dtype)dtype, job, window, next, values);
-    }
-}
-
-// Which bits of each waiting entry go to a plane.
-enum part { ALL_BITS, LOW_BITS, HIGH_BITS };
-
-// Joins a field of `bits` bits from each of a lane's entries, and writes them to that lane's row.
-// High bits begin at `shift`. `words` may be the memory of `entries`.
-INLINE void store_fields(const nib_plane *plane, struct window window, enum part part, int bits,
-                         int shift, vint *entries, vint *words) {
-    int per_word = 32 / bits;
-    int64_t count = divide_up(window.columns, per_word),
-            bytes = divide_up(window.columns * bits, 8);
-    for (int64_t k = window.columns; k < count * per_word; k++) entries[k] = splat_int(0);
-    for (int64_t w = 0; w < count; w++) {
-        vint word = splat_int(0);
-        UNROLLED_FOR (i, per_word) {
-            vint field = entries[w * per_word + i];
-            if (part == LOW_BITS) field &= (1 << bits) - 1;
-            if (part == HIGH_BITS) field >>= shift;
-            word |= shift_left(field, i * bits);
-        }
-        words[w] = word;
-    }
-    uint8_t *first =
-        plane_row(plane, window.expert, window.first_row) + window.first_column * bits / 8;
-    for (int64_t w = 0, row_bytes = plane->row_bytes; w < count; w += LANES) {
-        transpose(words + w);
-        for (int64_t i = 0; i < window.rows; i++)
-            store_clipped(first + i * row_bytes + 4 * w, bytes - 4 * w, words[w + i]);
-    }
-}
-
-static void store_plane(const nib_plane *plane, struct window window, int64_t bits, vint *entries) {
-    UNROLLED_FOR (i, 5) {
-        if (bits == 2 << i) store_fields(plane, window, ALL_BITS, 2 << i, 0, entries, entries);
-    }
-}
-
-// `spare` has room for any high bits.
-static void store_codes(const struct view *target, struct window window, vint *codes, vint *spare) {
-    const nib_quantized *arrays = &target->arrays;
-    if (!has_plane(&target->format, NIB_PLANE_HIGH_BITS))
-        store_plane(&arrays->codes, window, target->format.bits, codes);
-    UNROLLED_FOR (element, ELEMENTS) {
-        int low = low_bits_of(element), high = high_bits_of(element);
-        if (!high || target->format.element != (nib_element)element) continue;
-        store_fields(&arrays->high_bits, window, HIGH_BITS, high, low, codes, spare);
-        store_fields(&arrays->codes, window, LOW_BITS, low, 0, codes, codes);
-    }
-}
-
-// For the whole of a window's rows. Where blocks span rows, the first row of each writes them.
-static void store_block_planes(const struct view *target, struct window window,
-                               vint *const entries[NIB_PLANE_ROLES]) {
-    int64_t block_rows = target->format.block_rows;
-    if (block_rows ? window.first_row % block_rows != 0 : window.first_row != 0) return;
-    window = (struct window){window.expert, scale_row(target, window.first_row),
-                             block_rows == 1 ? window.rows : 1, 0, 0};
-    FOR_EACH_ROLE (role) {
-        if (!is_block_plane(&target->format, role)) continue;
-        window.columns = target->sizes.planes[role].columns;
-        store_plane(strided_plane(&target->arrays, role), window,
-                    target->sizes.planes[role].entry_bits, entries[role]);
-    }
-}
+#include "cpu/quantize/kernels/fitted.h"
 
 // NULL unless blocks span rows.
 INLINE const int32_t *maxima_of(const struct quantize_job *job, int64_t expert, int64_t row) {
@@ -182,48 +39,6 @@ INLINE void quantize_values(enum rule_kind kind, const struct rule *rule, const 
     entries[NIB_PLANE_ZEROS][column] = block.zero;
 }
 
-enum { FITTED_WIDTH = 32 };
-
-INLINE struct block fitted_block(vint *values, int64_t columns, int64_t index) {
-    vint *first = values + index * FITTED_WIDTH;
-    return (struct block){(vfloat *)first, smaller(FITTED_WIDTH, columns - index * FITTED_WIDTH),
-                          .codes = first};
-}
-
-// As quantize_fitted(), for a whole window. Most of its stages are one chain of dependent steps,
-// which takes as long as the block's values do unless the chains of several blocks overlap.
-INLINE void quantize_in_stages(const struct quantize_job *job, const struct rule *rule,
-                               struct next_rows *next, vint *values, int64_t columns, vint *scales,
-                               vint *zeros) {
-    enum { WIDTH = FITTED_WIDTH, MOST = LEAST_WINDOW / WIDTH };
-    struct span spans[MOST];
-    struct grid spanning[MOST], grids[MOST];
-    int64_t count = divide_up(columns, WIDTH);
-    for (int64_t i = 0; i < count; i++) {
-        struct block block = fitted_block(values, columns, i);
-        prefetch_share_of(job, next, WIDTH / 4);
-        spans[i] = span_of(&block, false);
-    }
-    for (int64_t i = 0; i < count; i++) spanning[i] = spanning_grid(rule, spans[i]);
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_share_of(job, next, WIDTH / 4);
-        struct block block = fitted_block(values, columns, i);
-        grids[i] = plain_fitted_grid(rule, &block, spanning[i]);
-    }
-    for (int64_t i = 0; i < count; i++) grids[i] = in_f16(rule, grids[i]);
-    for (int64_t i = 0; i < count && rule->rounding == NIB_ROUNDING_SEARCH; i++) {
-        struct block block = fitted_block(values, columns, i);
-        grids[i] = search_fitted_grid(rule, &block, spanning[i], grids[i]);
-    }
-    for (int64_t i = 0; i < count; i++) {
-        struct block block = fitted_block(values, columns, i);
-        struct encoder encoder = fitted_encoder(rule, &block, grids[i]);
-        scales[i] = block.scale, zeros[i] = block.zero;
-        prefetch_share_of(job, next, WIDTH / 2);
-        encode_block(rule, &encoder, &block);
-    }
-}
-
 // `kind` is RULE_NONE for all the rules of quantize_block().
 INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job, int64_t expert,
                              int64_t first_row, void *scratch) {
@@ -246,17 +61,13 @@ INLINE void quantize_rows_as(enum rule_kind kind, const struct quantize_job *job
         window.columns = smaller(span, arrays->columns - window.first_column);
         load_window(job, window, &next, values);
         int64_t column = scale_column(target, window.first_column);
-        UNROLLED_FOR (levels, 3) {
-            struct rule known = rule;
-            known.kind = RULE_FITTED;
-            if (kind == RULE_FITTED && restate_levels(levels, &known))
-                quantize_in_stages(job, &known, &next, values, window.columns,
-                                   entries[NIB_PLANE_SCALES] + column,
-                                   entries[NIB_PLANE_ZEROS] + column);
+        if (kind == RULE_FITTED) {
+            quantize_fitted_window(job, rule, window, &next, values, entries, column);
+            continue;
         }
-        for (int64_t k = 0; kind != RULE_FITTED && k < window.columns; k += width, column++) {
+        for (int64_t k = 0; k < window.columns; k += width, column++) {
             int64_t count = smaller(width, window.columns - k);
-            if (!is_one_block(job)) prefetch_share_of(job, &next, count);
+            if (!is_one_block(job)) prefetch_share_of(job, &next, count / 2);
             rule.largest = maxima ? maxima + column : NULL;
             quantize_values(kind, &rule, &target->format, values + k, count, entries, column);
         }

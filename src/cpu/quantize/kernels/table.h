@@ -1,4 +1,5 @@
 // Compiles the quantizers with the including file's vectors, as the table QUANTIZE_KERNELS.
+#include "cpu/quantize/kernels/along.h"
 #include "cpu/quantize/kernels/calibrated.h"
 #include "cpu/quantize/kernels/dequantize.h"
 #include "cpu/quantize/kernels/floats.h"
@@ -6,7 +7,8 @@
 
 const struct quantize_kernels QUANTIZE_KERNELS = {
     .quantize_rows = quantize_rows,
-    .dequantize_row = dequantize_row,
+    .quantize_along = quantize_along,
+    .dequantize_rows = dequantize_rows,
     .quantize_slab = quantize_slab,
     .slab_scratch = slab_scratch,
     .factor_square = factor_square,
