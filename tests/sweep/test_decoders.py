@@ -1,6 +1,7 @@
 """Every type of decoder, as calibration opens it and has it write, and as `eval` runs it."""
 
 import os
+from unittest import mock
 
 import pytest
 import round_trip
@@ -8,6 +9,8 @@ import tiny
 import torch
 from source_checks import distance_when_writing, in_f32, unlocated
 
+import nibblas
+from nibblas.calibration import _blocks
 from nibblas.calibration._model import open_model
 from nibblas.evaluation._transformers_model import TransformersModel
 
@@ -66,6 +69,42 @@ def test_calibration_runs_it_as_transformers_does(kind, decoder, scratch, reques
     if round_trip.distance(start, expected[:, :8]) > 1e-3:
         pytest.skip("it looks ahead in a prompt, so a plain pass is no reference for writing")
     assert distance_when_writing(source, 8) < 0.1
+
+
+@pytest.mark.parametrize("options", [{"format": "int4-g32"}, {"bits": 5}], ids=["fixed", "mixed"])
+def test_calibration_reaches_its_layers(options, decoder, scratch, monkeypatch):
+    folder, original, _ = decoder
+    if not predicts_the_next_token(original):
+        pytest.skip("not a decoder")
+    windows = torch.randint(4, 20, (16, 16), generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(nibblas.calibration, "samples", lambda *_: windows)
+    with mock.patch.object(_blocks, "round_matrix", wraps=_blocks.round_matrix) as rounding:
+        nibblas.quantize_checkpoint(
+            folder, scratch / "out", calibrate=True, loader="nibblas", **options
+        )
+    plain = {call.args[1].name for call in rounding.call_args_list}
+    plain -= {call.args[1].name for call in rounding.call_args_list if len(call.args) > 3}
+    assert rounding.call_count
+    assert not plain
+
+    source, output = open_model(folder, scratch), nibblas.open_checkpoint(scratch / "out")
+    exact, errors = in_f32(source)(windows, use_cache=False).logits, []
+    for is_calibrated in True, False:
+        model = in_f32(source)
+        for name in {call.args[1].name for call in rounding.call_args_list}:
+            for each in source.checkpoint.layers[name].members or [name]:
+                values = source.checkpoint.expand(each)
+                if each not in output.layers:
+                    continue
+                searched = nibblas.quantize(values, output.layers[each].format, rounding="search")
+                values = output.expand(each) if is_calibrated else searched.dequantize()
+                place = source.locate(each)
+                weights = model.get_parameter(place.parameter)
+                weights = weights.mT if place.transposed else weights
+                weights = weights if place.expert is None else weights[place.expert]
+                weights[..., place.rows, :] = torch.from_numpy(values)
+        errors.append(round_trip.distance(model(windows, use_cache=False).logits, exact))
+    assert errors[0] <= errors[1]
 
 
 def test_eval_runs_it_as_transformers_does_in_f32(decoder):
