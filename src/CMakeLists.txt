@@ -1,7 +1,8 @@
 add_library(nibblas_objects OBJECT
   cpu/attention/attention.c cpu/backend.c cpu/rows.c cpu/sweep.c cpu/tiers/tier.c
   cpu/matmul/dense.c cpu/matmul/experts.c cpu/matmul/margins.c cpu/matmul/moe.c cpu/matmul/pack.c
-  cpu/matmul/panels.c cpu/matmul/product.c cpu/matmul/route.c cpu/matmul/row_block.c
+  cpu/matmul/panels.c cpu/matmul/prepare.c cpu/matmul/product.c cpu/matmul/route.c
+  cpu/matmul/interleave.c cpu/matmul/row_block.c
   cpu/matmul/read_back.c cpu/matmul/slots.c cpu/matmul/strips.c cpu/matmul/weight.c
   cpu/quantize/dequantize.c cpu/quantize/parts.c cpu/quantize/quantize.c cpu/quantize/statistics.c
   cpu/shuffle/permute.c cpu/shuffle/plan.c cpu/shuffle/reorder.c cpu/shuffle/repeat_heads.c

@@ -27,7 +27,7 @@ static void *body_argument;
 
 static int64_t elapsed;       // on the simulated machine
 static int64_t events, meets; // in this run, so far
-static bool takes_turns = true;
+static bool simulates, takes_turns = true;
 
 // ---- Recording -------------------------------------------------------------------------------
 
@@ -81,6 +81,7 @@ static void end_serial_piece(void) {
 EXPORTED int64_t cores_begin(bool in_turn, bool forgets) {
     for (size_t i = 0; forgets && i < RECORDS; i++) records[i].key = 0;
     int64_t count = meets;
+    simulates = true;
     takes_turns = in_turn;
     events = meets = 0;
     return count;
@@ -167,9 +168,10 @@ struct ranges {
     const void *argument;
 };
 
+// All use one worker's scratch, which then stays in cache as each core's own would.
 static void run_range(const void *argument, int worker, nib_range range) {
     const struct ranges *ranges = argument;
-    ranges->task(ranges->argument, worker, range);
+    ranges->task(ranges->argument, simulates ? 0 : worker, range);
     if (current) yield(RUNNING, range.begin, range.end);
 }
 

@@ -21,7 +21,7 @@ from bench.models.llama_cpp import library
 SIMULATOR = Path(nibblas._core.__file__).parents[1] / "libnibblas_cores.so"
 CORES, BLOCKS, CONTEXT = 64, 2, 512
 VOCABULARY = 2048  # the least head that has a panel for every core
-REPEATS = {1: 12, 16: 6, 512: 2}  # by tokens
+REPEATS = {1: 12, 16: 8, 512: 3}  # by tokens
 
 ARCHITECTURES = dict(
     zip(
@@ -87,10 +87,10 @@ def _simulate(simulator: ctypes.CDLL, context: Any, tokens: int) -> None:
     print(f"  {tokens} tokens, with {barriers:.0f} barriers a block")
     for steps in alone, work, taken:
         steps["all"] = steps.total()
-        steps["all but delegated"] = steps["all"] - steps["delegated"]
     for step, time in taken.items():
-        busy, efficiency = (steps[step] / CORES / time for steps in (work, alone))
-        print(f"    {step:18}{time / BLOCKS / 1e3:9.1f} us{busy:6.0%} busy{efficiency:6.0%} of ideal")
+        busy, ideal = (steps[step] / CORES / time for steps in (work, alone))
+        each = time / BLOCKS / 1e3
+        print(f"    {step:16}{each:8.1f} us, {busy:4.0%} busy, {ideal:4.0%} of {CORES} times one thread")
 
 
 def main() -> None:

@@ -115,11 +115,6 @@ static nib_status attend(struct stream *stream, const struct attention *attentio
     return nib_attention(stream->context, &q, &k, &v, &y, &options);
 }
 
-static bool overlaps(const struct ggml_tensor *output, const struct ggml_tensor *input) {
-    return input && (uintptr_t)output->data < (uintptr_t)input->data + ggml_nbytes(input) &&
-           (uintptr_t)input->data < (uintptr_t)output->data + ggml_nbytes(output);
-}
-
 struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at) {
     struct attention attention;
     if (!match_attention(graph, at, &attention)) return (struct outcome){0};

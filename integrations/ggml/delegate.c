@@ -2,13 +2,22 @@
 #include "attention.h"
 #include "claims.h"
 
-static int threads_for(const struct stream *stream, const struct ggml_cgraph *graph) {
-    for (int at = next_working(graph, 0); at < graph->n_nodes; at = next_working(graph, at + 1)) {
-        const struct ggml_tensor *node = graph->nodes[at];
-        int64_t written = node->op == GGML_OP_SET_ROWS ? 0 : ggml_nelements(node);
-        if (!is_light(node) || MAX(written, ggml_nelements(node->src[0])) >= LEAST_SHARED_VALUES)
-            return nib_ready_threads(stream->context);
+// Of a light node, in values that are only added.
+static int64_t cost_of(const struct ggml_tensor *node) {
+    int64_t read = ggml_nelements(node->src[0]);
+    if (ggml_nrows(node->src[0]) == 1) return read; // ggml shares whole rows
+    switch (node->op) {
+    case GGML_OP_ARGSORT: return 128 * read;
+    case GGML_OP_ROPE: return 4 * read;
+    case GGML_OP_SET_ROWS: return 2 * read;
+    default: return MAX(ggml_nelements(node), read);
     }
+}
+
+static int threads_for(const struct stream *stream, const struct ggml_cgraph *graph) {
+    for (int at = next_working(graph, 0); at < graph->n_nodes; at = next_working(graph, at + 1))
+        if (!is_light(graph->nodes[at]) || cost_of(graph->nodes[at]) >= LEAST_SHARED_VALUES)
+            return nib_ready_threads(stream->context);
     return 1;
 }
 
@@ -39,8 +48,8 @@ static enum ggml_status run_on_blocks(struct stream *stream, const struct ggml_c
     return run_nodes(stream, graph, nodes, 1);
 }
 
-static bool may_be_ours(const struct ggml_tensor *node) {
-    return touches_packed(node) || may_attend(node) || node->op == GGML_OP_RMS_NORM;
+static bool may_be_ours(const struct ggml_cgraph *graph, int at) {
+    return touches_packed(graph->nodes[at]) || may_attend(graph->nodes[at]) || may_normalize(graph, at);
 }
 
 enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph, int at,
@@ -48,6 +57,6 @@ enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph
     *end = at + 1;
     if (touches_packed(graph->nodes[at])) return run_on_blocks(stream, graph, graph->nodes[at]);
     for (int next; (next = next_working(graph, *end)) < graph->n_nodes; *end = next + 1)
-        if (may_be_ours(graph->nodes[next])) break;
+        if (may_be_ours(graph, next)) break;
     return run_nodes(stream, graph, graph->nodes + at, *end - at);
 }

@@ -40,6 +40,9 @@ struct outcome try_lookup(struct stream *stream, const struct ggml_cgraph *graph
 struct outcome try_norm(struct stream *stream, const struct ggml_cgraph *graph, int at);
 struct outcome try_attention(struct stream *stream, const struct ggml_cgraph *graph, int at);
 
+// Whether try_norm might begin here.
+bool may_normalize(const struct ggml_cgraph *graph, int at);
+
 // Has ggml's CPU back end run the nodes from `at`, up to the next that may be ours. Sets `end`.
 enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph, int at, int *end);
 

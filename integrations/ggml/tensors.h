@@ -43,6 +43,12 @@ static inline bool is_private(const struct ggml_cgraph *graph, int at, int reade
            !(graph->nodes[at]->flags & GGML_TENSOR_FLAG_OUTPUT);
 }
 
+// `input` may be NULL.
+static inline bool overlaps(const struct ggml_tensor *output, const struct ggml_tensor *input) {
+    return input && (uintptr_t)output->data < (uintptr_t)input->data + ggml_nbytes(input) &&
+           (uintptr_t)input->data < (uintptr_t)output->data + ggml_nbytes(output);
+}
+
 static inline bool has_float_rows(const struct ggml_tensor *tensor) {
     enum ggml_type type = tensor->type;
     return (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16) &&

@@ -65,7 +65,9 @@ int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each
     enum { WAKING = 128 }; // the portions that starting a crowded team costs
     int64_t portions = work / least_each;
     bool crowded = !context->parallel_for && team_size(context) > context->processors;
-    return portions < (crowded ? WAKING : 2) ? 1 : (int)smaller(context->threads, portions);
+    if (portions < (crowded ? WAKING : 2)) return 1;
+    enum { WORKERS_TO_A_PORTION = 4 }; // once a team has been started, its other threads are free
+    return (int)smaller(context->threads, WORKERS_TO_A_PORTION * smaller(portions, INT32_MAX));
 }
 
 // OpenMP keeps a team for each calling thread, whichever context that uses.

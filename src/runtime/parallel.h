@@ -8,7 +8,7 @@
 
 int nib_count_processors(void);
 
-// Work is measured in portions: the least that is worth a thread, which takes a few microseconds.
+// Work is measured in portions: each takes a few microseconds, and two are worth starting a team.
 
 // The most workers that share `work`, of which a portion is `least_each`. Scratch is sized by this.
 int nib_workers_for(const nib_context *context, int64_t work, int64_t least_each);

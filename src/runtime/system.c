@@ -79,6 +79,8 @@ int nib_system_cpus(void) {
     return (int)smaller(allowed, process_quota());
 }
 
+bool nib_system_has_nodes(void) { return access("/sys/devices/system/node/node1", F_OK) == 0; }
+
 int64_t nib_system_time(void) {
     struct timespec now;
     (void)clock_gettime(CLOCK_MONOTONIC, &now);

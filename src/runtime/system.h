@@ -15,6 +15,9 @@ int64_t nib_system_time(void);
 // The nanoseconds that this thread has spent waiting for a CPU, or 0 if the kernel does not tell.
 int64_t nib_system_delay(void);
 
+// Whether memory comes in several nodes, each nearer to some of the CPUs.
+bool nib_system_has_nodes(void);
+
 long nib_system_process(void);
 
 // Whether this process came from fork() with no exec() since.

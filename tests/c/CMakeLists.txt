@@ -12,7 +12,8 @@ target_compile_options(test_support PUBLIC -Wno-unused-parameter -Wno-missing-fi
 # The reference is not under test, and is most of the time that a sanitized run would take.
 target_compile_options(test_support PRIVATE -O2 -fno-sanitize=all)
 
-foreach(name attention bad_calls bad_names bad_weights bounds fused memory pieces rows threads)
+foreach(name attention bad_calls bad_names bad_weights bounds fused memory pieces rows splits
+             threads)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND test_${name})

@@ -25,11 +25,14 @@ size_t nib_cpu_matmul_scratch(const nib_context *context, const nib_weight *weig
 static void multiply_rows(const nib_context *context, const struct product *products, int count,
                           struct row_block empty_block, const struct workspace *workspaces) {
     const nib_weight *widest = products->weight;
-    for (int i = 1; i < count; i++)
+    struct breadth breadth = {.experts = 1};
+    for (int i = 0; i < count; i++) {
         if (products[i].weight->rows > widest->rows) widest = products[i].weight;
+        breadth.panels += cpu_weight_of(products[i].weight)->panels;
+    }
     for (int64_t done = 0, rows = products->x.rows; done < rows;) {
         struct row_block block = empty_block;
-        nib_cpu_add_to_row_block(context, cpu_weight_of(widest), &block, 0, rows - done);
+        nib_cpu_add_to_row_block(context, cpu_weight_of(widest), breadth, &block, 0, rows - done);
         struct product parts[MOST_SHARED];
         for (int i = 0; i < count; i++) {
             parts[i] = products[i];

@@ -6,14 +6,17 @@
 
 struct scratch {
     struct slots slots;
+    struct prepared_tokens tokens;
     struct workspace workspace;
 };
 
 static struct scratch take_scratch(const nib_context *context, struct arena *arena,
                                    const nib_weight *weight, int64_t tokens, int64_t top_k) {
-    struct slots slots = nib_cpu_take_slots(context, arena, weight->experts, tokens, top_k);
-    return (struct scratch){slots, nib_cpu_take_workspace(context, arena, cpu_weight_of(weight),
-                                                          slots.empty_block.room)};
+    const struct cpu_weight *own = cpu_weight_of(weight);
+    struct scratch scratch = {.slots = nib_cpu_take_slots(context, arena, weight->experts, tokens, top_k)};
+    scratch.tokens = nib_cpu_take_tokens(arena, own, scratch.slots.chunk_tokens, top_k);
+    scratch.workspace = nib_cpu_take_workspace(context, arena, own, scratch.slots.empty_block.room);
+    return scratch;
 }
 
 size_t nib_cpu_experts_scratch(const nib_context *context, const nib_weight *weight, int64_t tokens,
@@ -39,6 +42,9 @@ nib_status nib_cpu_matmul_experts(nib_context *context, const struct product *pr
         part.x = rows_of(product->x, first * x_rows_each, chunk.tokens * x_rows_each);
         part.y = rows_of(product->y, first * top_k, chunk.tokens * top_k);
         nib_cpu_sort_slots(slots, &chunk, NULL, 0);
+        struct prepared_tokens prepared = scratch.tokens;
+        prepared.slots = slots->routed;
+        if (x_rows_each == 1) scratch.workspace.tokens = &prepared;
         for (struct row_block block;
              (block = nib_cpu_next_row_block(context, cpu_weight_of(weight), slots)).rows;) {
             if (x_rows_each > 1) block.x_rows = block.y_rows;

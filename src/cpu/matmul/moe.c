@@ -12,6 +12,7 @@ enum { LEAST_ADDED = 16 << 10 }; // values that are worth a thread
 struct scratch {
     struct slots slots;
     struct gated_products products;
+    struct prepared_tokens tokens;
     nib_matrix downs;  // by row of the row block
     float *weights;    // likewise
     nib_matrix totals; // by token of the chunk
@@ -26,6 +27,7 @@ static struct scratch take_scratch(const nib_context *context, struct arena *are
     scratch.downs = take_floats(arena, rows, down->rows);
     scratch.weights = take(arena, rows, sizeof *scratch.weights);
     scratch.totals = take_floats(arena, scratch.slots.chunk_tokens, down->rows);
+    scratch.tokens = nib_cpu_take_tokens(arena, cpu_weight_of(moe->gate_up.weight), scratch.slots.chunk_tokens, moe->routing.top_k);
     scratch.products = take_gated_products(context, arena, moe, rows);
     return scratch;
 }
@@ -114,6 +116,9 @@ nib_status nib_cpu_moe(nib_context *context, const struct moe *moe) {
         chunk.x = rows_of(moe->gate_up.x, first, chunk.routing.tokens);
         chunk.y = rows_of(moe->down.y, first, chunk.routing.tokens);
         nib_cpu_sort_slots(&scratch.slots, &chunk.routing, moe->expert_map, moe->global_experts);
+        struct prepared_tokens prepared = scratch.tokens;
+        prepared.slots = scratch.slots.routed;
+        scratch.products.workspaces[0].tokens = &prepared;
         for_tokens(context, &chunk, chunk.routing.tokens, clear_totals);
         while (
             (chunk.block = nib_cpu_next_row_block(context, cpu_weight_of(gate_up), &scratch.slots))

@@ -3,6 +3,7 @@
 
 enum {
     PREFETCH_BYTES = 8 << 10, // what one core reads during a memory access
+    STREAM_BYTES = 1 << 20,
     // A chunk of f32 activations must fit the second-level cache. The third feeds the rest in time.
     FLOAT_CHUNK_BYTES = 512 << 10,
     INPUT_CHUNK_BYTES = 2 << 20,
@@ -39,10 +40,12 @@ static inline void finish_tile(const struct plan *plan, int64_t tile, int64_t pa
     });
 }
 
-// Panels that are read together come from the two halves of the weight, so that each is part of
-// one long stream.
+// Panels that are read together come from the two halves of a span, so that each is part of one
+// long stream. A span is short enough to lie in one memory node.
 static int64_t panel_at_turn(const struct cpu_weight *weight, int streams, int64_t turn) {
-    return streams == 1 ? turn : turn / 2 + turn % 2 * divide_up(weight->panels, 2);
+    if (streams == 1) return turn;
+    int64_t span = 2 * divide_up(STREAM_BYTES, weight->panel_bytes), first = turn - turn % span;
+    return first + (turn - first) / 2 + turn % 2 * divide_up(smaller(span, weight->panels - first), 2);
 }
 
 // One tile reads each weight once, straight from memory.

@@ -1,5 +1,5 @@
 // Shares a row block between threads: first its rows, to prepare them, and then its panels.
-#include "cpu/matmul/plan.h"
+#include "cpu/matmul/prepare.h"
 #include "runtime/parallel.h"
 
 #include <float.h>
@@ -8,81 +8,9 @@
 
 enum {
     READ_COST = 6, // reading a weight takes as long as multiplying it by this many rows
-    // Less than this is not worth a thread: activations to prepare, and bytes of weight by rows.
-    LEAST_INPUTS = 16 << 10,
-    LEAST_PRODUCT = 256 << 10,
+    LEAST_PRODUCT = 256 << 10, // bytes of weight by rows, to be worth a thread
+    MOST_SLICES = 16, // no machine has more memory nodes
 };
-
-// Products that multiply the rows which the first one prepares.
-struct group {
-    struct run runs[MOST_SHARED];
-    int count;
-    int64_t panels; // of them all
-};
-
-static void *y_row(const struct run *run, int64_t row) {
-    return matrix_at(&run->product->y, run->block->y_rows ? run->block->y_rows[row] : row, 0);
-}
-
-static const void *x_row(const struct run *run, int64_t row) {
-    return matrix_at(&run->product->x, run->block->x_rows ? run->block->x_rows[row] : row, 0);
-}
-
-static void find_row(const struct run *run, int64_t row, struct row_job *job) {
-    const struct product *product = run->product;
-    const struct cpu_weight *weight = cpu_weight_of(product->weight);
-    job->x = x_row(run, row);
-    job->next_x = x_row(run, smaller(row + 1, run->block->rows - 1));
-    if (!product->gating) return;
-    float factor = product->gate_factors ? product->gate_factors[row] : 1;
-    weight->tier->activate(product->gating, job->x, factor, job->spare, weight->common.columns);
-    job->x = job->spare;
-}
-
-static void prepare_tile(const struct group *group, const struct plan *plan, int64_t tile,
-                         float *scratch) {
-    const struct run *run = plan->run;
-    struct row_job job = {
-        .weight = plan->weight,
-        .layout = plan->layout,
-        .margins = weak_margins(plan->weight, plan->batch.expert),
-        .precision = run->product->precision,
-        .form = plan->form,
-        .widens = plan->widens,
-        .dtype = run->product->x.dtype,
-        .values = scratch,
-        .spare = scratch + row_floats(plan->weight),
-        .tile = tile_input(plan, tile),
-    };
-    for (; job.row < job.tile.rows; job.row++) {
-        int64_t row = plan->batch.first_row + first_row_of(plan, tile) + job.row;
-        job.state = &run->workspace->states[row];
-        job.state->floats = run->workspace->outliers + row * outlier_room(plan->weight);
-        job.state->y = y_row(run, row);
-        find_row(run, row, &job);
-        plan->weight->tier->prepare_row(&job);
-        for (const struct run *other = run + 1; other < group->runs + group->count; other++) {
-            other->workspace->states[row] = *job.state;
-            other->workspace->states[row].y = y_row(other, row);
-        }
-    }
-}
-
-// A tile's rows share cache lines, so the range that holds its first row prepares all of it.
-static void prepare_rows(const void *argument, int worker, nib_range rows) {
-    const struct group *group = argument;
-    const struct run *run = group->runs;
-    for (int64_t b = 0; b < run->block->batch_count; b++) {
-        struct batch batch = run->block->batches[b];
-        if (batch.first_row + batch.rows <= rows.begin || batch.first_row >= rows.end) continue;
-        struct plan plan = plan_batch(run, batch);
-        for (int64_t tile = 0; tile < plan.tiles; tile++) {
-            int64_t first = batch.first_row + first_row_of(&plan, tile);
-            if (first >= rows.begin && first < rows.end)
-                prepare_tile(group, &plan, tile, worker_scratch(run, worker));
-        }
-    }
-}
 
 static bool has_float_rows(const struct run *run, struct batch batch) {
     if (!weak_margins(cpu_weight_of(run->product->weight), batch.expert)) return false;
@@ -92,21 +20,39 @@ static bool has_float_rows(const struct run *run, struct batch batch) {
     return false;
 }
 
-// Items are panels, counted through all the products and then all the batches.
-static void multiply_items(const void *argument, int worker, nib_range items) {
-    const struct group *group = argument;
-    int64_t b = items.begin / group->panels;
-    for (int64_t first = b * group->panels; first < items.end; b++) {
+// Items are panels, counted through the products, then the slices and then the batches. With a
+// slice of each product, a thread reads the part of each that lies in its own memory node.
+struct items {
+    const struct group *group;
+    int64_t slices;
+};
+
+static int64_t slice_start(const struct items *items, const struct run *run, int64_t slice) {
+    int64_t panels = cpu_weight_of(run->product->weight)->panels;
+    return slice == items->slices ? panels : panels * slice / items->slices / RANGE_GRAIN * RANGE_GRAIN;
+}
+
+static void multiply_batch(const struct items *items, struct batch batch, int worker, nib_range range) {
+    const struct group *group = items->group;
+    for (int64_t slice = 0, first = 0; slice < items->slices && first < range.end; slice++) {
         for (const struct run *run = group->runs; run < group->runs + group->count; run++) {
-            int64_t panels = cpu_weight_of(run->product->weight)->panels;
-            nib_range part = {larger(items.begin - first, 0), smaller(items.end - first, panels)};
-            first += panels;
+            int64_t start = slice_start(items, run, slice), end = slice_start(items, run, slice + 1);
+            nib_range part = {start + larger(range.begin - first, 0), smaller(start + range.end - first, end)};
+            first += end - start;
             if (part.begin >= part.end) continue;
-            struct plan plan = plan_batch(run, run->block->batches[b]);
-            plan.has_float_rows = has_float_rows(run, plan.batch);
+            struct plan plan = plan_batch(run, batch);
+            plan.has_float_rows = has_float_rows(run, batch);
             nib_cpu_multiply_panels(&plan, part, worker_scratch(run, worker));
         }
     }
+}
+
+static void multiply_items(const void *argument, int worker, nib_range range) {
+    const struct items *items = argument;
+    const int64_t panels = items->group->panels;
+    for (int64_t b = range.begin / panels; b * panels < range.end; b++)
+        multiply_batch(items, items->group->runs->block->batches[b], worker,
+                       (nib_range){range.begin - b * panels, range.end - b * panels});
 }
 
 // Of one panel. Reading it from memory overlaps with multiplying.
@@ -129,16 +75,8 @@ static void multiply_row_block(const nib_context *context, const struct group *g
             before += cost_of(block->batches[b++]) * panels;
         ends[i] = b * panels + divide_up(due - before, cost_of(block->batches[b]));
     }
-    nib_run_shares(context, workers, ends, multiply_items, group);
-}
-
-static void prepare_row_block(const nib_context *context, const struct group *group) {
-    const struct run *run = group->runs;
-    const struct row_block *block = run->block;
-    int64_t portions = block->rows * run->product->weight->columns / LEAST_INPUTS;
-    if (portions > 1 && block->batch_count == 1)
-        portions = smaller(portions, plan_batch(run, block->batches[0]).tiles);
-    nib_run_ranges(context, portions, block->rows, prepare_rows, group);
+    bool slices = group->count > 1 && block->batch_count == 1;
+    nib_run_shares(context, workers, ends, multiply_items, &(struct items){group, slices ? smaller(workers, MOST_SLICES) : 1});
 }
 
 // Beside a smaller weight, most row blocks would be prepared as pairs only to be prepared again.
@@ -163,12 +101,14 @@ static bool pairs_flush_nothing(const struct run *run) {
 static void multiply_section(const nib_context *context, const struct product *product,
                              const struct row_block *block, const struct workspace *workspace) {
     struct product tried = *product;
+    struct workspace own = *workspace;
     if (may_take_pairs(product)) tried.precision = NIB_FAST;
-    struct group group = {{{&tried, block, workspace}}, 1, cpu_weight_of(tried.weight)->panels};
-    prepare_row_block(context, &group);
+    if (tried.precision != product->precision) own.tokens = NULL; // they may be prepared again
+    struct group group = {{{&tried, block, &own}}, 1, cpu_weight_of(tried.weight)->panels};
+    nib_cpu_prepare_rows(context, &group);
     if (tried.precision != product->precision && !pairs_flush_nothing(group.runs)) {
         group.runs->product = product;
-        prepare_row_block(context, &group);
+        nib_cpu_prepare_rows(context, &group);
     }
     multiply_row_block(context, &group);
 }
@@ -176,7 +116,12 @@ static void multiply_section(const nib_context *context, const struct product *p
 // A weight in sections, each with its own order of inputs, runs them one after another.
 void nib_cpu_multiply(const nib_context *context, const struct product *product,
                       const struct row_block *block, const struct workspace *workspace) {
-    if (!product->weight->section_count) multiply_section(context, product, block, workspace);
+    if (!product->weight->section_count) {
+        multiply_section(context, product, block, workspace);
+        return;
+    }
+    struct workspace own = *workspace;
+    own.tokens = NULL;
     int64_t first = 0;
     for (size_t i = 0; i < product->weight->section_count; i++) {
         struct product part = *product;
@@ -185,7 +130,7 @@ void nib_cpu_multiply(const nib_context *context, const struct product *product,
         nib_matrix bias =
             product->bias ? columns_of(*product->bias, first, part.weight->rows) : (nib_matrix){0};
         part.bias = product->bias ? &bias : NULL;
-        multiply_section(context, &part, block, workspace);
+        multiply_section(context, &part, block, &own);
         first += part.weight->rows;
     }
 }
@@ -246,7 +191,7 @@ void nib_cpu_multiply_shared(const nib_context *context, const struct product *p
             nib_cpu_multiply(context, &products[first], block, &workspaces[first]);
             continue;
         }
-        prepare_row_block(context, &group);
+        nib_cpu_prepare_rows(context, &group);
         multiply_row_block(context, &group);
     }
 }

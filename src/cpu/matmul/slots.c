@@ -22,6 +22,7 @@ void nib_cpu_sort_slots(struct slots *slots, const nib_routing *chunk, const int
     memset(ends, 0, (size_t)(slots->experts + 1) * sizeof *ends);
     for (int32_t slot = 0; slot < count; slot++)
         ends[local_expert(chunk->ids[slot], slots->experts, expert_map, global_experts)]++;
+    slots->routed = count - ends[slots->experts];
     for (int32_t expert = 0, start = 0; expert <= slots->experts; expert++) {
         int32_t run = ends[expert];
         ends[expert] = start;
@@ -44,8 +45,11 @@ struct row_block nib_cpu_next_row_block(const nib_context *context, const struct
     for (; slots->expert < slots->experts; slots->expert++) {
         int64_t end = slots->ends[slots->expert];
         if (slots->next == end) continue;
+        // As if the others had as many rows.
+        int64_t experts = smaller(slots->routed, block.room) / (end - slots->next);
+        struct breadth breadth = {weight->panels, larger(experts, 1)};
         slots->next +=
-            nib_cpu_add_to_row_block(context, weight, &block, slots->expert, end - slots->next);
+            nib_cpu_add_to_row_block(context, weight, breadth, &block, slots->expert, end - slots->next);
         if (slots->next < end) break;
     }
     return block;

@@ -4,6 +4,8 @@
 #include "cpu/matmul/margins.h"
 #include "format/act_order.h"
 #include "runtime/arena.h"
+#include "runtime/parallel.h"
+#include "runtime/system.h"
 
 #include <math.h>
 #include <string.h>
@@ -193,6 +195,30 @@ nib_status nib_cpu_plan_weight(nib_context *context, const struct view *source,
     return NIB_OK;
 }
 
+struct placement {
+    uint8_t *data;
+    int64_t bytes;
+    int workers;
+};
+
+static void touch_share(void *argument, int worker) {
+    enum { PAGE = 4096 };
+    const struct placement *place = argument;
+    int64_t each = place->bytes / place->workers;
+    for (int64_t at = worker * each; at < (worker + 1) * each; at += PAGE) place->data[at] = 0;
+}
+
+// A page lies in the memory node of the thread that first writes it. Packing may come in any pieces,
+// so each thread first touches the share of the panels that it will read in a product.
+// With one node, that extra pass would only slow packing.
+static void place_panels(const nib_context *context, const struct cpu_weight *weight) {
+    enum { LEAST_PLACED = 4 << 20 }; // two huge pages
+    int64_t bytes = weight->common.experts * weight->panels * weight->panel_bytes;
+    if (bytes < LEAST_PLACED || !nib_system_has_nodes()) return;
+    int workers = nib_workers_for(context, bytes, LEAST_ELEMENTS);
+    nib_run_workers(context, workers, touch_share, &(struct placement){weight->data, bytes, workers});
+}
+
 nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
                                 const nib_weight *common, nib_weight **built) {
     struct cpu_weight plan = {.common = *common};
@@ -210,6 +236,7 @@ nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
         if (weight->tier->join_segments) weight->tier->join_segments(weight, &layouts[NIB_FAST]);
         if (weight->common.has_g_idx) order_inputs(source, expert, context->scratch, layouts);
     }
+    place_panels(context, weight);
     *built = &weight->common;
     return NIB_OK;
 }

@@ -4,17 +4,8 @@
 #define NIB_CPU_TIERS_OVERRIDES_MATRICES_H
 
 #include "cpu/tiers/neon_matmul.h"
+#include "cpu/tiers/overrides/matrix_inputs.h"
 
-// With one pair of rows, arranging the weights would cost what the instruction saves.
-INLINE bool takes_matrices(enum form form, int rows) {
-    return !is_float_form(form) && rows * digits_of(form) > 2;
-}
-
-// The instruction reads 8 inputs of two rows as one vector.
-INLINE int matrix_input_offset(enum form form, int rows, int digit_row, int byte) {
-    if (!takes_matrices(form, rows)) return digit_row * steps_per_unit(form) * 4 + byte;
-    return (byte / 8 * rows * digits_of(form) + digit_row) * 8 + byte % 8;
-}
 #define input_offset matrix_input_offset
 
 #include "cpu/matmul/kernels/table.h"
