@@ -90,7 +90,9 @@ def _simulate(simulator: ctypes.CDLL, context: Any, tokens: int) -> None:
     for step, time in taken.items():
         busy, ideal = (steps[step] / CORES / time for steps in (work, alone))
         each = time / BLOCKS / 1e3
-        print(f"    {step:16}{each:8.1f} us, {busy:4.0%} busy, {ideal:4.0%} of {CORES} times one thread")
+        print(
+            f"    {step:16}{each:8.1f} us, {busy:4.0%} busy, {ideal:4.0%} of {CORES} times one thread"
+        )
 
 
 def main() -> None:
@@ -102,7 +104,9 @@ def main() -> None:
     for name in arguments.model:
         with tempfile.TemporaryDirectory() as folder:
             path = files.write(Path(folder, "model.gguf"), ARCHITECTURES[name], files.q4_k_m)
-            model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+            model = llama.llama_model_load_from_file(
+                bytes(path), llama.llama_model_default_params()
+            )
         settings = llama.llama_context_default_params()
         settings.n_ctx = CONTEXT
         context = llama.llama_init_from_model(model, settings)

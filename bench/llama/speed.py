@@ -93,7 +93,9 @@ def _with_shares(sample: Callable[[], float], shares: dict[str, object]) -> floa
     whole, after = time.perf_counter() - start, nibblas.llama_cpp.usage()
     spent = {step: (after[step].seconds - before[step].seconds) / whole for step in after}
     attention = spent["attention"]
-    products = sum(spent.values()) - attention - spent["norm"] - spent["lookup"] - spent["delegated"]
+    products = (
+        sum(spent.values()) - attention - spent["norm"] - spent["lookup"] - spent["delegated"]
+    )
     shares.update(products=products, attention=attention, rest=1 - products - attention)
     return seconds
 

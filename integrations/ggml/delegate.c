@@ -49,7 +49,8 @@ static enum ggml_status run_on_blocks(struct stream *stream, const struct ggml_c
 }
 
 static bool may_be_ours(const struct ggml_cgraph *graph, int at) {
-    return touches_packed(graph->nodes[at]) || may_attend(graph->nodes[at]) || may_normalize(graph, at);
+    return touches_packed(graph->nodes[at]) || may_attend(graph->nodes[at]) ||
+           may_normalize(graph, at);
 }
 
 enum ggml_status delegate(struct stream *stream, const struct ggml_cgraph *graph, int at,

@@ -1,5 +1,5 @@
-// The RMS norm, with its weights and the residual sum before it. ggml sums a row's squares one after
-// another, which takes several percent of a prompt once the products are fast.
+// The RMS norm, with its weights and the residual sum before it. ggml sums a row's squares one
+// after another, which takes several percent of a prompt once the products are fast.
 #include "products.h"
 
 #include <math.h>
@@ -56,9 +56,11 @@ bool may_normalize(const struct ggml_cgraph *graph, int at) {
 }
 
 // ggml may put the norm where a term was. That does no harm if each row takes its own place.
-static bool take_term(const struct ggml_tensor *term, const struct ggml_tensor *scaled, nib_matrix *matrix) {
+static bool take_term(const struct ggml_tensor *term, const struct ggml_tensor *scaled,
+                      nib_matrix *matrix) {
     return is_f32(term) && ggml_are_same_shape(term, scaled) && as_matrix(term, matrix) &&
-           (!overlaps(scaled, term) || (term->data == scaled->data && ggml_are_same_stride(term, scaled)));
+           (!overlaps(scaled, term) ||
+            (term->data == scaled->data && ggml_are_same_stride(term, scaled)));
 }
 
 struct outcome try_norm(struct stream *stream, const struct ggml_cgraph *graph, int at) {

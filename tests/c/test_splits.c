@@ -74,7 +74,8 @@ static void a_token_is_the_same_to_each_of_its_experts(void **state) {
         set_case("%s", variant_at(i).format);
         struct product product = new_product(MATMUL_EXPERTS, variant_at(i), shape, NIB_F32);
         int64_t slots = shape.tokens * shape.top_k;
-        for (int64_t slot = 0; slot < slots; slot += 2) product.routing.ids[slot] = 3; // a tall batch
+        for (int64_t slot = 0; slot < slots; slot += 2)
+            product.routing.ids[slot] = 3; // a tall batch
         set_element(&product.x, 2, 37, 1e4);
         uint64_t bits = product_bits(&product);
         nib_matrix tokens = product.x;
@@ -123,7 +124,8 @@ static void each_thread_first_touches_its_own_panels(void **state) {
     nib_quantized shape = {.format = "bf16", .rows = 2048, .columns = 1024};
     nib_weight *weight = NULL;
     OK(nib_weight_create(context, &shape, 1,
-                         &(nib_pack_options){sizeof(nib_pack_options), watch.memory, bytes}, &weight));
+                         &(nib_pack_options){sizeof(nib_pack_options), watch.memory, bytes},
+                         &weight));
     nib_weight_destroy(weight);
     munmap(watch.memory, bytes);
     for (int task = 0; task < 4; task++) assert_int_equal(watch.owners[256 * task + 128], task + 1);

@@ -194,7 +194,10 @@ def test_a_norm_after_a_product(graph):
 def test_a_residual_sum_joins_its_norm_unless_it_broadcasts(graph, term_rows):
     (weight, values), (x, inputs) = graph.weight(TYPES.Q8_0, 37, 32), graph.floats(1000, 32)
     (gains, factors), (term, added) = graph.floats(37), graph.floats(term_rows, 37)
-    total, y = graph.add(graph.scale(graph.mul_mat(weight, x), 2.0), term), 2 * inputs @ values.T + added
+    total, y = (
+        graph.add(graph.scale(graph.mul_mat(weight, x), 2.0), term),
+        2 * inputs @ values.T + added,
+    )
     result, kept = graph.run(graph.mul(graph.rms_norm(total, 0.5), gains), total)
     assert_close(kept, y)
     assert_close(result, y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.5) * factors)

@@ -30,7 +30,9 @@ def test_every_format(rng, isa, format):
         assert_same_bits(weight.dequantize(), np.concatenate(expected))
 
 
-@pytest.mark.parametrize("format", [*(format for format in INTEGER_KINDS if "-g" in format), "int3-g32", "uint6-g64"])
+@pytest.mark.parametrize(
+    "format", [*(format for format in INTEGER_KINDS if "-g" in format), "int3-g32", "uint6-g64"]
+)
 def test_parts_and_experts_with_their_own_act_order(rng, isa, format):
     parts = [random_weight(rng, format, (3, rows, 256), act_order=True) for rows in (37, 5)]
     assert_unpacks_to(nibblas.pack(parts), parts)

@@ -13,7 +13,8 @@ struct scratch {
 static struct scratch take_scratch(const nib_context *context, struct arena *arena,
                                    const nib_weight *weight, int64_t tokens, int64_t top_k) {
     const struct cpu_weight *own = cpu_weight_of(weight);
-    struct scratch scratch = {.slots = nib_cpu_take_slots(context, arena, weight->experts, tokens, top_k)};
+    struct scratch scratch = {
+        .slots = nib_cpu_take_slots(context, arena, weight->experts, tokens, top_k)};
     scratch.tokens = nib_cpu_take_tokens(arena, own, scratch.slots.chunk_tokens, top_k);
     scratch.workspace = nib_cpu_take_workspace(context, arena, own, scratch.slots.empty_block.room);
     return scratch;

@@ -27,7 +27,8 @@ static struct scratch take_scratch(const nib_context *context, struct arena *are
     scratch.downs = take_floats(arena, rows, down->rows);
     scratch.weights = take(arena, rows, sizeof *scratch.weights);
     scratch.totals = take_floats(arena, scratch.slots.chunk_tokens, down->rows);
-    scratch.tokens = nib_cpu_take_tokens(arena, cpu_weight_of(moe->gate_up.weight), scratch.slots.chunk_tokens, moe->routing.top_k);
+    scratch.tokens = nib_cpu_take_tokens(arena, cpu_weight_of(moe->gate_up.weight),
+                                         scratch.slots.chunk_tokens, moe->routing.top_k);
     scratch.products = take_gated_products(context, arena, moe, rows);
     return scratch;
 }

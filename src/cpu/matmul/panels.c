@@ -45,7 +45,8 @@ static inline void finish_tile(const struct plan *plan, int64_t tile, int64_t pa
 static int64_t panel_at_turn(const struct cpu_weight *weight, int streams, int64_t turn) {
     if (streams == 1) return turn;
     int64_t span = 2 * divide_up(STREAM_BYTES, weight->panel_bytes), first = turn - turn % span;
-    return first + (turn - first) / 2 + turn % 2 * divide_up(smaller(span, weight->panels - first), 2);
+    return first + (turn - first) / 2 +
+           turn % 2 * divide_up(smaller(span, weight->panels - first), 2);
 }
 
 // One tile reads each weight once, straight from memory.

@@ -117,11 +117,13 @@ static int64_t prepare_common_tokens(const nib_context *context, const struct ru
         int64_t *count = &rows[plan.form][plan.widens];
         *count += plan.batch.rows;
         if (!tokens_for(&plan)) {
-            if (tokens->count == COUNT(tokens->kinds) || 2 * *count * tokens->slots <= 3 * x->rows * block->rows)
+            if (tokens->count == COUNT(tokens->kinds) ||
+                2 * *count * tokens->slots <= 3 * x->rows * block->rows)
                 continue;
             tokens->kinds[tokens->count].form = plan.form;
             tokens->kinds[tokens->count].widens = plan.widens;
-            nib_run_ranges(context, x->rows * x->columns / LEAST_INPUTS, x->rows, prepare_tokens, &plan);
+            nib_run_ranges(context, x->rows * x->columns / LEAST_INPUTS, x->rows, prepare_tokens,
+                           &plan);
             tokens->count++;
         }
         copied += *count;
@@ -132,15 +134,16 @@ static int64_t prepare_common_tokens(const nib_context *context, const struct ru
 
 // ---- A tile to a thread ----------------------------------------------------------------------
 
-static void prepare_tile(const struct group *group, const struct plan *plan, int64_t tile, int worker) {
+static void prepare_tile(const struct group *group, const struct plan *plan, int64_t tile,
+                         int worker) {
     const struct run *run = plan->run;
     const struct lone_rows *tokens = tokens_for(plan);
     struct row_job job = job_for(plan, worker);
     for (job.tile = tile_input(plan, tile); job.row < job.tile.rows; job.row++) {
         int64_t row = plan->batch.first_row + first_row_of(plan, tile) + job.row;
         if (tokens) {
-            nib_cpu_interleave_row(plan, lone_row(plan, tokens->prepared, x_index(run, row)), tile, job.row,
-                     (nib_range){0, plan->layout->segment_count});
+            nib_cpu_interleave_row(plan, lone_row(plan, tokens->prepared, x_index(run, row)), tile,
+                                   job.row, (nib_range){0, plan->layout->segment_count});
             job.state = &run->workspace->tokens->states[x_index(run, row)];
         } else {
             prepare_row(run, row, &job);
@@ -196,7 +199,8 @@ static void copy_lone_rows(const void *argument, int worker, nib_range parts) {
         nib_range segments = {parts.begin * count / most, parts.end * count / most};
         for (int64_t tile = 0, row = plan.batch.first_row; tile < plan.tiles; tile++)
             for (int i = 0; i < tile_input(&plan, tile).rows; i++)
-                nib_cpu_interleave_row(&plan, lone_row(&plan, run->workspace->lone_rows, row++), tile, i, segments);
+                nib_cpu_interleave_row(&plan, lone_row(&plan, run->workspace->lone_rows, row++),
+                                       tile, i, segments);
     }
 }
 
@@ -219,20 +223,23 @@ static void activate_pieces(const void *argument, int worker, nib_range pieces) 
             memcpy(gate_up, x + 2 * first, 2 * bytes);
         } else {
             memcpy(gate_up, x + first, bytes);
-            if (product->gating->activation != NIB_RELU2) memcpy(gate_up + PIECE, x + columns + first, bytes);
+            if (product->gating->activation != NIB_RELU2)
+                memcpy(gate_up + PIECE, x + columns + first, bytes);
         }
         weight->tier->activate(product->gating, gate_up, gate_factor(product, row), gate_up, PIECE);
         memcpy(run->workspace->activated + row * row_floats(weight) + first, gate_up, bytes);
     }
 }
 
-static void activate_and_prepare(const nib_context *context, const struct run *run, int64_t portions) {
+static void activate_and_prepare(const nib_context *context, const struct run *run,
+                                 int64_t portions) {
     struct product product = *run->product;
     struct row_block block = *run->block;
     const struct cpu_weight *weight = cpu_weight_of(product.weight);
     int64_t columns = weight->common.columns;
     nib_run_ranges(context, portions, block.rows * divide_up(columns, PIECE), activate_pieces, run);
-    product.x = (nib_matrix){run->workspace->activated, NIB_F32, block.rows, columns, row_floats(weight)};
+    product.x =
+        (nib_matrix){run->workspace->activated, NIB_F32, block.rows, columns, row_floats(weight)};
     product.gating = NULL;
     block.x_rows = NULL;
     nib_cpu_prepare_rows(context, &(struct group){.runs = {{&product, &block, run->workspace}}, 1});
@@ -254,7 +261,8 @@ void nib_cpu_prepare_rows(const nib_context *context, const struct group *group)
     const int64_t rows = run->block->rows, columns = weight->common.columns;
     int64_t copied = prepare_common_tokens(context, run);
     int64_t gated = run->product->gating ? GATING_COST * rows : 0;
-    int64_t portions = (rows - copied + copied / COPIES_PER_PREPARATION + gated) * columns / LEAST_INPUTS;
+    int64_t portions =
+        (rows - copied + copied / COPIES_PER_PREPARATION + gated) * columns / LEAST_INPUTS;
     int workers = nib_workers_now(context, portions);
     int64_t tiles = workers > 1 ? count_tiles(run, workers) : 1;
 

@@ -7,9 +7,9 @@
 #include <string.h>
 
 enum {
-    READ_COST = 6, // reading a weight takes as long as multiplying it by this many rows
+    READ_COST = 6,             // reading a weight takes as long as multiplying it by this many rows
     LEAST_PRODUCT = 256 << 10, // bytes of weight by rows, to be worth a thread
-    MOST_SLICES = 16, // no machine has more memory nodes
+    MOST_SLICES = 16,          // no machine has more memory nodes
 };
 
 static bool has_float_rows(const struct run *run, struct batch batch) {
@@ -29,15 +29,19 @@ struct items {
 
 static int64_t slice_start(const struct items *items, const struct run *run, int64_t slice) {
     int64_t panels = cpu_weight_of(run->product->weight)->panels;
-    return slice == items->slices ? panels : panels * slice / items->slices / RANGE_GRAIN * RANGE_GRAIN;
+    return slice == items->slices ? panels
+                                  : panels * slice / items->slices / RANGE_GRAIN * RANGE_GRAIN;
 }
 
-static void multiply_batch(const struct items *items, struct batch batch, int worker, nib_range range) {
+static void multiply_batch(const struct items *items, struct batch batch, int worker,
+                           nib_range range) {
     const struct group *group = items->group;
     for (int64_t slice = 0, first = 0; slice < items->slices && first < range.end; slice++) {
         for (const struct run *run = group->runs; run < group->runs + group->count; run++) {
-            int64_t start = slice_start(items, run, slice), end = slice_start(items, run, slice + 1);
-            nib_range part = {start + larger(range.begin - first, 0), smaller(start + range.end - first, end)};
+            int64_t start = slice_start(items, run, slice),
+                    end = slice_start(items, run, slice + 1);
+            nib_range part = {start + larger(range.begin - first, 0),
+                              smaller(start + range.end - first, end)};
             first += end - start;
             if (part.begin >= part.end) continue;
             struct plan plan = plan_batch(run, batch);
@@ -76,7 +80,8 @@ static void multiply_row_block(const nib_context *context, const struct group *g
         ends[i] = b * panels + divide_up(due - before, cost_of(block->batches[b]));
     }
     bool slices = group->count > 1 && block->batch_count == 1;
-    nib_run_shares(context, workers, ends, multiply_items, &(struct items){group, slices ? smaller(workers, MOST_SLICES) : 1});
+    nib_run_shares(context, workers, ends, multiply_items,
+                   &(struct items){group, slices ? smaller(workers, MOST_SLICES) : 1});
 }
 
 // Beside a smaller weight, most row blocks would be prepared as pairs only to be prepared again.

@@ -7,7 +7,7 @@ enum {
     BLOCK_BATCHES = 4,  // of that size, at most
     NARROW_WEIGHT = 32, // outputs per row of x
     LEAST_SHARED_ROWS = 6,
-    BATCH_COST = 16, // reading and decoding a panel again costs as much as this many rows
+    BATCH_COST = 16,      // reading and decoding a panel again costs as much as this many rows
     BATCH_ROOM = 2 << 20, // for prepared rows, of which most forms fill half
 };
 
@@ -48,7 +48,9 @@ int64_t nib_cpu_add_to_row_block(const nib_context *context, const struct cpu_we
     int64_t narrow = smaller(threads / breadth.experts, NARROW_WEIGHT * rows / weight->common.rows);
     int64_t batches = larger(divide_up(rows, tallest), smaller(narrow, rows / LEAST_SHARED_ROWS));
     int64_t blocks = divide_up(rows, room);
-    batches = larger(batches, quickest_cut(threads, breadth.panels * breadth.experts, rows / blocks, batches / blocks) * blocks);
+    batches = larger(batches, quickest_cut(threads, breadth.panels * breadth.experts, rows / blocks,
+                                           batches / blocks) *
+                                  blocks);
     int64_t added = 0;
     for (; batches > 0; batches--) {
         int64_t count = divide_up(rows - added, batches);
@@ -70,7 +72,8 @@ struct workspace nib_cpu_take_workspace(const nib_context *context, struct arena
     workspace.states = take(arena, rows * MOST_SHARED, sizeof(struct row_state));
     workspace.workers = take(arena, context->threads, (size_t)workspace.worker_bytes);
     int64_t few = context->threads / THREADS_TO_A_TILE;
-    workspace.lone_rows = take(arena, smaller(rows, few * MOST_TILE_ROWS), (size_t)prepared_room(weight));
+    workspace.lone_rows =
+        take(arena, smaller(rows, few * MOST_TILE_ROWS), (size_t)prepared_room(weight));
     workspace.activated = take(arena, smaller(rows, few) * row_floats(weight), sizeof(float));
     workspace.outliers = take(arena, rows * outlier_room(weight), sizeof(float));
     return workspace;

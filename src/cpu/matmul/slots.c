@@ -48,8 +48,8 @@ struct row_block nib_cpu_next_row_block(const nib_context *context, const struct
         // As if the others had as many rows.
         int64_t experts = smaller(slots->routed, block.room) / (end - slots->next);
         struct breadth breadth = {weight->panels, larger(experts, 1)};
-        slots->next +=
-            nib_cpu_add_to_row_block(context, weight, breadth, &block, slots->expert, end - slots->next);
+        slots->next += nib_cpu_add_to_row_block(context, weight, breadth, &block, slots->expert,
+                                                end - slots->next);
         if (slots->next < end) break;
     }
     return block;

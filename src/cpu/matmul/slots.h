@@ -10,7 +10,7 @@ struct slots {
     int32_t *ends;           // by expert: where its run ends in `slots`. Skipped slots come last.
     int32_t *slots, *tokens; // both count from the start of the chunk
     struct row_block empty_block;
-    int64_t routed; // the slots that have an expert
+    int64_t routed;       // the slots that have an expert
     int64_t expert, next; // how far the row blocks have come
 };
 

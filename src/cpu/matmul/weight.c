@@ -208,15 +208,16 @@ static void touch_share(void *argument, int worker) {
     for (int64_t at = worker * each; at < (worker + 1) * each; at += PAGE) place->data[at] = 0;
 }
 
-// A page lies in the memory node of the thread that first writes it. Packing may come in any pieces,
-// so each thread first touches the share of the panels that it will read in a product.
-// With one node, that extra pass would only slow packing.
+// A page lies in the memory node of the thread that first writes it. Packing may come in any
+// pieces, so each thread first touches the share of the panels that it will read in a product. With
+// one node, that extra pass would only slow packing.
 static void place_panels(const nib_context *context, const struct cpu_weight *weight) {
     enum { LEAST_PLACED = 4 << 20 }; // two huge pages
     int64_t bytes = weight->common.experts * weight->panels * weight->panel_bytes;
     if (bytes < LEAST_PLACED || !nib_system_has_nodes()) return;
     int workers = nib_workers_for(context, bytes, LEAST_ELEMENTS);
-    nib_run_workers(context, workers, touch_share, &(struct placement){weight->data, bytes, workers});
+    nib_run_workers(context, workers, touch_share,
+                    &(struct placement){weight->data, bytes, workers});
 }
 
 nib_status nib_cpu_build_weight(nib_context *context, const struct view *source,
