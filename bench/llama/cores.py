@@ -90,9 +90,7 @@ def _simulate(simulator: ctypes.CDLL, context: Any, tokens: int) -> None:
     for step, time in taken.items():
         busy, ideal = (steps[step] / CORES / time for steps in (work, alone))
         each = time / BLOCKS / 1e3
-        print(
-            f"    {step:16}{each:8.1f} us, {busy:4.0%} busy, {ideal:4.0%} of {CORES} times one thread"
-        )
+        print(f"    {step:16}{each:8.1f} us, {busy:4.0%} busy, {ideal:4.0%} efficient")
 
 
 def main() -> None:
