@@ -6,7 +6,6 @@
 // team and meeting at a barrier are free, and so is memory's bandwidth.
 #include "runtime/parallel.h"
 
-#include <stdlib.h> //DEBUG
 #include <time.h>
 #include <ucontext.h>
 
@@ -70,10 +69,7 @@ static int64_t time_of(int64_t first, int64_t second) {
 }
 
 static void end_serial_piece(void) {
-    int64_t taken = time_of(-1, -1);
-    elapsed += taken;
-    if (!takes_turns && getenv("TRACE") && taken > 150)
-        fprintf(stderr, "s%.1f ", taken / 1e3); // DEBUG
+    elapsed += time_of(-1, -1);
     events++;
 }
 
@@ -92,7 +88,6 @@ EXPORTED int64_t cores_begin(bool in_turn, bool forgets) {
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time) {
     (void)clock;
     end_serial_piece();
-    if (!takes_turns && getenv("TRACE")) fprintf(stderr, "|"); // DEBUG
     *time = (struct timespec){elapsed / 1000000000, elapsed % 1000000000};
     start_watch();
     return 0;
@@ -131,10 +126,6 @@ static void run_to_barrier(void) {
     int64_t longest = 0;
     for (int i = 0; i < team; i++) longest = larger(longest, fibers[i].time);
     if (!takes_turns) elapsed += longest;
-    int64_t sum = 0;
-    for (int i = 0; i < team; i++) sum += fibers[i].time;
-    if (!takes_turns && getenv("TRACE"))
-        fprintf(stderr, "[%.1f/%.1f] ", sum / 64e3, longest / 1e3); // DEBUG
     events++, meets++;
 }
 
