@@ -55,7 +55,8 @@ struct place_of_run {
 
 INLINE void import_run(int low, int high, bool is_planar, struct place_of_run at) {
     struct run run = {0};
-    for (int64_t w = 0; w < divide_up(at.count * (low + high), WORD_BITS); w++)
+    int64_t fields = is_planar ? RUN_FIELDS : at.count; // its high bits follow all its low ones
+    for (int64_t w = 0; w < divide_up(fields * (low + high), WORD_BITS); w++)
         memcpy(run.stored + w * WORD_BYTES, at.stored + w * at.word_stride, WORD_BYTES);
     size_t low_bytes = (size_t)low * WORD_BYTES;
     if (!is_planar) split_run(low, high, &run);

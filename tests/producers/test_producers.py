@@ -55,6 +55,15 @@ def test_layers_decode_to_the_producers_values(fixture):
 
 
 @pytest.mark.parametrize("fixture", FIXTURES)
+def test_a_shard_has_the_values_of_the_whole(fixture):
+    checkpoint = nibblas.open_checkpoint(HERE / "fixtures" / fixture)
+    for name, q in checkpoint.items():
+        rows, columns = (slice(size // 3, size - size // 7) for size in q.shape[-2:])
+        shard = checkpoint.read(name, rows=rows, columns=columns)
+        np.testing.assert_array_equal(shard.dequantize(), q.dequantize()[..., rows, columns], name)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
 def test_every_layer_packs_and_runs(fixture):
     rng = np.random.default_rng(0)
     checkpoint = nibblas.open_checkpoint(HERE / "fixtures" / fixture)
