@@ -10,7 +10,7 @@ INLINE vfloat nearest_f16(vfloat value) {
 }
 
 // As span_of() for blocks within any reach, at half the cost. The minimum and the maximum may drop
-// a NaN, but a sum of products keeps it.
+// a NaN, each processor in its own way, but a sum of products keeps it.
 INLINE struct span fitted_span(const struct block *block) {
     vfloat low = block->values[0], high = low, mixed = splat(1);
     UNROLL_BY_4 for (int64_t k = 0; k < block->count; k += 4) {
@@ -20,7 +20,7 @@ INLINE struct span fitted_span(const struct block *block) {
         high = max_float(high, max_float(max_float(four[0], four[1]), max_float(four[2], four[3])));
         mixed = fused(fused(four[0], four[1], four[2]), four[3], mixed);
     }
-    return (struct span){low, fused(mixed, splat(0), high)};
+    return (struct span){fused(mixed, splat(0), low), fused(mixed, splat(0), high)};
 }
 
 // The scale that best serves the integers nearest to the spanning grid, none of which is below the
