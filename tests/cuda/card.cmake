@@ -33,8 +33,14 @@ foreach(format mxfp4 nvfp4 uint4-g128 int8-channel fp8-block bf16)
 endforeach()
 
 if(NIBBLAS_PYTHON)
+  set(python_tests tests/python/test_cuda.py)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import accelerate, transformers"
+                  RESULT_VARIABLE lacks_transformers ERROR_QUIET)
+  if(NOT lacks_transformers)
+    list(APPEND python_tests tests/hf/test_hf_gpu.py)
+  endif()
   add_test(NAME python WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-           COMMAND Python::Interpreter -m pytest tests/python/test_cuda.py)
+           COMMAND Python::Interpreter -m pytest ${python_tests})
   set_tests_properties(python PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 endif()
 

@@ -35,6 +35,7 @@ class AsOnACard(torch.overrides.TorchFunctionMode):
         devices = {x.device.type for x in tensors}
         assert len(devices) < 2 or name in self.MAY_MIX, f"{name} has operands on {devices}"
         if function is torch.Tensor.to and PackedTensor not in types and not args[0].is_meta:
+            kwargs.pop("copy", None)
             device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
             x = args[0].to(dtype) if dtype else args[0]
             return x if device is None or device.type == x.device.type else x.to(device)
@@ -54,6 +55,7 @@ def load(gpu, tmp_path, monkeypatch):
             expected = floats(TOKENS).logits.detach()
             write(tmp_path, config, tensors)
         options = {"quantization_config": NibblasConfig(), "dtype": torch.float16}
+        options["use_kernels"] = False  # or transformers downloads some for a GPU
         auto = transformers.AutoModelForCausalLM
         return auto.from_pretrained(tmp_path, device_map=device_map, **options), expected
 
@@ -71,7 +73,7 @@ def load(gpu, tmp_path, monkeypatch):
     [("llama", "layers.1"), ("qwen3_moe", "experts"), ("gpt_oss", "layers.0.mlp.experts")],
 )
 def test_a_part_stays_on_the_cpu(load, kind, on_cpu):
-    model, expected = load(kind, {"": "cuda:0", on_cpu: "cpu"})
+    model, expected = load(kind, {"": torch.cuda.current_device(), on_cpu: "cpu"})
     assert formats_of(model)
     for name, weight in model.named_parameters():
         assert weight.device.type == ("cpu" if f".{on_cpu}." in name else "cuda"), name

@@ -131,7 +131,8 @@ class EmulatedGpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if function is torch.nn.functional.embedding and PackedTensor in types:
             return NotImplemented  # which hands it to the tensor, with this mode still on
-        if function is torch.Tensor._make_wrapper_subclass:
+        is_packed_move = function is torch.Tensor.to and PackedTensor in types
+        if is_packed_move or function is torch.Tensor._make_wrapper_subclass:
             return function(*args, **kwargs)
         held = [value for value in tree_leaves((args, kwargs)) if self.holds(value)]
         if held and (function is torch.autograd.grad or str(function).startswith("nibblas.")):
