@@ -149,6 +149,7 @@ stress: build-tests build-sanitize build-races .venv/test.installed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
+	NIBBLAS_STRESS=1 $(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-tiers
 	$(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-floors test-loaders test-llama
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	NIBBLAS_STRESS=1 ctest --preset sanitize --parallel $(JOBS) --tests-regex emulated_

@@ -14,7 +14,6 @@ add_test(NAME tiers COMMAND compare_tiers)
 
 # The folder of SIMDe's headers, with which any CPU that has AVX2 runs the tiers above it.
 if(NIBBLAS_SIMDE)
-  target_compile_definitions(nibblas_objects PRIVATE NIB_ROLLED)
   set(options -mavx2 -mfma -mf16c -Wno-psabi -DNIB_SIMULATED
               "-D__builtin_cpu_supports(name)=1" "-D__builtin_cpu_is(name)=!getenv(\"AS_INTEL\")")
   set(sources tier.c avxvnni_matmul.c avx512_matmul.c avx512_quantize.c avx512_shuffle.c)
