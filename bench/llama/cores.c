@@ -170,8 +170,10 @@ static void run_range(const void *argument, int worker, nib_range range) {
     if (current) yield(RUNNING, range.begin, range.end);
 }
 
+// NOLINTBEGIN(readability-redundant-parentheses): typeof needs them
 __typeof__(nib_run_shares) __real_nib_run_shares;
 __typeof__(nib_run_ranges) __real_nib_run_ranges;
+// NOLINTEND(readability-redundant-parentheses)
 
 void __wrap_nib_run_shares(const nib_context *context, int workers, const int64_t *ends,
                            range_task *task, const void *argument) {

@@ -112,7 +112,7 @@ static bool unpack_band(const void *argument, int64_t item) {
         for (int output = 0; output < band.outputs; output++) {
             uint8_t *restrict plain = band.plain + output * job->plain.row_bytes + first;
             struct field at = field_of(job->storage, output);
-            uint32_t mask = job->storage->byte_zeros ? ~0U : (1U << at.width) - 1;
+            uint32_t mask = job->storage->byte_zeros ? ~0U : (uint32_t)(1ULL << at.width) - 1;
             for (int64_t g = 0; g < count; g++) {
                 uint32_t rest = words[at.rest_word][g] >> at.rest_shift << at.width & largest;
                 uint32_t zero = (((words[at.word][g] >> at.shift & mask) | rest) + bias) & kept;
@@ -157,6 +157,7 @@ static bool pack_band(const void *argument, int64_t item) {
             for (int64_t g = 0; g < count; g++) {
                 uint32_t field = (plain[g] - bias) & largest;
                 words[at.word][g] |= field << at.shift;
+                // NOLINTNEXTLINE(*-security.ArrayBound): a band's outputs fill its words exactly
                 words[at.rest_word][g] |= field >> at.width;
             }
         }

@@ -77,7 +77,7 @@ void nib_reshape_for_bands(int64_t lanes, struct part *whole) {
         return;
     int64_t band = smaller(BAND_BYTES / dtype_bytes(whole->weights.dtype), weights);
     int64_t columns = larger(band / lanes / width, 1) * width;
-    while (weights % columns) columns -= width;
+    while (columns > width && weights % columns) columns -= width;
     if (columns < smaller(LEAST_COLUMNS, arrays->columns)) return;
     resize(whole, weights / columns, columns);
     close_gaps(whole);

@@ -210,13 +210,13 @@ static row_list sort_chunk(queue &work, const moe &layer, const sorted_slots &so
                            int64_t first) {
     nib_routing routing = chunk_of(layer.routing, sorted, first);
     int tile = INT32_MAX;
+    slot_source source = {routing, (int)layer.down.weight->experts, layer.expert_map,
+                          layer.global_experts};
     const nib_weight *weights[] = {layer.gate_up.weight, layer.up.weight, layer.down.weight};
     for (const nib_weight *weight : weights)
         if (weight)
             tile = (int)smaller(
                 tile, tile_for_slots(work.gpu, packed_of(weight), layer.gate_up.x.dtype, routing));
-    slot_source source = {routing, (int)layer.down.weight->experts, layer.expert_map,
-                          layer.global_experts};
     return nib_cuda_sort_slots(work, source, sorted, tile, false);
 }
 

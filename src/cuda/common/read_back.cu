@@ -28,6 +28,7 @@ INLINE int64_t panel_of(const read_job &job, int64_t expert, int64_t row) {
 
 INLINE uint32_t packed_code(const read_job &job, int64_t panel, int output, int position) {
     int bits = job.weight.bits, pairs = pairs_per_word(bits), spare = spare_bits(bits);
+    uint32_t mask = (1u << bits) - 1;
     int pair = position % STEP / 8 * 2 + output % 2, half = position % 2;
     int lane = output / 2 * 4 + position % 8 / 2;
     const uint32_t *step = (const uint32_t *)codes_at(job.weight, bits, panel, position / STEP);
@@ -36,8 +37,7 @@ INLINE uint32_t packed_code(const read_job &job, int64_t panel, int output, int 
         uint32_t code = word(pair / pairs) >> 4 * codebook_nibble(pair % pairs, half) & 15;
         return job.piece.format.element == NIB_ELEMENT_IQ4 ? swap_top_bits(code) : code;
     }
-    if (pair < pairs * bits)
-        return word(pair / pairs) >> (pair % pairs * bits + 16 * half) & ((1u << bits) - 1);
+    if (pair < pairs * bits) return word(pair / pairs) >> (pair % pairs * bits + 16 * half) & mask;
     uint32_t code = 0;
     ROLLED for (int bit = 0; bit < bits; bit++) {
         int at = (pair - pairs * bits) * bits + bit;
@@ -104,11 +104,12 @@ INLINE void read_sub_blocks(const view &piece, const uint8_t *string, int64_t ex
     int bits = format.planes[NIB_PLANE_SUB_SCALES].bits, groups = groups_per_block(&format);
     int width = bits + format.planes[NIB_PLANE_MINIMUMS].bits, held = 0;
     uint32_t sign = (uint32_t)-least_entry(&format, NIB_PLANE_SUB_SCALES), waiting = 0;
+    uint32_t mask = (1u << width) - 1;
     ROLLED for (int i = 0; i < groups; i++, waiting >>= width, held -= width) {
         for (; held < width; held += 8) waiting |= (uint32_t)*string++ << held;
         int group = header * groups + i - skipped_sub_blocks(&piece);
         if (group < 0 || group >= group_count(&piece)) continue;
-        uint32_t entry = waiting & ((1u << width) - 1);
+        uint32_t entry = waiting & mask;
         plane_row(&piece.arrays.sub_scales, expert, row)[group] =
             (uint8_t)(((entry & ((1u << bits) - 1)) ^ sign) - sign);
         if (width > bits)
@@ -170,8 +171,9 @@ nib_status nib_cuda_read(nib_context *context, const pack_job *given) {
     if (weight.is_rounded)
         return FAIL(context, NIB_UNSUPPORTED, "a GPU holds only roundings of %s weights",
                     piece.arrays.format);
-    int32_t *next = nullptr;
-    if (weight.reordered && !(next = (int32_t *)calloc(piece.sizes.scale_columns, sizeof *next)))
+    int32_t *next =
+        weight.reordered ? (int32_t *)calloc(piece.sizes.scale_columns, sizeof *next) : nullptr;
+    if (weight.reordered && !next)
         return FAIL(context, NIB_OUT_OF_MEMORY, "cannot allocate memory for the act-order");
 
     queue work = open_queue(context);
