@@ -53,7 +53,7 @@ GIVEN = {
         nib_weight *weight, *gate_up = packed(8, 64, 4096), *down = packed(8, 4096, 32);
         nib_quantized k = plain("uint4-g128", 1, 64, 4096), v = k;
     """,
-    "calibration": """
+    "statistics": """
         nib_matrix weights = FLOATS(8, 576);
         nib_quantized q = plain("q4_k", 1, 8, 576);
         float *moments = ZEROS;
