@@ -60,7 +60,9 @@ def weights_of(folder):
     ],
 )
 def test_calibration_loses_less(kind, options, text, tmp_path):
-    source = write_smooth(tmp_path / "source", kind)
+    # Among many random experts, most of the loss would come from a router's changed choices.
+    few = {"num_experts": 4, "num_experts_per_tok": 3} if kind == "qwen3_moe" else {}
+    source = write_smooth(tmp_path / "source", kind, **few)
     nibblas.quantize_checkpoint(source, tmp_path / "plain", **options)
     nibblas.quantize_checkpoint(source, tmp_path / "out", calibrate=text, tokens=TOKENS, **options)
     assert loss(source, tmp_path / "out") < 0.85 * loss(source, tmp_path / "plain")

@@ -79,7 +79,8 @@ def test_a_round_trip_gives_the_producers_tensors(tmp_path, fixture, targets):
     "fixture", sorted(p.name for p in FIXTURES.glob("gptq*") if p.name != "gptq-v2-uint8")
 )
 def test_gptq_keeps_its_values_in_compressed_tensors_and_back(tmp_path, fixture):
-    for out in convert(FIXTURES / fixture, tmp_path, CT, "gptq"), tmp_path / f"0-{CT}":
+    back = () if fixture == "gptq-planar" else ("gptq",)  # its 5 and 6 bits are only read
+    for out in convert(FIXTURES / fixture, tmp_path, CT, *back), tmp_path / f"0-{CT}":
         assert run_json("inspect", out, "--against", FIXTURES / fixture)["error"] == 0
 
 

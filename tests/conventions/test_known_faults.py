@@ -132,9 +132,11 @@ def test_fused_projections_whose_act_orders_differ(tmp_path, columns, rows):
     reference.product(x, values, bias).check(y, BOUNDS["accurate"])
     at_once = nibblas.pack([q[:, columns] for q in weights])
     assert_same_bits(nibblas.matmul(x, at_once, bias=bias), y)
-    unpacked = np.empty(values.T.shape, np.float32)  # as the backward pass does
-    _core.unpack_transposed(at_once._handle, 0, matrix(unpacked))
-    np.testing.assert_array_equal(unpacked, values.T)
+    np.testing.assert_array_equal(at_once.dequantize(), values)
+    gradient = np.empty(values.shape, np.float32)
+    identity = np.eye(len(values), dtype=np.float32)
+    _core.matmul_backward(at_once._handle, 0, matrix(identity), matrix(gradient), "accurate")
+    np.testing.assert_array_equal(gradient, values)
 
 
 def test_experts_whose_gate_and_up_have_other_act_orders(tmp_path):

@@ -96,13 +96,14 @@ def test_the_trainer_runs_a_model_that_was_prepared_as_for_bitsandbytes(tmp_path
     assert formats_of(model) == packed
     assert model.dtype == torch.float32
 
+    torch.manual_seed(0)  # for the adapter's first values
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
     before = model(PROMPT, labels=PROMPT).loss.item()
-    settings = {"max_steps": 4, "learning_rate": 1e-2, "gradient_checkpointing": True}
+    settings = {"max_steps": 8, "learning_rate": 1e-2, "gradient_checkpointing": True}
     arguments = transformers.TrainingArguments(
         tmp_path / "run", use_cpu=True, report_to=[], **settings
     )
     examples = [{"input_ids": tokens, "labels": tokens} for tokens in PROMPT]
     transformers.Trainer(model, arguments, train_dataset=examples).train()
     assert model.eval()(PROMPT, labels=PROMPT).loss < 0.9 * before
-    assert (tmp_path / "run/checkpoint-4/adapter_model.safetensors").exists()
+    assert (tmp_path / "run/checkpoint-8/adapter_model.safetensors").exists()

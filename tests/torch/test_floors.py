@@ -10,7 +10,12 @@ from pathlib import Path
 import pytest
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-DECLARED = dict(needs[-1].split(">=") for needs in PROJECT["optional-dependencies"].values())
+DECLARED = {
+    extra: need.removeprefix(f"{extra}>=")
+    for extra, needs in PROJECT["optional-dependencies"].items()
+    for need in needs
+    if need.startswith(f"{extra}>=")
+}
 
 
 def import_with(module, package, found, monkeypatch):
