@@ -13,6 +13,7 @@ awq = importlib.import_module("llmcompressor.modifiers.transform.awq")
 gptq = importlib.import_module("llmcompressor.modifiers.gptq")
 rounding = importlib.import_module("llmcompressor.modifiers.quantization")
 schemes = importlib.import_module("compressed_tensors.quantization")
+torch = importlib.import_module("torch")
 transformers = importlib.import_module("transformers")
 
 # AWQ pins memory to speed up copies to a GPU, which is an error on a machine without one.
@@ -43,7 +44,9 @@ def main(method: str, format: str, source: str, text: str, out: str) -> None:
     ids = tokenizer.encode(Path(text).read_text())
     windows = [ids[first : first + WINDOW] for first in range(0, len(ids), WINDOW)]
     samples = {"input_ids": windows, "attention_mask": [[1] * len(w) for w in windows]}
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "bf16")))
+    dtype = "auto" if has_bf16 else "float32"  # in which it is then eight times as fast
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     llmcompressor.oneshot(
         model=model,
         processor=tokenizer,
