@@ -23,7 +23,10 @@ INLINE enum form form_for(int element, nib_precision precision, int64_t rows) {
 
 INLINE int tile_rows(enum form form, bool widened) { return (widened ? 6 : 4) / digits_of(form); }
 
-INLINE int streams_for(enum form form, int rows) { return rows * digits_of(form) == 1 ? 2 : 1; }
+// Floats need eight sums to hide the latency of their additions.
+INLINE int streams_for(enum form form, int rows) {
+    return rows * digits_of(form) <= (form == FORM_FLOATS ? 2 : 1) ? 2 : 1;
+}
 
 #define SPLIT_SUMS true
 

@@ -127,6 +127,13 @@ INLINE vint decode_shorts(int element, const uint8_t *unit, int vector, int step
     return (vint)(step % 2 ? bytes >> 8 : bytes & 0xFF);
 }
 
+// A word's even or odd E4M3 codes. Moved into the fields of an f16, a code is worth 1/256,
+// subnormals included.
+INLINE vint e4m3_as_f16(vint word, bool odd) {
+    vshort high = (vshort)(odd ? (vushort)word : (vushort)word << 8);
+    return (vint)((vushort)(high >> 1) & 0xBF80);
+}
+
 // For f16 and E4M3, packing gathers the words' low halves in front of their high halves.
 INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
     if (is_f16(element)) return load_f16(words + step * VECTOR / 2);
@@ -135,9 +142,7 @@ INLINE vfloat decode_floats(int element, const uint8_t *words, int step) {
     if (has_table(element))
         return table_value(element_of(element).entry, shift_right(word, code_shift(4, step)));
     if (is_bf16(element)) return as_float(step ? word & ~0xFFFF : shift_left(word, 16));
-    // Moved into the fields of an f16, an E4M3 code is worth 1/256, subnormals included.
-    vshort high = (vshort)(step % 2 ? (vushort)word : (vushort)word << 8);
-    return f16_half_to_floats((vint)((vushort)(high >> 1) & 0xBF80), step / 2);
+    return f16_half_to_floats(e4m3_as_f16(word, step % 2), step / 2);
 }
 
 // One vector of a panel's weights, for one step of a unit.

@@ -38,11 +38,26 @@ INLINE void multiply_rows(struct shape shape, vint weights[][MOST_VECTORS], cons
     }
 }
 
+// With 256-bit vectors, f16 converts twice as fast from memory as from the halves of a register.
+// So a unit of E4M3 is first stored as f16: each vector's even codes, and then its odd ones.
+INLINE bool stages_halves(int source) { return source == NIB_ELEMENT_E4M3 && LANES == 8; }
+
+typedef vint staged_unit[UNIT * PANEL / VECTOR][2];
+
+INLINE void stage_halves(const uint8_t *codes, staged_unit staged) {
+    UNROLLED_FOR (i, UNIT * PANEL / VECTOR) {
+        vint word = load(codes + i * VECTOR);
+        UNROLLED_FOR (odd, 2) staged[i][odd] = e4m3_as_f16(word, odd);
+    }
+}
+
 // `vector` counts across the streams.
 INLINE vint decode_in_stream(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
                              int vector, int step) {
-    return decode(shape.source, shape.form, codes + vector / PANEL_VECTORS * stream_bytes,
-                  vector % PANEL_VECTORS, step);
+    codes += vector / PANEL_VECTORS * stream_bytes, vector %= PANEL_VECTORS;
+    if (!stages_halves(shape.source)) return decode(shape.source, shape.form, codes, vector, step);
+    int half = ((step / 4 * PANEL_VECTORS + vector) * 2 + step % 2) * 2 + step / 2 % 2;
+    return as_int(load_f16(codes + half * VECTOR / 2));
 }
 
 // Decodes `count` steps from `step` on, in every stream.
@@ -53,8 +68,8 @@ INLINE void decode_steps(struct shape shape, const uint8_t *codes, int64_t strea
             weights[i][v] = decode_in_stream(shape, codes, stream_bytes, v, step + i);
 }
 
-// One row uses each vector of weights once, so it multiplies them as they are decoded. Holding a
-// whole step's beside E4M3's half-decoded words would take more than 16 registers.
+// One row uses each vector of weights once, so it multiplies them as they are decoded, which takes
+// fewer registers.
 INLINE void multiply_one_row(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
                              const uint8_t *inputs, int step, tile_sums sums) {
     vint word = load_inputs(inputs + input_offset(shape.form, 1, 0, 4 * step));
@@ -83,6 +98,12 @@ INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, in
     enum { LEAST_ROWS = 7 };
     const int parts = has_table(shape.source) ? 2 : 4; // of whole words
     (void)unit;
+    staged_unit staged[MOST_STREAMS];
+    if (stages_halves(shape.source)) {
+        UNROLLED_FOR (s, shape.streams) stage_halves(codes + s * stream_bytes, staged[s]);
+        __asm__("" : "+m"(staged));
+        codes = (const uint8_t *)staged, stream_bytes = sizeof *staged;
+    }
     // Over all 16 steps of a tall tile of floats, gcc loses track of the sums and copies them
     // about.
     bool in_parts = shape.form == FORM_FLOATS && shape.rows >= LEAST_ROWS && INPUT_WORDS == 1;
