@@ -3,6 +3,7 @@
 #define NIB_CPU_MATMUL_KERNELS_UNIT_H
 
 #include "cpu/matmul/kernels/segment.h"
+#include "cpu/matmul/kernels/stage.h"
 
 enum { MOST_STEPS_AT_ONCE = 4 };
 
@@ -38,26 +39,12 @@ INLINE void multiply_rows(struct shape shape, vint weights[][MOST_VECTORS], cons
     }
 }
 
-// With 256-bit vectors, f16 converts twice as fast from memory as from the halves of a register.
-// So a unit of E4M3 is first stored as f16: each vector's even codes, and then its odd ones.
-INLINE bool stages_halves(int source) { return source == NIB_ELEMENT_E4M3 && LANES == 8; }
-
-typedef vint staged_unit[UNIT * PANEL / VECTOR][2];
-
-INLINE void stage_halves(const uint8_t *codes, staged_unit staged) {
-    UNROLLED_FOR (i, UNIT * PANEL / VECTOR) {
-        vint word = load(codes + i * VECTOR);
-        UNROLLED_FOR (odd, 2) staged[i][odd] = e4m3_as_f16(word, odd);
-    }
-}
-
 // `vector` counts across the streams.
 INLINE vint decode_in_stream(struct shape shape, const uint8_t *codes, int64_t stream_bytes,
                              int vector, int step) {
     codes += vector / PANEL_VECTORS * stream_bytes, vector %= PANEL_VECTORS;
-    if (!stages_halves(shape.source)) return decode(shape.source, shape.form, codes, vector, step);
-    int half = ((step / 4 * PANEL_VECTORS + vector) * 2 + step % 2) * 2 + step / 2 % 2;
-    return as_int(load_f16(codes + half * VECTOR / 2));
+    if (is_staged(shape.source)) return decode_staged(shape.source, codes, vector, step);
+    return decode(shape.source, shape.form, codes, vector, step);
 }
 
 // Decodes `count` steps from `step` on, in every stream.
@@ -99,8 +86,9 @@ INLINE void multiply_unit(struct shape shape, int unit, const uint8_t *codes, in
     const int parts = has_table(shape.source) ? 2 : 4; // of whole words
     (void)unit;
     staged_unit staged[MOST_STREAMS];
-    if (stages_halves(shape.source)) {
-        UNROLLED_FOR (s, shape.streams) stage_halves(codes + s * stream_bytes, staged[s]);
+    if (is_staged(shape.source)) {
+        UNROLLED_FOR (s, shape.streams)
+            stage_unit(shape.source, codes + s * stream_bytes, staged[s]);
         __asm__("" : "+m"(staged));
         codes = (const uint8_t *)staged, stream_bytes = sizeof *staged;
     }

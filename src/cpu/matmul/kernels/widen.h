@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_MATMUL_KERNELS_WIDEN_H
 #define NIB_CPU_MATMUL_KERNELS_WIDEN_H
 
+#include "cpu/matmul/kernels/stage.h"
 #include "cpu/matmul/kernels/sub_blocks.h"
 
 INLINE bool ever_widens(int element, enum form form) {
@@ -34,6 +35,10 @@ typedef vint unit_weights[UNIT][PANEL_VECTORS];
 
 INLINE void decode_unit(int element, enum form form, const uint8_t *codes, const vint *shifts,
                         unit_weights decoded) {
+    if (has_table(element) && is_staged(element)) {
+        stage_unit(element, codes, (vint *)decoded);
+        return;
+    }
     bool shifted = is_integer((nib_element)element) || is_centred(WIDENED, form);
     UNROLLED_FOR (step, steps_per_unit(form)) {
         UNROLLED_FOR (v, PANEL_VECTORS) {
