@@ -92,6 +92,15 @@ def test_nibblas_runs_the_conventions_that_transformers_needs_more_packages_for(
     assert packed.kl.value == pytest.approx(stock.kl.value, rel=0.03)
 
 
+def test_a_model_in_f32_whose_layers_expand_to_bf16():
+    nibblas.quantize_checkpoint("float", "nvfp4", "nvfp4")
+    (expected,) = evaluate("nvfp4").scores
+    config = json.loads(Path("nvfp4/config.json").read_text())
+    del config["quantization_config"]["dequantize"]  # which other producers do not write
+    Path("nvfp4/config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    assert evaluate("nvfp4").scores[0].kl.value == pytest.approx(expected.kl.value, rel=0.03)
+
+
 def test_a_model_too_large_to_expand_stays_packed(monkeypatch):
     monkeypatch.setattr(_transformers_model, "host_memory", lambda: 200_000)
     assert [s.loader for s in evaluate(["int4-g32", "float"]).scores] == ["nibblas", "transformers"]

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +123,9 @@ class TransformersModel:
                 f"transformers would leave {len(missing)} tensors random, such as {missing[0]!r}. "
                 "If the checkpoint is quantized, try the loader nibblas"
             )
-        with torch.no_grad():  # some quantized layers are expanded by the first pass
+        # Some quantized layers are expanded as the first pass begins. That may be to another dtype
+        # than the model's, which fails until all are widened. Any other failure will come again.
+        with torch.no_grad(), suppress(RuntimeError):
             model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
         compute_in_f32(model, device)
         return model
