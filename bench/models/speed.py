@@ -132,7 +132,8 @@ def _runners(plan: Plan, folder: Path, config: Any, most_tokens: int) -> dict[st
     runners: dict[str, Runner] = {}
     for rest in RESTS:
         model = nibblas.hf.load(folder, rest, head_format=rest)
-        runners |= {_label(mode, rest): Transformers(model, mode) for mode in plan.precisions}
+        modes = sorted(plan.precisions)  # without a float peer, the first is the reference
+        runners |= {_label(mode, rest): Transformers(model, mode) for mode in modes}
         if "ggml" in plan.peers:
             path = llama_cpp.write(folder, config, rest)
             runners[_label("llama.cpp", rest)] = llama_cpp.Model(
