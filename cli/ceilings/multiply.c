@@ -93,12 +93,14 @@ const char *ceiling_kind_name(ceiling_kind kind) { return KINDS[kind].name; }
 
 ceiling_kind ceiling_kind_for(const char *isa, const nib_format *format, nib_precision precision) {
     nib_entry codes = format->planes[NIB_PLANE_CODES].entry;
+    if (codes == NIB_ENTRY_NF4 || codes == NIB_ENTRY_BNB_FP4) return CEILING_F32;
     bool narrow = format->bits < 8;
     bool as_bf16 =
         precision == NIB_FAST && codes != NIB_ENTRY_F16 && multiplies_bf16(find_tier(isa));
     if (!narrow && codes != NIB_ENTRY_UNSIGNED) return as_bf16 ? CEILING_BF16 : CEILING_F32;
     if (precision == NIB_ACCURATE) return CEILING_INT16;
-    return !narrow && find_tier(isa)->int8_products_saturate ? CEILING_INT16 : CEILING_INT8;
+    bool fills_byte = !narrow || codes == NIB_ENTRY_IQ4;
+    return fills_byte && find_tier(isa)->int8_products_saturate ? CEILING_INT16 : CEILING_INT8;
 }
 
 double ceiling_multiply_rate(const char *isa, ceiling_kind kind, int threads) {
