@@ -46,6 +46,7 @@ class Rounder:
         if len(self.done) == len(self._layers.parts):
             return
         exact, seen = self._model.start(windows, _BATCH_TOKENS), self._start_quantized(windows)
+        self._model.release_ends()
         while call := exact[0].call:
             outputs = self._round_block(call.block, exact, seen, report)
             self._model.release()
@@ -168,7 +169,7 @@ def _gather(
     traces: list[Trace],
     replays: list[Replay],
 ) -> dict[Matrix, Inputs]:
-    """An expert that no token chose gets no entry."""
+    """An expert that no token chose gets no entry. The traces let go of what has been added."""
     gathered: dict[Matrix, Inputs] = {}
     for exact, seen in zip(traces, replays, strict=True):
         if not (wanted := [matrix for matrix in groups if matrix in exact.inputs]):
@@ -182,4 +183,7 @@ def _gather(
                 gathered[matrix] = Inputs(weights if is_alone else None, matrix in exact.added)
             residuals = exact.residuals[matrix], seen.residuals[matrix]
             gathered[matrix].add(exact.inputs[matrix], seen.inputs.pop(matrix), residuals)
+        for part in (part for matrix in wanted for part in groups[matrix]):
+            exact.inputs.pop(part.matrix, None)
+            exact.residuals.pop(part.matrix, None)
     return gathered

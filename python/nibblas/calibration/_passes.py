@@ -138,6 +138,15 @@ class PausedModel:
     def release(self) -> None:
         self._source.release()
 
+    def release_ends(self) -> None:
+        """Drop any copies of the embedding and the head, once passes need only the blocks."""
+        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        weights = {id(getattr(end, "weight", None)) for end in ends}
+        for name, placed in self.model.named_parameters():
+            if id(placed) in weights:
+                placed.data = self._stored[name].data
+        self.release()
+
     def start(self, windows: Tensor, batch_tokens: int) -> list[Pass]:
         batches = torch.split(windows, max(1, batch_tokens // windows.shape[1]))
         return [Pass(self.model, batch.to(self.device)) for batch in batches]
