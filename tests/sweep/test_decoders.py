@@ -76,6 +76,10 @@ def test_calibration_reaches_its_layers(options, decoder, scratch, monkeypatch):
     folder, original, _ = decoder
     if not predicts_the_next_token(original):
         pytest.skip("not a decoder")
+    try:
+        nibblas.plan_checkpoint(folder, loader="nibblas", **options)
+    except ValueError as error:
+        pytest.skip(f"it is refused without calibration too: {error}")
     windows = torch.randint(4, 20, (16, 16), generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(nibblas.calibration, "samples", lambda *_: windows)
     with mock.patch.object(_blocks, "round_matrix", wraps=_blocks.round_matrix) as rounding:

@@ -46,7 +46,6 @@ class FloatModel:
         checkpoint: The source.
         model: The transformers model. Each parameter has its stored dtype, and must be copied
             before it is written to.
-        blocks: Its decoder blocks.
         in_f32: The parameters that its code needs in f32, whatever the others' dtype. They are.
     """
 
@@ -60,8 +59,7 @@ class FloatModel:
 
         is_multimodal = self.model.config.get_text_config(decoder=True) is not self.model.config
         decoder = self.model.get_decoder() if is_multimodal else self.model
-        lists = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList))
-        self.blocks = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
+        self._lists = [each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList)]
 
         self._load(conversions, work)
         self.in_f32 = _widen_strict(self.model)
@@ -73,6 +71,15 @@ class FloatModel:
             raise self._refusal(f"it has no tensor for {lacking[0]!r}")
         _reconcile_dtypes(self.model, self.in_f32)
         self.release()
+
+    @cached_property
+    def blocks(self) -> torch.nn.ModuleList:
+        """Its decoder blocks: the list with the most weights for text, as a tower may have more."""
+        places = filter(None, map(self.locate, self.checkpoint.layers))
+        text = {id(self.model.get_parameter(place.parameter)) for place in places}
+        return max(
+            self._lists, key=lambda each: sum(p.numel() for p in each.parameters() if id(p) in text)
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
