@@ -22,6 +22,7 @@ GAPS = {
     "molmo3": "transformers splits a stored layer between two parameters",
     "rwkv": "transformers mixes up the rows of a batch that takes one token each",
 }
+UNREACHED = {"trocr": "text alone never runs its cross-attention"}
 
 
 @pytest.fixture
@@ -41,7 +42,8 @@ def decoder(kind, request):
 
 
 def predicts_the_next_token(model):
-    return model.can_generate() and not model.config.is_encoder_decoder
+    is_causal = getattr(model.config, "causal", True)  # XLM generates even if it is not
+    return model.can_generate() and is_causal and not model.config.is_encoder_decoder
 
 
 def test_calibration_runs_it_as_transformers_does(kind, decoder, scratch, request):
@@ -72,10 +74,12 @@ def test_calibration_runs_it_as_transformers_does(kind, decoder, scratch, reques
 
 
 @pytest.mark.parametrize("options", [{"format": "int4-g32"}, {"bits": 5}], ids=["fixed", "mixed"])
-def test_calibration_reaches_its_layers(options, decoder, scratch, monkeypatch):
+def test_calibration_reaches_its_layers(kind, options, decoder, scratch, monkeypatch):
     folder, original, _ = decoder
     if not predicts_the_next_token(original):
         pytest.skip("not a decoder")
+    if kind in UNREACHED:
+        pytest.skip(UNREACHED[kind])
     try:
         nibblas.plan_checkpoint(folder, loader="nibblas", **options)
     except ValueError as error:

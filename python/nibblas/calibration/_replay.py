@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ._passes import Call
-from ._tracing import Matrix, Product, Trace, cloned
+from ._tracing import Matrix, Product, Trace, aten, cloned
 
 
 class _Enough(BaseException):
@@ -83,7 +83,10 @@ class Replay(Trace):  # type: ignore[no-untyped-call]
             if not self._awaited:
                 raise _Enough
 
-    def _choose(self, own: Any) -> Any:
+    def _choose(self, operator: Any, own: Any) -> Any:
         self._chosen += 1
-        is_known = self._chosen <= len(self._replayed)
-        return cloned(self._replayed[self._chosen - 1]) if is_known else own
+        if self._chosen > len(self._replayed):
+            return own
+        replayed = cloned(self._replayed[self._chosen - 1])
+        # A maximum is compared with the scores that it came from, as when PhiMoE masks the rest.
+        return (own[0], replayed[1]) if operator is aten.max.dim else replayed

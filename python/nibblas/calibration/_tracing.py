@@ -98,7 +98,7 @@ class Trace(TorchDispatchMode):
                 self._see(product)
         result = operator(*args, **kwargs or {})
         if operator in _CHOICES:
-            return self._choose(result)
+            return self._choose(operator, result)
         if operator is aten.add.Tensor:
             self._follow_residual(args, result)
         elif found:
@@ -109,7 +109,7 @@ class Trace(TorchDispatchMode):
         self.inputs.setdefault(product.matrix, product.rows)
         self.residuals.setdefault(product.matrix, self._residual)
 
-    def _choose(self, own: Any) -> Any:
+    def _choose(self, operator: Any, own: Any) -> Any:
         self.choices.append(cloned(own))
         return own
 
