@@ -42,10 +42,12 @@ def _draw(axes: Axes, folder: Path) -> None:
 
 
 def draw(cache: Path, path: Path) -> None:
-    models = [name for name in NAMES if (cache / f"{name}.txt").exists()]
+    """Leaves out a model that has no curve yet."""
+    texts = (text for name in NAMES if (text := cache / f"{name}.txt").exists())
+    models = [text.stem for text in texts if len(_points(folder_of(text), "nibblas")) > 1]
     if not models:
         return
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(3 + 4 * len(models), 3.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
         _draw(axes, folder_of(cache / f"{name}.txt"))
         axes.set_title(name, fontsize="medium")
