@@ -121,7 +121,7 @@ test: test-packages llama-source .venv/lint.installed .venv/test.installed .venv
 
 test-c: build-tests
 	ctest --preset release --parallel $(JOBS)
-	$(NIBBLAS) check
+	$(NIBBLAS) check --format q4_k,iq4_xs,nf4,int3-g64,mxfp8
 
 test-sanitize: build-sanitize
 	ctest --preset sanitize --parallel $(JOBS)
@@ -130,12 +130,10 @@ test-sanitize: build-sanitize
 test-races: build-races
 	ctest --preset races
 
-# A CPU that runs the tiers above AVX2 needs SIMDe only to keep the simulation tested.
-test-tiers: build-tests
-	@if command -v micromamba >/dev/null || \
-	    ! build/release/tests/tiers/compare_tiers 0 | grep -qE 'avxvnni avx512|dotprod'; then \
-	    $(MAKE) $(SIMDE); fi
-	tests/tiers/run.sh build/release build/tiers $$(realpath -qe $(SIMDE))
+# Only the long runs simulate the x86 tiers that this CPU may lack.
+SIMULATED = $(if $(NIBBLAS_STRESS),$(SIMDE))
+test-tiers: build-tests $(SIMULATED)
+	tests/tiers/run.sh build/release build/tiers $(abspath $(SIMULATED))
 
 # The benchmark's tests come alone, since they wait for every thread pool to fall asleep.
 test-python: build-tests build-sanitize build-quick-llama .venv/test.installed
@@ -148,6 +146,7 @@ stress: build-tests build-sanitize build-races .venv/test.installed
 	cmake --build --preset release --target crowded_speed
 	taskset --cpu-list 0,1 build/release/tests/stress/crowded_speed
 	ctest --preset stress --parallel $(JOBS)
+	$(NIBBLAS) check
 	NIBBLAS_STRESS=1 $(RUN_PYTHON) -m pytest --capture=no tests/stress
 	NIBBLAS_STRESS=1 $(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-tiers
 	$(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-floors test-loaders test-llama

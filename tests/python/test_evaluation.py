@@ -179,7 +179,8 @@ def test_windows_come_from_all_over_a_long_text_of_which_little_is_tokenized():
     assert sum(seen) < len(text) / 10
 
 
-def test_memory_does_not_grow_with_the_predictions(tmp_path):
+def test_memory_does_not_grow_with_the_predictions(tmp_path, monkeypatch):
+    monkeypatch.setattr(_predictions, "threads", lambda: 1)  # two chunks overlap only by chance
     wide, peaks = save_model(tmp_path / "wide", vocab_size=4096, num_hidden_layers=1), []
     Path("text").write_text(TEXT * 3)
     for tokens in 96, 480:

@@ -172,7 +172,7 @@ static void check_path(struct path path, const char *format, nib_dtype x_dtype) 
 static void check_in_every_format(const struct path *paths, size_t count) {
     for (size_t f = 0; format_at(f); f++)
         for (size_t i = 0; i < count; i++)
-            if (!is_left_out(f + i, 2)) check_path(paths[i], format_at(f), either_half(7));
+            if (!is_left_out(f + i, 3)) check_path(paths[i], format_at(f), either_half(7));
 }
 
 void check_matmul(void) { check_in_every_format(DENSE_PATHS, COUNT(DENSE_PATHS)); }
@@ -194,7 +194,7 @@ void check_tiles(void) {
         int64_t rows = strtol(tile, &separator, 10), outputs = strtol(separator + 1, NULL, 10);
         for (size_t f = 0; format_at(f); f++) {
             for (nib_dtype dtype = NIB_F16; dtype <= NIB_BF16; dtype++) {
-                if (is_left_out(f + 2 * t + dtype, 5)) continue;
+                if (is_left_out(f + 2 * t + dtype, 9)) continue;
                 // A case is long in one direction at a time, which keeps the emulator quick.
                 int direction = (int)(f + t + dtype) % 3;
                 struct path path = {DENSE(tile, direction == 0 ? outputs + 3 : outputs - 1,
