@@ -194,7 +194,7 @@ void check_tiles(void) {
         int64_t rows = strtol(tile, &separator, 10), outputs = strtol(separator + 1, NULL, 10);
         for (size_t f = 0; format_at(f); f++) {
             for (nib_dtype dtype = NIB_F16; dtype <= NIB_BF16; dtype++) {
-                if (is_left_out(f + 2 * t + dtype, 9)) continue;
+                if (is_left_out(f + 2 * t + dtype, 11)) continue;
                 // A case is long in one direction at a time, which keeps the emulator quick.
                 int direction = (int)(f + t + dtype) % 3;
                 struct path path = {DENSE(tile, direction == 0 ? outputs + 3 : outputs - 1,
