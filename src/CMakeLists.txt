@@ -28,7 +28,9 @@ function(add_kernels name)
   set_source_files_properties(cpu/tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-set_source_files_properties(layouts/ggml_blocks.c PROPERTIES COMPILE_OPTIONS ${always_optimized})
+# Under the fuzzer's instrumentation, clang would take many minutes to unroll its loops.
+set_source_files_properties(layouts/ggml_blocks.c PROPERTIES
+                            COMPILE_OPTIONS "${always_optimized};$<$<CONFIG:Fuzz>:-O0>")
 
 # Tiers with the same vectors share their quantizers and shuffles.
 function(add_vectors name)
