@@ -124,6 +124,6 @@ def test_concatenated_projections_keep_their_own_scales(rng, format, precision):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_packed_weight_is_at_most_5_percent_larger(format):
-    for shape in [(576, 2880), (2048, 768)]:
+    for shape in [(2880, 2880), (2048, 768)]:
         q = nibblas.quantize(np.ones(shape, BF16), format)
         assert 0.8 * q.nbytes <= nibblas.pack(q).nbytes <= 1.05 * q.nbytes
