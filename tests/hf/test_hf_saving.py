@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file
 from tiny_conventions import AWQ, FP8, GPT_OSS, GPTQ, INT4, MLX
 from tiny_models import PROJECTION, formats_of, logits_error, published, quantized, write
+from transformers.models.granitemoe import modeling_granitemoe
 
 import nibblas
 
@@ -73,13 +74,19 @@ def test_a_quantized_checkpoint_is_saved_over_itself(case, convention, warning, 
     assert logits_error(model, expected) < 1e-3
 
 
+NEEDS_GRANITE_EXPERTS = pytest.mark.skipif(
+    hasattr(modeling_granitemoe, "GraniteMoeParallelExperts"),
+    reason="this transformers has a class for Granite's experts that nibblas refuses to quantize",
+)
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "format", "warning"),
     [
         ("gpt2", {}, "int4-g32", None),
         ("llama4_text", LLAMA4, "int4-g32", None),
         ("gpt_oss", {}, "int8-g32", "wrong values"),
-        ("granitemoe", {}, "int4-g32", "wrong values"),
+        pytest.param("granitemoe", {}, "int4-g32", "wrong values", marks=NEEDS_GRANITE_EXPERTS),
         ("qwen3_moe", {}, "nvfp4", "wrong values"),
         ("gpt2", {}, "mxfp4", "as floats"),
         ("mixtral", {}, "q4_k", "as floats"),

@@ -51,13 +51,14 @@ class Plan:
         config: NibblasConfig,
         ignores_sizes: bool,
     ) -> None:
-        """With `ignores_sizes`, float tensors of the wrong shape are left to transformers."""
+        """With `ignores_sizes`, transformers draws anew each float tensor of the wrong shape."""
         self._architecture, self.checkpoint = architecture, checkpoint
         self._unplaced = dict.fromkeys(checkpoint.tensors)
         self._unfilled = set(architecture.tensors)
         self._ignores_sizes = ignores_sizes
         self._expanded: dict[str, str] = {}  # from a parameter that is not packed to its layer
         self._plain: list[str] = []  # the stored tensors that transformers loads itself
+        self._mismatched: set[tuple[str, torch.Size, torch.Size]] = set()
         self.matrices: dict[str, str] = {}
         self.stacks: dict[str, Stack] = {}
         self.scaled: dict[str, str] = {}
@@ -101,6 +102,8 @@ class Plan:
         ties = self._architecture.model.all_tied_weights_keys
         # Given both of a tied pair, it would compare their values.
         report.missing_keys -= {key for key in pending if ties.get(key) not in pending}
+        report.missing_keys -= {key for key, *_ in self._mismatched}
+        report.mismatched_keys |= self._mismatched
         report.unexpected_keys |= {*filter(self._architecture.is_for_another_class, self._unplaced)}
 
     def _require_finite(self, name: str) -> None:
@@ -205,8 +208,12 @@ class Plan:
         if converter is None:
             if key not in self._unfilled:
                 raise ValueError(f"the checkpoint holds {key!r} twice, once as {name!r}")
-            if not self._ignores_sizes:
-                self._require_shape(name, stored.shape, wanted.shape)
+            if self._ignores_sizes and stored.shape != wanted.shape:
+                # Beside a quantizer, some versions of transformers would load it all the same.
+                self._mismatched.add((key, torch.Size(stored.shape), wanted.shape))
+                self._match([name], [key])
+                return
+            self._require_shape(name, stored.shape, wanted.shape)
         first, *others = converter.target_patterns if converter else [key]
         keys = [key, *(key.replace(first, other) for other in others)]
         self._match([name], keys)

@@ -1,6 +1,6 @@
 """What the modules share: holding packed weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
@@ -95,6 +95,11 @@ class PackedModule(torch.nn.Module):
         if self._packs and isinstance(value, PackedTensor) and isinstance(value.packed, Quantized):
             value.copy_(PackedTensor(pack(value.packed)))  # an embedding that is now a head too
         super().__setattr__(name, value)
+
+    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Parameter]]:
+        # PyTorch 2.11 cannot compile a packed weight that two modules share, unless it finds this
+        # method overridden.
+        return super().named_parameters(*arguments, **options)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
