@@ -281,7 +281,7 @@ nib_status nib_identify_layer(struct settings *settings, struct layer *layer) {
         return NIB_OK;
     }
     nib_status status = identify_quantized(settings, layer);
-    if (status == NIB_OK) return NIB_OK;
+    if (status == NIB_OK || status == NIB_OUT_OF_MEMORY) return status;
     layer->format[0] = '\0';
     layer->public.experts = layer->public.rows = layer->public.columns = 0;
     layer->public.axes = NIB_AXES_STANDARD;
