@@ -22,6 +22,11 @@ struct codec {
     }
 };
 
+// Whether the weight may have a zero point, or none, in place of the offsets.
+static constexpr bool takes_any_zero(codec kind) {
+    return kind.scale == NIB_SCALE_FLOAT && kind.bits % 4 != 0;
+}
+
 FOLDABLE bool looks_up(int element) { return element == NIB_ELEMENT_IQ4 || has_table(element); }
 
 static constexpr bool has_byte_scales(const nib_format &format) {

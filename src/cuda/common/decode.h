@@ -95,8 +95,7 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
     static constexpr bool TABLE = has_table(ELEMENT);
     // These decode with no deficit. A table's floats are first rounded to the type of the rows.
     static constexpr bool INTEGERS = is_integer(ELEMENT) || CODEBOOK || TABLE;
-    // Whether the weight may have a zero point, or none, in place of the offsets.
-    static constexpr bool ANY_ZERO = SCALE == NIB_SCALE_FLOAT && BITS % 4 != 0;
+    static constexpr bool ANY_ZERO = takes_any_zero(CODEC[CODEC_INDEX]);
     static constexpr int INTEGER_BITS = CODEBOOK ? 8 : BITS;
     static constexpr bool NVFP4 = SCALE == NIB_SCALE_E4M3;
     static constexpr bool SHIFTS = is_bf16(ELEMENT) && DTYPE == NIB_F16;
@@ -194,20 +193,16 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
         return raise_pair(DTYPE, permute_bytes(points, SIGNS, 0x5050 + index * 0x0101), 127);
     }
 
-    static DEVICE void set_offset(group_state &group, float scale, float offset) {
+    // A grid that is centred already has a `point` in its low byte, and an offset of zero.
+    static DEVICE void set_offset(group_state &group, float scale, float offset, uint32_t point) {
         // The margin is for a bound that has overflowed.
         float lift = lift_group(group, fused(magnitude(scale), 1 << BITS, magnitude(offset)), 7);
         group.gain = scale * lift;
         group.offset = offset * lift;
         if (BITS == 8) return;
         centred_grid grid = centre(BITS, group.gain, group.offset);
-        set_grid(group, pair_from_floats(DTYPE, grid.scale, grid.rest), zero_pair(grid.zero, 0));
-    }
-
-    // As set_offset, for a grid that is centred already.
-    static DEVICE void set_point(group_state &group, float scale, uint32_t zero) {
-        float lift = lift_group(group, magnitude(scale) * (1 << BITS), 7);
-        set_grid(group, pair_from_floats(DTYPE, scale * lift, 0), zero);
+        set_grid(group, pair_from_floats(DTYPE, grid.scale, grid.rest),
+                 zero_pair(grid.zero | point, 0));
     }
 
     static DEVICE void set_grid(group_state &group, uint32_t scale_and_rest, uint32_t zero) {
@@ -333,12 +328,9 @@ template <int CODEC_INDEX, nib_dtype DTYPE, bool MAY_FOLD> struct decoder {
             read_sub_blocks(OFFSETS ? zeros + PANEL * scale_bytes(weight) : zeros, unit, scales,
                             offsets, groups);
         } else if constexpr (OFFSETS) {
-            UNROLLED_FOR (side, 2) {
-                if (has_offsets)
-                    set_offset(groups[side], scales[side], offsets[side]);
-                else
-                    set_point(groups[side], scales[side], zero_pair(points, side));
-            }
+            if (has_offsets) points = 0;
+            UNROLLED_FOR (side, 2)
+                set_offset(groups[side], scales[side], offsets[side], points >> 8 * side);
         } else {
             UNROLLED_FOR (side, 2) set_zero(groups[side], scales[side], points, side);
         }

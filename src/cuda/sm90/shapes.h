@@ -31,8 +31,10 @@ static constexpr int threads_of(int kernel) {
 
 // Of each stage, for a warp.
 static constexpr int own_steps(int kernel, int codec) {
-    // Two steps of MXFP8 spill there in f16.
-    if (kernel == LOW_TILE && CODEC[codec].bits == 8 && CODEC[codec].span) return 1;
+    // These two kernels have the fewest registers to spare, and two steps of these codecs spill.
+    bool is_mxfp8 = CODEC[codec].bits == 8 && CODEC[codec].span;
+    if (kernel == LOW_TILE && (is_mxfp8 || has_table(CODEC[codec].element))) return 1;
+    if ((kernel == LOW_TILE || kernel == TWO_OCTETS) && takes_any_zero(CODEC[codec])) return 1;
     // A tile has few registers to spare, and these codecs need four or five more.
     bool is_tight = !has_few_rows(kernel) &&
                     (CODEC[codec].scale == NIB_SCALE_F16 || has_table(CODEC[codec].element));

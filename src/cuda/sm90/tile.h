@@ -211,15 +211,13 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             item work = item_at(job.product, job.plan, index);
             if (uniform(work.rows.rows) == 0) continue;
             step_range steps = steps_of(job.product.weight, job.plan, work);
-            steps.end = uniform(steps.end);
+            steps = {uniform(steps.first), uniform(steps.end)};
             UNROLLED_FOR (p, PANELS)
                 prefetch_terms(job.product, work, panel_at(work, place_of_panel(p)));
             UNROLLED_FOR (i, PANELS * 4 * OCTETS) sums[i % PANELS][i / PANELS] = 0;
             if (steps.first < steps.end) {
-                // Keeps the two paths' addresses from being worked out, and held, ahead of this
-                // loop.
-                if (MAY_NOT_FOLD && format::INTEGERS)
-                    place = uniform(place), slice = uniform(slice);
+                // Keeps addresses from being worked out, and held, ahead of this loop.
+                if (format::INTEGERS) place = uniform(place), slice = uniform(slice);
                 if (MAY_NOT_FOLD && !can_fold(work))
                     multiply_unfolded(work, steps);
                 else
