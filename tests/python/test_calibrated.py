@@ -82,10 +82,11 @@ def test_the_weighted_error_is_below_that_of_llama_cpp(format):
 
 
 def gptq(weights, hessian, steps):
-    """The paper's loop with act-order, on a given int4 grid, and with nibblas's damping."""
+    """The paper's loop, on a given int4 grid, and with nibblas's damping and order."""
     diagonal = hessian.diagonal()
     damped = hessian + np.diag(diagonal + diagonal.mean()) / 100
-    order = np.argsort(-diagonal)
+    groups = np.arange(len(diagonal)) // 32
+    order = np.lexsort((-diagonal, [-diagonal[groups == each].max() for each in groups]))
     upper = np.linalg.cholesky(np.linalg.inv(damped[np.ix_(order, order)])).T
     rest, steps = weights[:, order], steps[:, order]
     for k in range(len(order)):
@@ -112,6 +113,17 @@ def test_feedback_lowers_the_error_on_other_inputs(rng, format):
         for given in ({"importance": (x * x).sum(0)}, {"hessian": x.T @ x})
     )
     assert fed < 0.4 * weighted
+
+
+@pytest.mark.parametrize("format", ["int4-g32", "nvfp4", "q4_0", "q4_1"])
+def test_a_grid_follows_its_group_to_where_errors_have_moved_it(rng, format):
+    """The second group's inputs echo the first's, so it can hold all that the first one misses."""
+    weights, x = gaussian(rng, (20, 64)), gaussian(rng, (2000, 32))
+    weights[:, 32:] *= 0.01
+    x = np.hstack([x, (x + gaussian(rng, x.shape) / 10) * 0.7])
+    fed = decode(nibblas.quantize(weights, format, hessian=x.T @ x))
+    plain = decode(searched(weights, format))
+    assert output_error(fed, weights, x) < 0.1 * output_error(plain, weights, x)
 
 
 @pytest.mark.parametrize("samples", [16, 64, 128])

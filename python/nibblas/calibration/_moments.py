@@ -63,16 +63,15 @@ class Moments:
         return self._sum
 
 
-def factor(moments: Tensor, own: float, typical: float) -> Tensor | None:
-    """Return the lower Cholesky factor, or None if the moments have none.
+def damp(moments: Tensor, own: float, typical: float) -> Tensor:
+    """Raise the diagonal in place, by `own` times itself and `typical` times its median."""
+    diagonal = moments.diagonal()
+    if len(live := diagonal[diagonal > 0]):
+        diagonal += own * diagonal + typical * live.median()
+    return moments
 
-    Each entry of the diagonal first grows by `own` times itself, and `typical` times their median.
-    """
-    damped = moments.clone()
-    diagonal = damped.diagonal()
-    live = diagonal[diagonal > 0]
-    if not len(live):
-        return None
-    diagonal += own * diagonal + typical * live.median()
-    lower, failure = torch.linalg.cholesky_ex(damped)
+
+def factor(moments: Tensor, own: float, typical: float) -> Tensor | None:
+    """Return the lower Cholesky factor of the damped moments, or None if they have none."""
+    lower, failure = torch.linalg.cholesky_ex(damp(moments.clone(), own, typical))
     return None if failure else lower

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from ._moments import Moments, factor
+from ._moments import Moments, damp, factor
 
 # The correction is a regression, which would fit the text too closely without a ridge. This share
 # of each input's own moment grows as the samples get fewer than so many times the inputs.
 _RIDGE, _RIDGE_FOR_FEW, _TYPICAL_RIDGE = 0.25, 2, 0.02
+# So would error feedback, with only the damping that the rounding loop adds.
+_DAMPING, _DAMPING_FOR_FEW = 0.04, 0.3
 
 
 class Inputs:
@@ -34,15 +36,17 @@ class Inputs:
 
     def solve(self) -> "Target":
         hessian = self._seen.total()
-        ridge = _RIDGE + _RIDGE_FOR_FEW * len(hessian) / self._seen.count
+        scarcity = len(hessian) / self._seen.count
+        ridge, damping = _RIDGE + _RIDGE_FOR_FEW * scarcity, _DAMPING + _DAMPING_FOR_FEW * scarcity
         lower = factor(hessian, ridge, _TYPICAL_RIDGE) if self._missed.count else None
         shift = None if lower is None else torch.cholesky_solve(self._missed.total().T, lower).T
-        return Target(hessian.cpu(), shift, is_of_outputs=self._through is not None)
+        hessian = damp(hessian, damping, damping).cpu()
+        return Target(hessian, shift, is_of_outputs=self._through is not None)
 
 
 class Target:
     """Attributes:
-    hessian: The second moments of the inputs in the quantized model.
+    hessian: The second moments of the inputs in the quantized model, damped.
     """
 
     def __init__(self, hessian: Tensor, shift: Tensor | None, is_of_outputs: bool) -> None:

@@ -47,11 +47,16 @@ static inline int64_t spread_bytes(const struct view *source, int64_t rows) {
 // With statistics, rows go a slab at a time: so many bands of `lanes` rows.
 enum { SLAB_BANDS = 3 };
 
+static inline int64_t group_width(const struct view *target) {
+    int64_t width = group_columns(&target->format);
+    return width ? smaller(width, target->arrays.columns) : target->arrays.columns;
+}
+
 // One expert's statistics, as the rounding loop takes them.
 struct statistics {
     const float *importance; // [K], at most 1
     float *factor;           // the lower Cholesky factor of the moments; NULL for no feedback
-    const int32_t *order;    // the input at each row and column of the factor
+    const int32_t *order;    // the input at each row and column of the factor, group by group
 };
 
 // A factor is stored in slabs too, each by columns, up to the end of its square on the diagonal.

@@ -33,7 +33,7 @@ void nib_lay_out_preparation(struct preparation *preparation, struct arena *aren
     preparation->importance = take(arena, columns, sizeof(float));
     if (!preparation->options->hessian) return;
     preparation->order = take(arena, columns, sizeof(int32_t));
-    preparation->keys = take(arena, columns, sizeof(uint64_t));
+    preparation->keys = take(arena, columns + 1, sizeof(uint64_t));
     preparation->factor = take(arena, factor_floats(rows, divide_up(columns, rows)), sizeof(float));
 }
 
@@ -41,8 +41,7 @@ void nib_lay_out_preparation(struct preparation *preparation, struct arena *aren
 
 // Only ratios within a group matter, so each group's largest becomes 1. Returns whether any differ.
 static bool scale_importance(const struct view *target, const float *given, float *scaled) {
-    int64_t columns = target->arrays.columns, width = group_columns(&target->format);
-    if (!width) width = columns;
+    int64_t columns = target->arrays.columns, width = group_width(target);
     bool differs = false;
     for (int64_t first = 0; first < columns; first += width) {
         int64_t end = smaller(first + width, columns);
@@ -62,7 +61,7 @@ static bool scale_importance(const struct view *target, const float *given, floa
 struct moments {
     const struct preparation *preparation;
     nib_matrix given;
-    int64_t dead;       // inputs that are always zero, which come first in the order
+    int64_t live;       // inputs that are not always zero
     double unit;        // makes the largest moment 1
     float mean;         // of the live inputs
     float own, typical; // the damping, as shares of an input's own moment and of the mean
@@ -90,33 +89,59 @@ static void sort_keys(uint64_t *keys, int64_t count) {
     }
 }
 
-// From the least second moment, which is rounded last, when no other input can make up for it.
-// Returns whether any input is live.
-static bool order_inputs(struct moments *moments) {
+// Sorts by an input's second moment, and keeps an index in its low half.
+static uint64_t key_of(const struct moments *moments, int64_t input, int64_t index) {
+    uint32_t bits;
+    memcpy(&bits, matrix_at(&moments->given, input, input), sizeof bits);
+    return (uint64_t)(bits & INT32_MAX) << 32 | (uint64_t)index;
+}
+
+// From the least second moment, which is rounded last, when no other input can make up for it. A
+// group's inputs stay together, and it takes the place of its largest.
+static void order_inputs(const struct moments *moments) {
     const struct preparation *preparation = moments->preparation;
-    int64_t columns = moments->given.columns;
+    int64_t columns = moments->given.columns, width = group_width(preparation->target);
+    int64_t groups = divide_up(columns, width);
+    uint64_t *by_group = preparation->keys, *by_input = by_group + groups;
+    memset(by_group, 0, (size_t)groups * sizeof *by_group);
     for (int64_t k = 0; k < columns; k++) {
-        uint32_t bits;
-        memcpy(&bits, matrix_at(&moments->given, k, k), sizeof bits);
-        preparation->keys[k] = (uint64_t)(bits & INT32_MAX) << 32 | (uint64_t)k;
+        uint64_t key = key_of(moments, k, k / width);
+        if (key > by_group[k / width]) by_group[k / width] = key;
     }
-    sort_keys(preparation->keys, columns);
-    for (int64_t i = 0; i < columns; i++)
-        preparation->order[i] = (int32_t)(preparation->keys[i] & INT32_MAX);
-    float top = row_at(moments, columns - 1)[preparation->order[columns - 1]];
+    sort_keys(by_group, groups);
+    for (int64_t g = 0, place = 0; g < groups; g++) {
+        int64_t first = (int64_t)(by_group[g] & INT32_MAX) * width;
+        int64_t count = smaller(width, columns - first);
+        for (int64_t i = 0; i < count; i++) by_input[i] = key_of(moments, first + i, first + i);
+        sort_keys(by_input, count);
+        for (int64_t i = 0; i < count; i++)
+            preparation->order[place++] = (int32_t)(by_input[i] & INT32_MAX);
+    }
+}
+
+static bool is_live(const struct moments *moments, int64_t place) {
+    return moment_at(moments, place) >= LEAST_MOMENT;
+}
+
+// Returns whether any input is live.
+static bool measure_inputs(struct moments *moments) {
+    int64_t columns = moments->given.columns;
+    float top = row_at(moments, columns - 1)[moments->preparation->order[columns - 1]];
     if (top == 0) return false;
     moments->unit = 1 / (double)top;
-    while (moment_at(moments, moments->dead) < LEAST_MOMENT) moments->dead++;
     double total = 0;
-    for (int64_t i = moments->dead; i < columns; i++) total += moment_at(moments, i);
-    moments->mean = (float)(total / (double)(columns - moments->dead));
+    for (int64_t i = 0; i < columns; i++) {
+        total += moment_at(moments, i);
+        moments->live += is_live(moments, i);
+    }
+    moments->mean = (float)(total / (double)moments->live);
     return true;
 }
 
 // ---- Factoring -------------------------------------------------------------------------------
 
 static float damping_at(const struct moments *moments, int64_t place) {
-    if (place < moments->dead) return USUAL_DAMPING * moments->mean;
+    if (!is_live(moments, place)) return USUAL_DAMPING * moments->mean;
     return moments->own * moment_at(moments, place) + moments->typical * moments->mean;
 }
 
@@ -133,7 +158,7 @@ static void fill_slabs(const void *argument, int worker, nib_range slabs) {
             entries[i * rows] = i < columns ? moment_at(moments, i) + damping_at(moments, i) : 1;
             if (i >= columns) continue;
             const float *row = row_at(moments, i);
-            for (int64_t j = moments->dead; j < i; j++)
+            for (int64_t j = 0; j < i; j++)
                 entries[j * rows] = (float)(row[preparation->order[j]] * moments->unit);
         }
     }
@@ -173,15 +198,15 @@ static float pivot_at(const struct moments *moments, int64_t place) {
 // The live inputs whose pivots pass so many times their damping.
 static int64_t count_pivots(const struct moments *moments, float times) {
     int64_t count = 0;
-    for (int64_t i = moments->dead; i < moments->given.columns; i++)
-        count += pivot_at(moments, i) > times * damping_at(moments, i);
+    for (int64_t i = 0; i < moments->given.columns; i++)
+        count += is_live(moments, i) && pivot_at(moments, i) > times * damping_at(moments, i);
     return count;
 }
 
 // The inputs that would stand clear of their damping, were they not explained by others.
 static int64_t count_explained(const struct moments *moments) {
     int64_t count = 0;
-    for (int64_t i = moments->dead; i < moments->given.columns; i++) {
+    for (int64_t i = 0; i < moments->given.columns; i++) {
         float clear = 4 * damping_at(moments, i);
         count += moment_at(moments, i) > clear && pivot_at(moments, i) < clear;
     }
@@ -191,7 +216,7 @@ static int64_t count_explained(const struct moments *moments) {
 // With fewer samples than inputs, feedback would hide errors in directions that only the samples
 // lack. The rank shows how many there were, and the damping grows as they get fewer.
 static bool factor_safely(struct moments *moments) {
-    int64_t live = moments->given.columns - moments->dead;
+    const int64_t live = moments->live;
     factor(moments, USUAL_DAMPING, USUAL_DAMPING);
     if (count_pivots(moments, 0.5f) == live && 8 * count_explained(moments) <= live) return true;
     factor(moments, PROBE_DAMPING, 0);
@@ -214,7 +239,8 @@ struct statistics nib_prepare_statistics(const struct preparation *preparation, 
     int64_t columns = target->arrays.columns;
     struct moments moments = {preparation,
                               .given = rows_of(*options->hessian, expert * columns, columns)};
-    if (!order_inputs(&moments) || !factor_safely(&moments)) return (struct statistics){0};
+    order_inputs(&moments);
+    if (!measure_inputs(&moments) || !factor_safely(&moments)) return (struct statistics){0};
     // Feedback makes up for the rest of an input's error, so its pivot is its importance.
     for (int64_t i = 0; i < columns; i++) importance[preparation->order[i]] = pivot_at(&moments, i);
     scale_importance(target, importance, importance);

@@ -160,16 +160,21 @@ INLINE struct sub_entries choose_sub_entries(const struct rule *rule, struct sub
     return best;
 }
 
+// Sets the stored integers.
+INLINE struct encoder keep_sub_entries(const struct rule *rule, struct block *block, int index,
+                                       struct grid whole, struct sub_entries chosen) {
+    block->sub_scales[index] = chosen.sub_scale & 0xFF;
+    if (has_offset(rule)) block->minimums[index] = chosen.minimum;
+    return level_encoder(rule, sub_block_grid(whole, chosen.sub_scale, chosen.minimum));
+}
+
 // For each sub-block, after choose_block_grid(). It also sets the stored integers.
 INLINE struct encoder choose_sub_block_grid(const struct rule *rule, struct sub_block_shape shape,
                                             struct block *block, int index, struct grid whole,
                                             const struct free_fits *fits) {
     struct block part = sub_block_of(block, shape.width, index);
-    struct sub_entries chosen =
-        choose_sub_entries(rule, shape, &part, whole, kept_fit(fits, index));
-    block->sub_scales[index] = chosen.sub_scale & 0xFF;
-    if (has_offset(rule)) block->minimums[index] = chosen.minimum;
-    return level_encoder(rule, sub_block_grid(whole, chosen.sub_scale, chosen.minimum));
+    return keep_sub_entries(rule, block, index, whole,
+                            choose_sub_entries(rule, shape, &part, whole, kept_fit(fits, index)));
 }
 
 #endif
