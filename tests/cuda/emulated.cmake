@@ -19,8 +19,9 @@ foreach(bytes 1 2 4 8 16 N)
   target_link_options(emulator INTERFACE LINKER:--wrap=__asan_load${bytes},--wrap=__asan_store${bytes})
 endforeach()
 
-# Kernels call ASan for every access, and keep their variables on their fiber's own stack.
-target_compile_options(emulator INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-O1;-fno-exceptions;${sanitizers}>")
+# Kernels call ASan for every access, and keep their variables on their fiber's own stack. Those
+# calls take most of their time, so -O1 would only double the time to compile.
+target_compile_options(emulator INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Og;-fno-exceptions;${sanitizers}>")
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set(outline --param=asan-instrumentation-with-call-threshold=0 --param=asan-use-after-return=0)
 else()
