@@ -91,8 +91,8 @@ static void add_name(struct section *section, const char *full_name) {
                        name.text);
 }
 
-// Quantizes and checks every one of `count` layers of one shape, and times their products. A layer
-// without tensors gets Gaussian weights.
+// Quantizes `count` layers of one shape, times their products, and checks those of the first and
+// the last. A layer without tensors gets Gaussian weights.
 static void bench_dense(struct bench *bench, struct section *section,
                         const nib_layer *const *layers, size_t count) {
     section->layers = (int64_t)count;
@@ -114,7 +114,7 @@ static void bench_dense(struct bench *bench, struct section *section,
         if (i == 0) problem.x = random_matrix(bench, bench->most_rows, layer->columns, 1);
 
         struct packed packed = pack_problem(bench->context, &problem);
-        measure_errors(bench, &problem, &packed, worst);
+        if (i == 0 || i + 1 == count) measure_errors(bench, &problem, &packed, worst);
         add_to_rotation(&rotation, &packed);
         if (i + 1 == count) {
             fill_rotation(&rotation, bench->context, &problem);

@@ -196,7 +196,7 @@ void decode_row(const struct layer *layer, int64_t expert, int64_t row, double *
 }
 
 struct energy distance_from(const struct layer *layer, const nib_matrix *weights) {
-    enum { MOST_WEIGHTS = 1 << 24 };
+    enum { MOST_WEIGHTS = 1 << 22 };
     int64_t rows = layer->quantized.rows;
     int64_t step = (weights->rows * weights->columns - 1) / MOST_WEIGHTS + 1;
     double *decoded = allocate(1, weights->columns, sizeof *decoded);

@@ -37,7 +37,7 @@ struct energy {
     double error, total;
 };
 
-// Looks at rows spread evenly over the matrix, about 2^24 weights at most.
+// Looks at rows spread evenly over the matrix, about 2^22 weights at most.
 struct energy distance_from(const struct layer *layer, const nib_matrix *weights);
 
 #endif
