@@ -211,7 +211,8 @@ template <int CODEC_INDEX, nib_dtype DTYPE, int KERNEL_INDEX> struct consumer {
             item work = item_at(job.product, job.plan, index);
             if (uniform(work.rows.rows) == 0) continue;
             step_range steps = steps_of(job.product.weight, job.plan, work);
-            steps = {uniform(steps.first), uniform(steps.end)};
+            steps.end = uniform(steps.end);
+            if (format::ANY_ZERO) steps.first = uniform(steps.first); // or they spill
             UNROLLED_FOR (p, PANELS)
                 prefetch_terms(job.product, work, panel_at(work, place_of_panel(p)));
             UNROLLED_FOR (i, PANELS * 4 * OCTETS) sums[i % PANELS][i / PANELS] = 0;
