@@ -195,7 +195,7 @@ def _shrunk(moments: Moments) -> Tensor:
 
 
 def _pivots(hessian: Tensor) -> Tensor:
-    """What is left of each input's moment after feedback, in the rounding loop's order."""
+    """What is left of each input's moment after feedback from the largest input on."""
     order = hessian.diagonal().argsort()
     lower = factor(hessian[order][:, order], _DAMPING, _DAMPING)
     pivots = hessian.diagonal() if lower is None else lower.diagonal().square()[order.argsort()]
