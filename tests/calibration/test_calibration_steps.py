@@ -1,5 +1,7 @@
 """The steps of calibration, each against its definition."""
 
+from unittest import mock
+
 import pytest
 import tiny_models
 import torch
@@ -58,27 +60,31 @@ def test_the_outputs_curvature_moves_errors_to_where_they_cost_less():
     assert cost(gradients.T @ gradients) < 0.5 * cost(None)
 
 
+def second_block(model):
+    """The block, and what the model passes to it."""
+    block = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))[1]
+    calls = []
+    with block.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append(Call(1, args, kwargs)), with_kwargs=True
+    ):
+        model(tiny_models.PROMPT, use_cache=False)
+    return block, calls[0]
+
+
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3", "falcon", "mamba"])
 @torch.no_grad()
 def test_a_replay_sees_what_a_plain_run_would(kind):
     """Each stage's weights change once their inputs are known, as they do when they are rounded."""
-    model, calls = tiny_models.build(kind, experts_implementation="eager").eval(), []
-    block = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))[1]
-    hook = block.register_forward_pre_hook(
-        lambda _, args, kwargs: calls.append(Call(1, args, kwargs)), with_kwargs=True
-    )
-    model(tiny_models.PROMPT, use_cache=False)
-    hook.remove()
+    block, call = second_block(tiny_models.build(kind, experts_implementation="eager").eval())
     weights = {k: v for k, v in block.named_parameters() if v.ndim > 1 and "mlp.gate.w" not in k}
     exact, depths = Trace(weights), Depths(weights)
-    with depths:
-        exact.run(block, calls[0])
+    exact.run(block, call, depths)
     assert len(set(depths.of.values())) > 1
 
     unrounded, seen = set(exact.inputs), {}
     make_restartable(block)
     replay = Replay(weights, exact, unrounded)
-    replay.start(block, calls[0])
+    replay.start(block, call)
     for depth in sorted(set(depths.of.values())):
         stage = [each for each in unrounded if depths.of[each.parameter] == depth]
         replay.advance(stage)
@@ -91,8 +97,27 @@ def test_a_replay_sees_what_a_plain_run_would(kind):
     for module in block.modules():
         del module.forward
     plain = Trace(weights)
-    torch.testing.assert_close(output, plain.run(block, calls[0]))
+    torch.testing.assert_close(output, plain.run(block, call))
     torch.testing.assert_close(seen, plain.inputs)
     if kind == "llama":
         added = "self_attn.o_proj.weight", "mlp.down_proj.weight"
         assert exact.added == {Matrix(name, None) for name in added}
+
+
+@torch.no_grad()
+def test_a_trace_on_the_librarys_kernels_gives_the_blocks_own_output(monkeypatch):
+    block, call = second_block(tiny_models.build("llama").eval())
+    weights = {k: v for k, v in block.named_parameters() if v.ndim > 1}
+    rounded = {name: nibblas.quantize(weight, "int4-g32") for name, weight in weights.items()}
+    for name, weight in weights.items():
+        weight.copy_(rounded[name].dequantize())
+    expected = call.run(block) - call.hidden
+
+    monkeypatch.setattr(nibblas._core, "attend", mock.Mock(wraps=nibblas._core.attend))
+    assert distance(Trace(weights).run(block, call) - call.hidden, expected) < 1e-4
+    nibblas._core.attend.assert_called_once()
+
+    packed = {Matrix(name, None): nibblas.pack(values) for name, values in rounded.items()}
+    for weight in weights.values():
+        weight.zero_()
+    assert distance(Trace(weights, packed).run(block, call) - call.hidden, expected) < 0.05

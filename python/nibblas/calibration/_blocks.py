@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import Plan, Quantized
+from .. import Plan, Quantized, Weight, pack
+from ._kernels import is_quicker_packed
 from ._layers import Layers, Part
 from ._passes import Pass, PausedModel, checked
 from ._replay import Replay, make_restartable
@@ -88,21 +88,21 @@ class Rounder:
         outputs: list[object] = []
         traces, depths = [Trace(floats) for _ in exact], Depths(floats)
         for trace, each in zip(traces, exact, strict=True):
-            with nullcontext() if outputs else depths:
-                outputs.append(checked(trace.run(block, each.waiting), index))
+            output = trace.run(block, each.waiting, None if outputs else depths)
+            outputs.append(checked(output, index))
 
         block, weights = self._model.load(index, parameters, writable=True)
         rounded = self._layers.oriented(weights)
-        self._fill(rounded, done)
+        packed = self._fill(rounded, done)
         make_restartable(block)
         unrounded = {part.matrix for parts in layers.values() for part in parts}
-        replays = [Replay(rounded, trace, unrounded) for trace in traces]
+        replays = [Replay(rounded, trace, unrounded, packed) for trace in traces]
         for replay, each in zip(replays, seen, strict=True):
             replay.start(block, each.waiting)
         for stage in _stages(layers, depths.of):
             groups = _by_input(stage, traces)
             self._round_stage(stage, groups, _gather(groups, floats, traces, replays))
-            self._fill(rounded, stage)
+            packed |= self._fill(rounded, stage)
             unrounded -= {part.matrix for part in stage}
             report()
         outputs += [replay.advance(()) for replay in replays]
@@ -110,9 +110,16 @@ class Rounder:
             del module.forward  # a cycle, which would keep the weights in memory
         return outputs
 
-    def _fill(self, weights: Mapping[str, Tensor], parts: Sequence[Part]) -> None:
+    def _fill(self, weights: Mapping[str, Tensor], parts: Sequence[Part]) -> dict[Matrix, Weight]:
+        """Write the rounded values, and return the matrices that should multiply packed."""
+        packed = {}
         for part in parts:
-            part.fill(weights[part.place.parameter], self.done[part.layer])
+            weight, layer = weights[part.place.parameter], self.done[part.layer]
+            part.fill(weight, layer)
+            is_whole = isinstance(part.place.rows, slice) and layer.shape[-2] == weight.shape[-2]
+            if is_whole and is_quicker_packed(weight):
+                packed[part.matrix] = pack(part.of(layer))
+        return packed
 
     def _round_stage(
         self, stage: list[Part], groups: Mapping[Matrix, list[Part]], inputs: dict[Matrix, Inputs]

@@ -23,11 +23,15 @@ class Part(NamedTuple):
     def matrix(self) -> Matrix:
         return Matrix(self.place.parameter, self.place.expert)
 
+    def of(self, layer: Quantized) -> Quantized:
+        return layer if self.expert is None else layer[self.expert]
+
     def fill(self, weight: Tensor, layer: Quantized) -> None:
         """Write the part's values into its parameter, as `oriented` gives that."""
-        values = layer if self.expert is None else layer[self.expert]
         matrix = weight if self.place.expert is None else weight[self.place.expert]
-        matrix[self.place.rows] = values.dequantize(out_dtype=weight.dtype).to(weight.device)
+        matrix[self.place.rows] = (
+            self.of(layer).dequantize(out_dtype=weight.dtype).to(weight.device)
+        )
 
 
 class Layers:

@@ -9,6 +9,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 from torch.nn import Module
 
+from .. import Weight
 from ._passes import Call
 from ._tracing import Matrix, Product, Trace, aten, cloned
 
@@ -35,9 +36,13 @@ class Replay(Trace):  # type: ignore[no-untyped-call]
     """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], exact: Trace, unrounded: Container[Matrix]
+        self,
+        weights: Mapping[str, Tensor],
+        exact: Trace,
+        unrounded: Container[Matrix],
+        packed: Mapping[Matrix, Weight] | None = None,
     ) -> None:
-        super().__init__(weights)
+        super().__init__(weights, packed)
         self._unrounded, self._replayed = unrounded, exact.choices
         self._awaited: set[Matrix] = set()
         self._chosen = 0

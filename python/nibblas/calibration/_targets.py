@@ -1,8 +1,13 @@
 """The weights that would bring the quantized model's outputs closest to the float model's."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from .. import matmul, pack, quantize
+from ._kernels import is_quicker_packed
 from ._moments import Moments, damp, factor
 
 # The correction is a regression, which would fit the text too closely without a ridge. This share
@@ -10,6 +15,14 @@ from ._moments import Moments, damp, factor
 _RIDGE, _RIDGE_FOR_FEW, _TYPICAL_RIDGE = 0.25, 2, 0.02
 # So would error feedback, with only the damping that the rounding loop adds.
 _DAMPING, _DAMPING_FOR_FEW = 0.04, 0.3
+
+
+def _product_by(weights: Tensor) -> Callable[[Tensor], Tensor]:
+    """It feeds the regression, which is far noisier than 8 bits."""
+    if is_quicker_packed(weights):
+        packed = pack(quantize(weights.contiguous(), "int8-g128"))
+        return partial(matmul, weight=packed, precision="fast")
+    return partial(torch.nn.functional.linear, weight=weights)
 
 
 class Inputs:
@@ -21,7 +34,9 @@ class Inputs:
         is_added: Whether its outputs go into the residual stream, whose drift it can undo.
         """
         is_narrow = alone is not None and len(alone) < alone.shape[1]
-        self._through = alone if is_added or is_narrow else None
+        self._through = (
+            _product_by(alone) if alone is not None and (is_added or is_narrow) else None
+        )
         self._is_added = is_added and alone is not None
         self._seen, self._missed = Moments(), Moments()
 
@@ -29,7 +44,7 @@ class Inputs:
         self._seen.add(seen)
         if exact.shape != seen.shape:
             return
-        missed = exact - seen if self._through is None else (exact - seen) @ self._through.T
+        missed = exact - seen if self._through is None else self._through(exact - seen)
         if self._is_added:
             missed += (residuals[0] - residuals[1]).reshape(missed.shape)
         self._missed.add(missed, seen)

@@ -1,6 +1,7 @@
 """Watching a block multiply by its weights, whatever code it does that with."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,8 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .. import Weight
+from . import _kernels
 from ._passes import Call
 
 aten = torch.ops.aten
@@ -75,8 +78,12 @@ class Trace(TorchDispatchMode):
 
     _residual: Tensor
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], packed: Mapping[Matrix, Weight] | None = None
+    ) -> None:
+        """`packed` may hold the same values as some of the weights, and is quicker."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._packed = {} if packed is None else packed
         self.inputs: dict[Matrix, Tensor] = {}
         self.residuals: dict[Matrix, Tensor] = {}
         self.added: set[Matrix] = set()
@@ -84,9 +91,9 @@ class Trace(TorchDispatchMode):
         self._weights = weights
         self._latest: tuple[Matrix, Tensor] | None = None
 
-    def run(self, block: Module, call: Call) -> Any:
+    def run(self, block: Module, call: Call, depths: "Depths | None" = None) -> Any:
         self._residual = call.hidden
-        with self:
+        with self, depths or nullcontext():  # the outer mode would not see the library's kernels
             output = call.run(block)
         self._latest = None
         return output
@@ -96,7 +103,9 @@ class Trace(TorchDispatchMode):
         for product in found:
             if not product.is_backward:
                 self._see(product)
-        result = operator(*args, **kwargs or {})
+        is_forward = len(found) == 1 and not found[0].is_backward
+        packed = self._packed.get(found[0].matrix) if is_forward else None
+        result = _kernels.run(operator, args, kwargs or {}, packed)
         if operator in _CHOICES:
             return self._choose(operator, result)
         if operator is aten.add.Tensor:

@@ -10,8 +10,10 @@ from transformers import DynamicCache, StaticCache
 
 from .. import _core, nn
 from ..nn import functional
+from ..ops._attention import vectors
+from ..ops._direct import FLOATS
 from . import _activations, _attention, _classes
-from ._attention import is_direct, vectors
+from ._attention import is_direct
 
 _QKV, _GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _SETS = _QKV, ("query", "key", "value"), _GATE_AND_UP
@@ -138,7 +140,7 @@ class _Norm(torch.nn.Module):
         ):
             return super().forward(x)
         y, size = torch.empty_like(x), gains.numel()
-        rows = x.data_ptr(), _attention.DTYPES[x.dtype], x.numel() // size, size
+        rows = x.data_ptr(), FLOATS[x.dtype], x.numel() // size, size
         _core.rms_norm(*rows, gains.data_ptr(), self.variance_epsilon, y.data_ptr())
         return y
 

@@ -19,7 +19,7 @@ from .._results import float_result
 from .._tensors import TensorArray
 from .._weight import Weight
 
-_FLOATS = {torch.float32: _core.F32, torch.float16: _core.F16, torch.bfloat16: _core.BF16}
+FLOATS = {torch.float32: _core.F32, torch.float16: _core.F16, torch.bfloat16: _core.BF16}
 _PLAIN = Tensor, torch.nn.Parameter
 _device = functools.cache(torch.device)
 
@@ -35,7 +35,7 @@ def _matrix(tensor: Tensor, device: torch.device) -> CompactMatrix | None:
             and not tensor.is_neg()
             and address > tensor.storage_offset() * tensor.itemsize  # or its memory was freed
         ):
-            return address, _FLOATS[tensor.dtype], shape.numel() // shape[-1], shape[-1]
+            return address, FLOATS[tensor.dtype], shape.numel() // shape[-1], shape[-1]
     except (ArithmeticError, AttributeError, LookupError, RuntimeError):
         pass
     return None

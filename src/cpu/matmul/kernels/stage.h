@@ -2,9 +2,8 @@
 //
 // - E4M3 is stored as f16, each vector's even codes and then its odd ones. f16 converts faster from
 //   memory than from the halves of a register.
-// - A table's codes are stored as floats. Each of a float's bytes is looked up for 32 codes at
-// once,
-//   where whole floats would take two slow permutes and a blend for every 8.
+// - A table's codes are stored as floats. Each of a float's bytes is looked up for 32 codes at a
+//   time, where whole floats would take two slow permutes and a blend for every 8.
 #ifndef NIB_CPU_MATMUL_KERNELS_STAGE_H
 #define NIB_CPU_MATMUL_KERNELS_STAGE_H
 
