@@ -8,6 +8,9 @@ enum {
     FLOAT_CHUNK_BYTES = 512 << 10,
     INPUT_CHUNK_BYTES = 2 << 20,
     CACHED_BATCH_BYTES = 512 << 10, // so few activations stay in the second without strips
+    // So few rows take about as long as reading the weights. Short chunks keep that reading steady.
+    SHORT_BATCH_ROWS = 64,
+    SHORT_CHUNK_BYTES = 16 << 10, // of packed weights, or twice as many if they are widened
 };
 
 static const struct row_state *states_of(const struct plan *plan, int64_t tile) {
@@ -74,6 +77,13 @@ static void stream_panels(const struct plan *plan, nib_range turns, float *sums)
     }
 }
 
+// How far a short batch prefetches, and the most that its chunks take of a panel.
+static int64_t short_chunk_bytes(const struct plan *plan) {
+    return smaller(SHORT_CHUNK_BYTES << plan->widens, plan->weight->panel_bytes);
+}
+
+static bool is_short(const struct plan *plan) { return plan->batch.rows <= SHORT_BATCH_ROWS; }
+
 // The segments from `first` whose activations and widened weights stay in cache.
 static nib_range chunk_from(const struct plan *plan, int64_t first) {
     const struct layout *layout = plan->layout;
@@ -82,6 +92,9 @@ static nib_range chunk_from(const struct plan *plan, int64_t first) {
     const struct tier *tier = plan->weight->tier;
     if (plan->widens)
         units = smaller(units, tier->chunk_bytes / widened_unit_bytes(tier, plan->form));
+    if (is_short(plan))
+        units = smaller(
+            units, divide_up(layout->units * short_chunk_bytes(plan), plan->weight->panel_bytes));
     int64_t left = layout->units - layout->segments[first].first_unit;
     int64_t last = layout->segments[first].first_unit + divide_up(left, divide_up(left, units)) - 1;
     return (nib_range){first, layout->segment_of_unit[last] + 1};
@@ -121,7 +134,8 @@ static void multiply_chunk(const struct plan *plan, int64_t panel, struct tile_j
 }
 
 // A chunk of activations stays in cache for all the panels of a strip. Meanwhile the tiles
-// prefetch the next strip, in order, since memory is slow to serve scattered chunks.
+// prefetch the next strip, in order, since memory is slow to serve scattered chunks. A short batch
+// has strips of one panel, and prefetches only the next chunk.
 static void multiply_strip(const struct plan *plan, nib_range strip, uint8_t *widened,
                            float *sums) {
     const struct cpu_weight *weight = plan->weight;
@@ -129,7 +143,9 @@ static void multiply_strip(const struct plan *plan, nib_range strip, uint8_t *wi
         .weight = weight,
         .layout = plan->layout,
         .widened = widened,
-        .prefetch = panel_of(weight, plan->batch.expert, strip.end),
+        .prefetch = is_short(plan) ? panel_of(weight, plan->batch.expert, strip.begin) +
+                                         short_chunk_bytes(plan)
+                                   : panel_of(weight, plan->batch.expert, strip.end),
         .prefetch_pace = divide_up(weight->panel_bytes, plan->layout->units * plan->tiles),
     };
     while (job.segments.end < plan->layout->segment_count) {
@@ -147,7 +163,7 @@ void nib_cpu_multiply_panels(const struct plan *plan, nib_range panels, uint8_t 
         stream_panels(plan, panels, sums);
         return;
     }
-    bool in_strips = plan->batch.rows * plan->row_bytes > CACHED_BATCH_BYTES &&
+    bool in_strips = !is_short(plan) && plan->batch.rows * plan->row_bytes > CACHED_BATCH_BYTES &&
                      chunk_from(plan, 0).end < plan->layout->segment_count;
     int64_t width = in_strips ? STRIP_PANELS : 1;
     for (int64_t panel = panels.begin; panel < panels.end; panel += width)
