@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .. import Plan, Quantized, Weight, pack
+from .._formats import describe
 from ._kernels import is_quicker_packed
 from ._layers import Layers, Part
 from ._passes import Pass, PausedModel, checked
@@ -18,6 +19,7 @@ from ._tracing import Depths, Matrix, Trace
 from ._work import Work
 
 _BATCH_TOKENS = 1024
+_MOST_PACKED_BITS = 4  # beside finer weights, the errors of 8-bit activations would show
 
 
 class Rounder:
@@ -117,7 +119,8 @@ class Rounder:
             weight, layer = weights[part.place.parameter], self.done[part.layer]
             part.fill(weight, layer)
             is_whole = isinstance(part.place.rows, slice) and layer.shape[-2] == weight.shape[-2]
-            if is_whole and is_quicker_packed(weight):
+            is_coarse = describe(layer.format).bits <= _MOST_PACKED_BITS
+            if is_whole and is_coarse and is_quicker_packed(weight):
                 packed[part.matrix] = pack(part.of(layer))
         return packed
 
