@@ -152,8 +152,7 @@ stress: build-tests build-sanitize build-races .venv/test.installed
 	$(MAKE) --no-print-directory CUDA_SAMPLE=OFF test-floors test-loaders test-llama
 	NIBBLAS_STRESS=1 ctest --preset races --verbose
 	NIBBLAS_STRESS=1 ctest --preset sanitize --parallel $(JOBS) --tests-regex emulated_
-	fuzz/run.sh 600 header index layers
-	fuzz/run.sh 240 gguf conventions layouts
+	fuzz/run.sh 600
 
 # The tests of the llama.cpp back end again, on an optimized llama.cpp and with a real model.
 test-llama: llama build-tests .venv/test.installed .venv/llama.installed
