@@ -26,13 +26,15 @@ def run(*words):
 
 
 def mix(folder, other):
-    """Gives the first block of one output the other's layers."""
+    """Gives the first block of one output the other's layers, unless nearest formats mixed one."""
+    config, second = (json.loads((each / "config.json").read_text()) for each in (folder, other))
+    if any(len(each["quantization_config"]["config_groups"]) > 1 for each in (config, second)):
+        return
     tensors, others = (load_file(each / "model.safetensors") for each in (folder, other))
     first = {name for name in tensors if next(filter(str.isdigit, name.split(".")), "") == "0"}
     tensors = {name: others[name] if name in first else each for name, each in tensors.items()}
     save_file(tensors, folder / "mixed")
     (folder / "mixed").replace(folder / "model.safetensors")
-    config, second = (json.loads((each / "config.json").read_text()) for each in (folder, other))
     group = second["quantization_config"]["config_groups"]["group_0"] | {"targets": [FIRST_BLOCK]}
     config["quantization_config"]["config_groups"]["first"] = group
     (folder / "config.json").write_text(json.dumps(config))
