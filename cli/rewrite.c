@@ -46,7 +46,7 @@ static void show(const struct settings *settings, const nib_report *report, doub
     print_layers(report, false);
     print_formats(report);
     print_findings(report);
-    printf("%-11s ", "wrote");
+    printf("%-11s %s to ", "wrote", in_bytes((double)report->file_bytes).text);
     print_text(stdout, settings->output);
     printf(" in %s\n", in_seconds(seconds).text);
 }
