@@ -10,7 +10,7 @@ import torch
 
 from nibblas.hf import NibblasConfig
 
-pytestmark = pytest.mark.skipif(not os.environ.get("NIBBLAS_STRESS"), reason="make stress runs it")
+QUICK = "llava", "neomme"
 
 # The refusals that docs/transformers.md lists.
 REFUSALS = "nibblas does not know a", "no linear layers and experts to quantize"
@@ -21,7 +21,12 @@ def token_error(found, expected):
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian())
 
 
-def test_it_runs_packed_and_is_saved_with_its_values(model, scratch):
+def test_it_runs_packed_and_is_saved_with_its_values(kind, scratch, request):
+    if kind not in QUICK and not os.environ.get("NIBBLAS_STRESS"):
+        pytest.skip("make stress runs it")
+    if kind == "chinese_clip":
+        pytest.skip("transformers alone zeroes a stored row of its embedding")
+    model = request.getfixturevalue("model")
     try:
         original = round_trip.Original(model)
     except (OSError, AttributeError) as error:
@@ -43,7 +48,8 @@ def test_it_runs_packed_and_is_saved_with_its_values(model, scratch):
     floats = copy.deepcopy(packed).dequantize()
     values = floats.state_dict()
     for name, weight in original.model.state_dict().items():
-        assert round_trip.distance(values[name], weight) < 0.02, name
+        is_same = torch.equal(values[name], weight.to(values[name].dtype))  # as infinite bounds are
+        assert is_same or round_trip.distance(values[name], weight) < 0.02, name
 
     with warnings.catch_warnings(action="ignore"):  # of what transformers alone could not load
         packed.save_pretrained(scratch / "saved")

@@ -14,16 +14,30 @@ from ._sources import Source
 Kind = Literal["layer", "head", "embedding", "other"]
 
 
-def kind_of(model: PreTrainedModel, source: Source) -> Kind:
-    if source.module is model.get_output_embeddings():
+def _kind_by_place(model: PreTrainedModel, path: str) -> Kind:
+    module = model.get_submodule(path)
+    if module is model.get_output_embeddings():
         return "head"
-    if isinstance(source.module, torch.nn.Embedding):
+    if isinstance(module, torch.nn.Embedding):
         return "embedding"
     # Layers outside the base model are heads for a task.
-    is_outside = model.base_model is not model and not source.path.startswith(
+    is_outside = model.base_model is not model and not path.startswith(
         f"{model.base_model_prefix}."
     )
-    return "other" if is_outside or source.is_router else "layer"
+    return "other" if is_outside else "layer"
+
+
+def kind_of(model: PreTrainedModel, source: Source) -> Kind:
+    """A matrix that is tied to an embedding or a head counts as a head, so that the tie holds."""
+    if isinstance(source.module, torch.nn.Embedding):
+        return "embedding"
+    ties, key = getattr(model, "all_tied_weights_keys", {}), f"{source.path}.weight"
+    root = ties.get(key, key)
+    tied = root, *(target for target in ties if ties[target] == root)
+    kinds = {_kind_by_place(model, each.rpartition(".")[0]) for each in tied}
+    if kinds & {"head", "embedding"}:
+        return "head"
+    return "other" if source.is_router or "other" in kinds else "layer"
 
 
 def choose(

@@ -120,21 +120,20 @@ class _Installer:
         yield from by_module.values()
 
     def install(self, keys: list[str]) -> None:
-        first = self._sources[keys[0]]
-        if first.role:
+        if self._sources[keys[0]].role:
             self._experts(keys)
-        elif len(keys) > 1:
-            weight, dtype = self._pack(keys), self._weight(first).dtype
-            layers: Any = nn.Projections.from_packed(
-                weight, None, self._config.precision, dtype=dtype
-            )
-            for key, layer in zip(keys, layers, strict=True):
-                self._give(self._sources[key], layer.weight)
-        else:
-            tie = self._ties[keys[0]]
-            if tie not in self._shared:
-                self._shared[tie] = self._parameter(keys[0])
-            self._give(first, self._shared[tie])
+            return
+        ties = [self._ties[key] for key in keys]
+        if not all(tie in self._shared for tie in ties):
+            weights = self._fused_parameters(keys) if keys[1:] else [self._parameter(keys[0])]
+            self._shared |= zip(ties, weights, strict=True)
+        for key, tie in zip(keys, ties, strict=True):
+            self._give(self._sources[key], self._shared[tie])
+
+    def _fused_parameters(self, keys: list[str]) -> list[Any]:
+        weight, dtype = self._pack(keys), self._weight(self._sources[keys[0]]).dtype
+        layers = nn.Projections.from_packed(weight, None, self._config.precision, dtype=dtype)
+        return [layer.weight for layer in layers]
 
     def _parameter(self, key: str) -> Any:
         source, format = self._sources[key], self._formats[key]

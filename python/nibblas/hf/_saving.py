@@ -53,6 +53,9 @@ def _stored_names(model: Any, key: str, probe: Tensor) -> dict[str, list[float]]
         stored = revert_weight_conversion(model, {key: probe})
     except Exception as error:  # its conversions raise whatever they like on the wrong shape
         raise ValueError(f"transformers rearranges {key!r}") from error
+    endings = (".weight", "_proj") if probe.ndim == 3 else ".weight"
+    if not all(name.endswith(endings) for name in stored):
+        raise ValueError(f"transformers gives {key!r} a name that no quantized layer has")
     return {name.removesuffix(".weight"): rows.flatten().tolist() for name, rows in stored.items()}
 
 
@@ -232,6 +235,8 @@ def as_stored(model: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Tensor
     shell: Any = copy.copy(model)
     for name in "hf_quantizer", "hf_device_map", "_weight_conversions":
         vars(shell).pop(name, None)  # the tensors get the names that this type of model usually has
+    if model.config.model_type != type(model.config).model_type:
+        shell._weight_conversions = []  # EXAONE, for one, is saved as the Llama that runs it
     state = model.state_dict(keep_vars=True)
     for target, source in model.all_tied_weights_keys.items():
         if state.get(target) is state.get(source):

@@ -202,6 +202,7 @@ def find(model: torch.nn.Module, plan: Plan | None, new: Collection[str] = ()) -
             isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
             and f"{path}.weight" not in new
             and "weight" in module._parameters
+            and module.weight.numel()
         ):
             sources[f"{path}.weight"] = Loaded(path, module, "")
     return sources
