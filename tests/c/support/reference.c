@@ -11,6 +11,13 @@ static const double TYPICAL_ERROR[] = {[NIB_ACCURATE] = 1e-4, [NIB_FAST] = 1e-2}
 // How far rounding may move an activation, as a share of the largest in its row.
 static const double ROUNDING[] = {[NIB_ACCURATE] = 1.0 / 30000, [NIB_FAST] = 1.0 / 250};
 
+// With AVX-512, AMD's CPUs take less of a byte's range beside GGUF's narrow formats.
+static double rounding_of(const char *format, nib_precision precision) {
+    static const double DIVISORS[] = {244, 244, 236, 220}; // from 2 bits to 5
+    bool is_narrow = format[0] == 'q' && format[1] <= '5' && !strcmp(nib_isa(context), "avx512");
+    return precision == NIB_FAST && is_narrow ? 1 / DIVISORS[format[1] - '2'] : ROUNDING[precision];
+}
+
 // Under an offset even a weight of zero is two terms, each under 1 here, that cancel as f32 does.
 static const double CANCELLING = 0x1p-22;
 
@@ -33,7 +40,8 @@ static double add_layer(const struct layer *layer, const double *weights, int64_
     nib_format format;
     OK(nib_format_describe(context, layer->source.format, &format));
     bool has_offsets = format.zero == NIB_ZERO_OFFSET;
-    double squares = 0, largest[2] = {0};
+    double squares = 0, largest[2] = {0}, rounding[2];
+    for (int p = 0; p < 2; p++) rounding[p] = rounding_of(layer->source.format, (nib_precision)p);
     for (int64_t k = 0; k < columns; k++)
         for (int p = 0; p < 2; p++) largest[p] = fmax(largest[p], fabs(x[k].exact) + x[k].slack[p]);
     for (int64_t n = 0; n < rows; n++) {
@@ -45,7 +53,7 @@ static double add_layer(const struct layer *layer, const double *weights, int64_
             sum.exact += term;
             squares += term * term;
             for (int p = 0; p < 2; p++)
-                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + ROUNDING[p] * largest[p]) +
+                sum.slack[p] += fabs(row[k]) * (x[k].slack[p] + rounding[p] * largest[p]) +
                                 (has_offsets ? CANCELLING * largest[p] : 0);
         }
         y[n].exact += factor * sum.exact;
