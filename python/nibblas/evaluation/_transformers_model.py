@@ -125,8 +125,9 @@ class TransformersModel:
             )
         # Some quantized layers are expanded as the first pass begins. That may be to another dtype
         # than the model's, which fails until all are widened. Any other failure will come again.
-        with torch.no_grad(), suppress(RuntimeError):
-            model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+        if getattr(model, "is_quantized", False):
+            with torch.no_grad(), suppress(RuntimeError):
+                model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
         compute_in_f32(model, device)
         return model
 
