@@ -9,6 +9,11 @@ import transformers
 TOKENS = torch.arange(4, 20)[None]
 
 
+def token_error(found, expected):
+    """That of the median token, since a rounding may send a few to other experts."""
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian())
+
+
 def distance(values, expected):
     return float((values.float() - expected.float()).norm() / expected.float().norm().clamp(1e-30))
 

@@ -19,7 +19,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 GAPS = {
-    "molmo3": "transformers splits a stored layer between two parameters",
+    **dict.fromkeys(
+        ("hrm_text", "lara_mini", "molmo2", "molmo3", "param2moe", "sarvam_moe"),
+        "transformers splits a stored layer between parameters",
+    ),
     "rwkv": "transformers mixes up the rows of a batch that takes one token each",
 }
 UNREACHED = {"trocr": "text alone never runs its cross-attention"}
@@ -111,7 +114,7 @@ def test_calibration_reaches_its_layers(kind, options, decoder, scratch, monkeyp
                 weights = weights.mT if place.transposed else weights
                 weights = weights if place.expert is None else weights[place.expert]
                 weights[..., place.rows, :] = torch.from_numpy(values)
-        errors.append(round_trip.distance(model(windows, use_cache=False).logits, exact))
+        errors.append(round_trip.token_error(model(windows, use_cache=False).logits, exact))
     assert errors[0] <= errors[1]
 
 

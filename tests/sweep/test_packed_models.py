@@ -16,11 +16,6 @@ QUICK = "llava", "neomme"
 REFUSALS = "nibblas does not know a", "no linear layers and experts to quantize"
 
 
-def token_error(found, expected):
-    """That of the median token, since a rounding may send a few to other experts."""
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian())
-
-
 def test_it_runs_packed_and_is_saved_with_its_values(kind, scratch, request):
     if kind not in QUICK and not os.environ.get("NIBBLAS_STRESS"):
         pytest.skip("make stress runs it")
@@ -56,7 +51,7 @@ def test_it_runs_packed_and_is_saved_with_its_values(kind, scratch, request):
     again = load(scratch / "saved")
     if original.runs:
         expected = round_trip.outputs(floats)
-        assert not token_error(round_trip.outputs(packed), expected) > 5e-3
-        assert not token_error(round_trip.outputs(again), expected) > 5e-3
+        assert not round_trip.token_error(round_trip.outputs(packed), expected) > 5e-3
+        assert not round_trip.token_error(round_trip.outputs(again), expected) > 5e-3
     for name, weight in again.dequantize().state_dict().items():
         assert torch.equal(weight, values[name]), name
