@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Weight, matmul
+from .. import Weight, matmul, pack, quantize
 from ..ops._attention import causal_attention
 
 aten = torch.ops.aten
@@ -15,6 +15,11 @@ _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 def is_quicker_packed(weight: Tensor) -> bool:
     """Products in `fast` beat PyTorch's float ones, unless those run on matrix units."""
     return weight.is_cpu and not torch.cpu.get_capabilities().get("amx_bf16")
+
+
+def in_8_bits(weight: Tensor) -> Weight:
+    """For the products that feed the regression, which is far noisier than that."""
+    return pack(quantize(weight.contiguous(), "int8-g128"))
 
 
 def run(operator: Any, args: Any, kwargs: dict[str, Any], packed: Weight | None = None) -> Any:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import matmul, pack, quantize
+from ._kernels import in_8_bits
 
 _PANEL = 512  # columns; of a symmetric result, the panels above the diagonal are left out
 
@@ -14,8 +15,8 @@ def _add_moments(total: Tensor, left: Tensor, right: Tensor | None) -> None:
         total.addmm_(left.float().T, (left if right is None else right).float())
         return
     rows = left.bfloat16().T.contiguous()
-    if right is not None:  # these feed a regression, which is far noisier than 8 bits
-        weight = pack(quantize(right.bfloat16().T.contiguous(), "int8-g128"))
+    if right is not None:
+        weight = in_8_bits(right.bfloat16().T)
         total += matmul(rows, weight, precision="fast", out_dtype=torch.float32)
         return
     for first in range(0, len(rows), _PANEL):

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import matmul, pack, quantize
-from ._kernels import is_quicker_packed
+from .. import matmul
+from ._kernels import in_8_bits, is_quicker_packed
 from ._moments import Moments, damp, factor
 
 # The correction is a regression, which would fit the text too closely without a ridge. This share
@@ -18,10 +18,8 @@ _DAMPING, _DAMPING_FOR_FEW = 0.04, 0.3
 
 
 def _product_by(weights: Tensor) -> Callable[[Tensor], Tensor]:
-    """It feeds the regression, which is far noisier than 8 bits."""
     if is_quicker_packed(weights):
-        packed = pack(quantize(weights.contiguous(), "int8-g128"))
-        return partial(matmul, weight=packed, precision="fast")
+        return partial(matmul, weight=in_8_bits(weights), precision="fast")
     return partial(torch.nn.functional.linear, weight=weights)
 
 
