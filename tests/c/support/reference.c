@@ -11,10 +11,18 @@ static const double TYPICAL_ERROR[] = {[NIB_ACCURATE] = 1e-4, [NIB_FAST] = 1e-2}
 // How far rounding may move an activation, as a share of the largest in its row.
 static const double ROUNDING[] = {[NIB_ACCURATE] = 1.0 / 30000, [NIB_FAST] = 1.0 / 250};
 
+static bool is_avx512_on_amd(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd") && !strcmp(nib_isa(context), "avx512");
+#else
+    return false;
+#endif
+}
+
 // With AVX-512, AMD's CPUs take less of a byte's range beside GGUF's narrow formats.
 static double rounding_of(const char *format, nib_precision precision) {
     static const double DIVISORS[] = {244, 244, 236, 220}; // from 2 bits to 5
-    bool is_narrow = format[0] == 'q' && format[1] <= '5' && !strcmp(nib_isa(context), "avx512");
+    bool is_narrow = format[0] == 'q' && format[1] <= '5' && is_avx512_on_amd();
     return precision == NIB_FAST && is_narrow ? 1 / DIVISORS[format[1] - '2'] : ROUNDING[precision];
 }
 
